@@ -1,0 +1,110 @@
+"""Every private PyTorch API that the package uses, so that a new release breaks one file only.
+
+The compiler's modules are imported where they are needed: loading them takes seconds.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.fx.traceback
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import CheckpointPolicy
+
+any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+below_autograd = torch._C._AutoDispatchBelowAutograd
+check = torch._check
+# A view that autograd takes for a new tensor, so that users may write to it in place.
+unsafe_view = torch.ops.aten._unsafe_view.default
+without_autocast = torch._C._DisableAutocast
+FUNCTIONALIZATION = FunctionalTensorMode
+# torch.func, and the older vmap behind `is_grads_batched`.
+TRANSFORM_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched")
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_has_storage = torch._C._has_storage
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_transforms_active = torch._C._are_functorch_transforms_active
+_in_dynamo = torch.compiler.is_dynamo_compiling
+
+
+def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether these are ordinary tensors, and no mode, tracer or transform is watching."""
+    if _in_dynamo() or _dispatch_modes() or _transforms_active():
+        return False
+    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
+        if tensor is not None and not (type(tensor) in _PLAIN_TYPES and _has_storage(tensor)):
+            return False
+    return True
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a compiler made this tensor, which then has no values."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return isinstance(tensor, (FakeTensor, FunctionalTensor))
+
+
+def is_vmapped(tensor: Tensor) -> bool:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        if torch._C._functorch.is_batchedtensor(tensor):
+            return True
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return False
+
+
+def has_subclass(types: Iterable[type]) -> bool:
+    """Whether a subclass other than the compiler's own has yet to unwrap a traced call."""
+    return any(kind not in (Tensor, FakeTensor, FunctionalTensor) for kind in types)
+
+
+def forward_ad_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which only serves torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def current_cuda_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_cuda_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def export_keeps_custom_ops() -> bool:
+    from torch.export._trace import custom_triton_ops_decomposition_disabled
+
+    return bool(custom_triton_ops_decomposition_disabled())
+
+
+def building_aot_package() -> bool:
+    from torch._inductor.virtualized import V
+
+    return V.aot_compilation is True
+
+
+def activation_memory_budget() -> float:
+    from torch._functorch import config
+
+    return float(config.activation_memory_budget)
+
+
+@contextlib.contextmanager
+def never_recomputed() -> Iterator[None]:
+    """Make the compiler's partitioner save whatever is traced in this block."""
+    meta = torch.fx.traceback.current_meta
+    before = dict(meta)
+    meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    try:
+        yield
+    finally:
+        del meta["recompute"]
+        meta.update(before)

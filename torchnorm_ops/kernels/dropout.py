@@ -1,0 +1,58 @@
+"""The dropout mask of docs/dropout.md, in Triton."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_seed(seed_ptr):
+    return 0 if seed_ptr is None else tl.load(seed_ptr)
+
+
+@triton.jit
+def philox_words(seed, octet, row, STREAM: tl.constexpr):
+    octet, row = tl.broadcast(octet.to(tl.uint32), row)
+    stream = tl.full(octet.shape, STREAM, tl.uint32)
+    return tl.philox(seed, octet, row.to(tl.uint32), (row >> 32).to(tl.uint32), stream)
+
+
+@triton.jit
+def random_bits(seed, row, first_column, STREAM: tl.constexpr, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):
+    """16 bits for each of BLOCK columns of each row. ALIGNED says that they start on a whole octet."""
+    if ALIGNED:
+        a, b, c, d = philox_words(seed, first_column // 8 + tl.arange(0, BLOCK // 8)[None, :], row, STREAM)
+        words = tl.join(tl.join(a, c), tl.join(b, d)).reshape(row.shape[0], BLOCK // 2)
+        bits = tl.join(words & 0xFFFF, words >> 16).reshape(row.shape[0], BLOCK)
+    else:
+        column = first_column + tl.arange(0, BLOCK)[None, :]
+        a, b, c, d = philox_words(seed, column // 8, row, STREAM)
+        word = tl.where(column & 4 == 0, tl.where(column & 2 == 0, a, b), tl.where(column & 2 == 0, c, d))
+        bits = tl.where(column & 1 == 0, word & 0xFFFF, word >> 16)
+    return bits
+
+
+@triton.jit
+def logical_rows(row_ids_ptr, row, live):
+    """Where these rows lie in the whole tensor, of which the kernel may have only a shard."""
+    return row if row_ids_ptr is None else tl.load(row_ids_ptr + row, live, other=0)
+
+
+@triton.jit
+def keep_mask(
+    seed, row, first_column, threshold,
+    STREAM: tl.constexpr, BLOCK: tl.constexpr, ALIGNED: tl.constexpr = True,
+):  # fmt: skip
+    if threshold is None:
+        keep = tl.full((row.shape[0], BLOCK), True, tl.int1)
+    else:
+        bits = random_bits(seed, row, first_column, STREAM, BLOCK, ALIGNED)
+        keep = bits >= tl.cast(threshold, tl.uint32)
+    return keep
+
+
+@triton.jit
+def drop(z, keep, scale):
+    """Dropout, which is its own gradient. `scale` is None when it is off."""
+    if scale is not None:
+        z = tl.where(keep, z * tl.cast(scale, tl.float32), 0.0)
+    return z

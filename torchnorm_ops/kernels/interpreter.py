@@ -1,0 +1,24 @@
+"""Triton's interpreter, which `TRITON_INTERPRET=1` turns on."""
+
+from typing import Any
+
+import triton
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def _allow_run_time_loop_bounds() -> None:
+    """Triton 3.6 calls `int` on a one-element array there, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_with_index
+
+
+if INTERPRETED and triton.__version__.startswith("3.6"):
+    _allow_run_time_loop_bounds()

@@ -1,0 +1,86 @@
+"""Launching a kernel: traced for the compiler, or with as little host time as possible."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import internals
+from .interpreter import INTERPRETED
+
+
+class Launch(NamedTuple):
+    """A kernel takes its tensors, integers, floats and constants in that order."""
+
+    kernel: Any
+    like: Tensor  # on the device to run on
+    grid: tuple[int, int]
+    tensors: Sequence[Tensor | None]
+    integers: Sequence[int | None]
+    floats: Sequence[float | None]
+    constants: tuple[Any, ...]
+    warps: int
+    stages: int = 1
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return *self.tensors, *self.integers, *self.floats, *self.constants
+
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def run(launch: Launch) -> None:
+    kernel, like, grid, tensors, integers, floats, constants, warps, stages = launch
+    if type(like) is not Tensor and internals.is_traced(like):
+        named = dict(zip(kernel.arg_names, launch.arguments, strict=True))
+        torch.library.wrap_triton(kernel)[grid](**named, num_warps=warps, num_stages=stages)
+        return
+    if grid[0] == 0:
+        return
+    if INTERPRETED:
+        kernel[grid](*launch.arguments)
+        return
+    device = like.get_device()
+    if device != internals.current_cuda_device():
+        with torch.cuda.device(device):
+            return run(launch)
+
+    # Triton's own lookup takes longer than a small kernel runs. This key has all that it specializes on.
+    addresses = [None if t is None else t.data_ptr() for t in tensors]
+    key = (
+        kernel.fn, device, constants, warps, stages,
+        *[None if t is None else t.dtype for t in tensors],
+        *[not address or address % 16 == 0 for address in addresses],
+        *[value is None for value in floats],
+        *[i if i is None or i == 1 else (i % 16 == 0, -(2**31) <= i < 2**31) for i in integers],
+    )  # fmt: skip
+    compiled = _compiled.get(key)
+    if compiled is None:
+        _compiled[key] = kernel[grid](*launch.arguments, num_warps=warps, num_stages=stages)
+        return
+    compiled.run(
+        *grid, 1, internals.current_cuda_stream(device), compiled.function, compiled.packed_metadata,
+        None, None, None, *addresses, *integers, *floats, *constants,
+    )  # fmt: skip
+
+
+def as_rows(tensor: Tensor | None) -> tuple[Tensor | None, int | None]:
+    """A tensor whose rows are dense and evenly spaced, copied if need be, and the gap between them.
+
+    Kernels take the gap in place of the stride. Triton only learns whether an integer divides by 16,
+    so a stride of 3,000 would hide the alignment that a gap of 0 and a constant width reveal.
+    """
+    if tensor is None:
+        return None, None
+    if tensor.is_contiguous():
+        return tensor, 0
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    if rows.stride(1) != 1:
+        return rows.contiguous(), 0
+    return rows, rows.stride(0) - rows.shape[1]
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size

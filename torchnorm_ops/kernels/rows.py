@@ -1,0 +1,89 @@
+"""Launching a row kernel: its tiling, the survey of wide lines, and the parameters' gradients.
+
+A row kernel takes: inputs, outputs, survey_out, survey_in; the number of lines, other integers;
+floats; other constants, WIDTH, LINES, BLOCK. A backward one also takes partial sums after its
+outputs, and STAGES last.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..meta.common import Results, dropout_constants
+from . import launcher, partials, settings
+from .launcher import ceil_div
+
+
+class Call(NamedTuple):
+    kernel: Any
+    like: Tensor
+    lines: int
+    width: int
+    streamed: Sequence[Tensor | None]  # inputs with a value for each element
+    small: Sequence[Tensor | None]  # the other inputs
+    integers: Sequence[int | None] = ()
+    floats: Sequence[float | None] = ()
+    constants: tuple[Any, ...] = ()
+    heads: int | None = None  # lines to a row, if parameters have one value a head
+
+
+def dropout_arguments(seed: Tensor | None, p: float) -> tuple[int | None, float | None]:
+    """The threshold and the scale, or None for both when dropout is off."""
+    return (None, None) if seed is None else dropout_constants(p)
+
+
+def _stream(call: Call) -> tuple[list[Tensor | None], list[int | None], int]:
+    """The streamed inputs as rows, their gaps, and the bytes that they hold for each element."""
+    tensors, gaps, element_bytes, row = [], [], 0, call.width * (call.heads or 1)
+    for tensor in call.streamed:
+        rows, gap = launcher.as_rows(tensor)
+        tensors.append(rows)
+        gaps.append(gap)
+        if tensor is not None:
+            element_bytes += tensor.element_size() * (int(tensor.shape[-1]) // row)
+    return tensors, gaps, element_bytes
+
+
+def _run(
+    call: Call, streamed: list[Any], gaps: list[int | None], outputs: Results, programs: int,
+    tiling: settings.RowTiling, *last_constants: int,
+) -> None:  # fmt: skip
+    chunks = ceil_div(call.width, tiling.block)
+    inputs = (*streamed, *[None if t is None else t.contiguous() for t in call.small])
+    scalars = (
+        (call.lines, *gaps, *call.integers),
+        call.floats,
+        (*call.constants, call.width, tiling.lines, tiling.block, *last_constants),
+        tiling.warps,
+    )
+    survey = None
+    if chunks > 1:
+        survey = call.like.new_empty((call.lines, chunks, 2), dtype=torch.float32)
+        tensors = (*inputs, *[None] * len(outputs), survey, None)
+        launcher.run(launcher.Launch(call.kernel, call.like, (programs, chunks), tensors, *scalars))
+    launcher.run(launcher.Launch(call.kernel, call.like, (programs, chunks), (*inputs, *outputs, None, survey), *scalars))
+
+
+def forward(call: Call, outputs: Results) -> None:
+    streamed, gaps, element_bytes = _stream(call)
+    tiling = settings.row_forward(call.width, element_bytes, settings.describe(call.like.device))
+    _run(call, streamed, gaps, outputs, ceil_div(call.lines, tiling.lines), tiling)
+
+
+def backward(call: Call, outputs: Results, parameter_grads: Results) -> None:
+    streamed, gaps, element_bytes = _stream(call)
+    tiling = settings.row_backward(call.width, element_bytes, settings.describe(call.like.device))
+    partial_rows = programs = torch.sym_min(ceil_div(call.lines, tiling.lines), tiling.programs)
+    if (heads := call.heads) is not None:
+        # Programs then step by whole rows, so each line of a tile keeps its head, and has its own sum.
+        programs = torch.sym_min(ceil_div(call.lines, tiling.lines * heads), ceil_div(tiling.programs, heads))
+        partial_rows = programs * tiling.lines * ceil_div(call.width, tiling.block)
+        programs *= heads
+    sums = [
+        None if grad is None else grad.new_empty((partial_rows, grad.shape[0]), dtype=torch.float32)
+        for grad in parameter_grads
+    ]
+    _run(call, streamed, gaps, (*outputs, *sums), programs, tiling, tiling.stages)
+    partials.add_up([(s, g) for s, g in zip(sums, parameter_grads, strict=True) if s is not None and g is not None])

@@ -1,0 +1,1 @@
+"""How an op is registered with PyTorch: schemas, dispatch, autograd, the seed and sharding."""

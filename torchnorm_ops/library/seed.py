@@ -1,0 +1,29 @@
+"""The only randomness in the package.
+
+A seed is drawn by an ATen op and handed to a deterministic one. That way checkpointing replays it,
+a CUDA graph renews it, and the compiler never merges two calls into one mask.
+"""
+
+import torch
+from torch import Tensor
+
+from .. import internals
+
+_LARGEST = 2**63 - 1
+
+
+def draw_seed(seed: int | None, p: float, like: Tensor) -> Tensor | None:
+    """The seed as a tensor on `like`'s device, or None if nothing is dropped."""
+    if p == 0:
+        return None
+    if seed is not None:
+        return torch.full((), seed, dtype=torch.int64, device=like.device)
+    if not torch.compiler.is_compiling():
+        return torch.randint(_LARGEST, (), device=like.device)
+    if internals.activation_memory_budget() == 0 and torch.is_grad_enabled():
+        raise RuntimeError(
+            "activation_memory_budget must be above 0 for dropout with seed=None, got 0: "
+            "backward would draw a new mask"
+        )
+    with internals.never_recomputed():
+        return torch.randint(_LARGEST, (), device=like.device)

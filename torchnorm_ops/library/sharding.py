@@ -1,0 +1,89 @@
+"""DTensor support: run an op on each rank's shard, and wrap the results.
+
+PyTorch's own sharding rules cannot tell an op where its shard lies, which dropout has to know.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..meta.common import Results
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Which arguments are split alike, and along which dimensions they may be.
+
+    The first one's placements decide. All other arguments, and other placements, are replicated.
+    """
+
+    arguments: tuple[str, ...]
+    allows: Callable[[Any, int], bool]  # given the op's arguments and a dimension
+
+
+def by_rows(*arguments: str) -> Rule:
+    return Rule(arguments, lambda a, dim: dim < a.lead.dim() - 1)
+
+
+def any_dtensor(tensors: Iterable[Tensor | None]) -> bool:
+    # Nobody has a DTensor without having imported its module, which is slow to load.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and any(isinstance(tensor, module.DTensor) for tensor in tensors)
+
+
+def _row_ids(shape: Sequence[int], mesh: Any, placements: Sequence[Any], device: torch.device) -> Tensor:
+    """The position in the whole tensor of each row of this rank's shard."""
+    indices = [torch.arange(size, device=device) for size in shape[:-1]]
+    for mesh_dim, placement in enumerate(placements):
+        if placement.is_shard():
+            whole = indices[placement.dim]
+            size = -(-whole.shape[0] // mesh.size(mesh_dim))
+            start = size * mesh.get_coordinate()[mesh_dim]
+            indices[placement.dim] = whole[start : start + size]
+    row_ids = torch.zeros((), dtype=torch.int64, device=device)
+    for index, size in zip(indices, shape, strict=False):
+        row_ids = row_ids[..., None] * size + index
+    return row_ids.flatten()
+
+
+def run_on_shards(
+    op: Callable[..., Results], fake: Callable[[Any], Results], rule: Rule | None, a: Any
+) -> Results:
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    values = {field.name: getattr(a, field.name) for field in dataclasses.fields(a)}
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    # Checks the whole shapes, and gives those of the results.
+    stand_ins = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}
+    wholes = fake(dataclasses.replace(a, **stand_ins))
+
+    mesh = next(t.device_mesh for t in tensors.values() if isinstance(t, DTensor))
+    replicated = [Replicate()] * mesh.ndim
+    split = [
+        placement if rule and type(placement) is Shard and rule.allows(a, placement.dim) else Replicate()
+        for placement in getattr(a.lead, "placements", replicated)
+    ]
+    summed = [Partial() if placement.is_shard() else placement for placement in split]
+    for name, tensor in tensors.items():
+        follows_rows = rule is not None and name in rule.arguments
+        if not isinstance(tensor, DTensor):  # a plain tensor is taken to be the same on every rank
+            if not follows_rows and not tensor.requires_grad:
+                continue
+            tensor = DTensor.from_local(tensor, mesh, replicated, run_check=False)
+        if tensor.device_mesh != mesh:
+            raise RuntimeError(f"{name} must be on {mesh} like the other inputs, got {tensor.device_mesh}")
+        placed = tensor.redistribute(mesh, split if follows_rows else replicated)
+        values[name] = placed.to_local(grad_placements=split if follows_rows else summed)
+    if values.get("seed") is not None and split != replicated:
+        values["row_ids"] = _row_ids(a.lead.shape, mesh, split, a.lead.device)
+
+    def wrap(local: Tensor | None, whole: Tensor | None) -> Tensor | None:
+        if local is None or whole is None or (split != replicated and whole.shape[:-1] != a.lead.shape[:-1]):
+            return None  # the last case is the statistics, which only the local backward reads
+        return DTensor.from_local(local, mesh, split, run_check=False, shape=whole.shape, stride=whole.stride())
+
+    return tuple(map(wrap, op(*values.values()), wholes))

@@ -1,0 +1,85 @@
+"""Argument checks that word their errors alike for real, fake and symbolic tensors."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .. import internals
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INDICES = (torch.int32, torch.int64)
+MAX_WIDTH = 1 << 20
+
+
+def require(condition: bool, message: Callable[[], str]) -> None:
+    """Raise unless `condition`. One on sizes unknown while tracing becomes a run-time check."""
+    if condition is not True:
+        internals.check(condition, message)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype] = FLOATS) -> None:
+    if dtype not in allowed:
+        raise RuntimeError(f"{name} must be {' or '.join(map(_name, allowed))}, got {_name(dtype)}")
+
+
+def check_rank(name: str, tensor: Tensor, rank: int, layout: str) -> None:
+    if tensor.dim() != rank:
+        raise RuntimeError(f"{name} must have shape {layout}, got {list(tensor.shape)}")
+
+
+def check_rows(name: str, x: Tensor) -> int:
+    """Check a row op's first input, and return its width."""
+    check_dtype(name, x.dtype)
+    shape = x.shape
+    if not shape:
+        raise RuntimeError(f"{name} must have shape [..., width], got []")
+    width = shape[-1]
+    require(
+        (width >= 1) & (width <= MAX_WIDTH),
+        lambda: f"{name} must have a last dimension from 1 to {MAX_WIDTH}, got {width}",
+    )
+    return width
+
+
+def check_operand(
+    name: str,
+    tensor: Tensor,
+    shape: Sequence[int],
+    device: torch.device,
+    dtypes: Sequence[torch.dtype] = FLOATS,
+) -> None:
+    check_dtype(name, tensor.dtype, dtypes)
+    if tensor.device != device:
+        raise RuntimeError(f"{name} must be on {device} like the first input, got {tensor.device}")
+    actual = tensor.shape
+    matches = len(actual) == len(shape)
+    for got, wanted in zip(actual, shape, strict=False):
+        matches &= got == wanted
+    require(matches, lambda: f"{name} must have shape {list(shape)}, got {list(actual)}")
+
+
+def check_vectors(size: int, device: torch.device, **vectors: Tensor | None) -> None:
+    """Check optional parameters of shape `[size]`."""
+    for name, vector in vectors.items():
+        if vector is not None:
+            check_operand(name, vector, (size,), device)
+
+
+def check_at_least(name: str, value: float, least: int) -> None:
+    require(value >= least, lambda: f"{name} must be at least {least}, got {value}")
+
+
+def check_probability(name: str, p: float) -> None:
+    if not 0 <= p <= 1:
+        raise RuntimeError(f"{name} must be from 0 to 1, got {p}")
+
+
+def check_seed(seed: Tensor | None, device: torch.device) -> None:
+    # A decomposed export draws its seed on the device that it was traced on.
+    if seed is not None and seed.device != device:
+        raise RuntimeError(f"seed must be on {device} like the first input, got {seed.device}")

@@ -1,0 +1,44 @@
+"""Plain norms: layer, RMS and swish."""
+
+from torch import Tensor
+
+from ..meta.common import Results
+from ..meta.norm import Backward, Forward
+from .rows import (
+    activate,
+    activate_grad,
+    affine,
+    affine_grads,
+    arithmetic_dtype,
+    standardize,
+    standardize_grad,
+)
+
+
+def _as_weighted(a: Forward, xhat: Tensor) -> Tensor:
+    if not a.round_before_weight:
+        return xhat
+    # Rounds the value but not its gradient.
+    return xhat + (xhat.to(a.x.dtype) - xhat).detach()
+
+
+def forward(a: Forward) -> Results:
+    x = a.x.to(arithmetic_dtype(a.x.dtype))
+    xhat, stats = standardize(x, a.eps, a.center)
+    normed = affine(_as_weighted(a, xhat), a.weight, a.bias, a.weight_offset)
+    return x * normed.sigmoid() if a.activation == "swish" else activate(normed, a.activation), stats
+
+
+def backward(a: Backward) -> Results:
+    x = a.x.to(arithmetic_dtype(a.x.dtype))
+    dnormed = dy = a.dy.to(x.dtype)
+    xhat, stats = standardize(x, a.eps, a.center)
+    weighted = _as_weighted(a, xhat)
+    if a.activation != "none":
+        normed = affine(weighted, a.weight, a.bias, a.weight_offset)
+        swish = a.activation == "swish"
+        dnormed = activate_grad(dy * x, normed, "sigmoid") if swish else activate_grad(dy, normed, "silu")
+    dx = standardize_grad(affine(dnormed, a.weight, offset=a.weight_offset), xhat, stats, a.center)
+    if a.activation == "swish":
+        dx = dx + dy * normed.sigmoid()
+    return dx, *affine_grads(dnormed, weighted, x.shape[-1:], a.needs[1:])

@@ -1,0 +1,101 @@
+"""Dropout, add, norm: the basic, subset and parallel forms."""
+
+import torch
+from torch import Tensor
+
+from .. import internals
+from ..meta.common import Results
+from ..meta.residual import Backward, Forward
+from .rows import Dropout, affine, affine_grads, arithmetic_dtype, standardize, standardize_grad
+
+
+def _check_subset(name: str, subset: Tensor | None, rows: int) -> None:
+    if subset is None or internals.is_traced(subset) or internals.is_vmapped(subset):
+        return
+    named = subset[subset != 0].sort().values.long()
+    expected = torch.arange(1, rows + 1, device=subset.device)
+    if len(named) != rows:
+        found = f"{len(named)} nonzero entries"
+    elif (named != expected).any():
+        found = f"none equal to {int(expected[~torch.isin(expected, named)][0])}"
+    else:
+        return
+    raise RuntimeError(f"{name} must hold each of 1 to {rows} once and otherwise 0, got {found}")
+
+
+def _spread(rows: Tensor, subset: Tensor | None) -> Tensor:
+    """Move compacted rows to their places in the stream, with zeros for the absent."""
+    return rows if subset is None else torch.nn.functional.pad(rows, (0, 0, 1, 0))[subset.long()]
+
+
+def _compact(stream: Tensor, subset: Tensor | None, rows: int) -> Tensor:
+    """The inverse of `_spread`, and its gradient."""
+    if subset is None:
+        return stream
+    places = torch.arange(subset.shape[0], device=subset.device)
+    return stream[places.new_zeros(rows + 1).scatter(0, subset.long(), places)[1:]]
+
+
+def _scale_rows(a: Forward, z: Tensor) -> Tensor:
+    if a.rowscale is not None:
+        return z * a.rowscale.detach().to(z.dtype)[..., None]
+    return z if a.x0_subset is None else z * a.rowscale_const
+
+
+def _sum(a: Forward, drop0: Dropout, drop1: Dropout, dtype: torch.dtype) -> Tensor:
+    total = _spread(affine(drop0(_scale_rows(a, a.x0.to(dtype))), a.layerscale), a.x0_subset)
+    if a.x1 is not None:
+        total = total + drop1(a.x1.to(dtype))
+    return total if a.residual is None else total + a.residual.to(dtype)
+
+
+def _dropouts(a: Forward, like: Tensor, second: bool) -> tuple[Dropout, Dropout]:
+    seed1 = a.seed if second else None
+    return Dropout(like, a.seed, a.row_ids, a.p, 0), Dropout(like, seed1, a.row_ids, a.p, 1)
+
+
+def forward(a: Forward) -> Results:
+    _check_subset("x0_subset", a.x0_subset, a.x0.shape[0])
+    _check_subset("out_subset", a.out_subset, a.out_numrows)
+    drops = _dropouts(a, a.x0, second=a.x1 is not None)
+    total = _sum(a, *drops, arithmetic_dtype(a.x0.dtype))
+    xhat, stats = standardize(_compact(total, a.out_subset, a.out_numrows), a.eps, a.center)
+    masks = [torch.ones_like(a.x0) if a.return_masks and d.keep is None else d.keep for d in drops]
+    return (
+        affine(xhat, a.weight, a.bias, a.weight_offset),
+        None if a.weight1 is None else affine(xhat, a.weight1, a.bias1, a.weight_offset),
+        total.clone() if a.prenorm and total is a.x0 else total,
+        *masks,
+        _spread(stats, a.out_subset),
+    )
+
+
+def backward(a: Backward) -> Results:
+    dtype = arithmetic_dtype(a.x0.dtype)
+    like_x0 = a.stats.new_empty(()).expand(a.x0_shape)
+    drop0, drop1 = _dropouts(a, like_x0, second=a.needs[1] or a.x1 is not None)
+    total = _sum(a, drop0, drop1, dtype) if a.total is None else a.total.to(dtype)
+    xhat, stats = standardize(_compact(total, a.out_subset, a.out_numrows), a.eps, a.center)
+
+    dout = torch.zeros_like(xhat) if a.dout is None else a.dout.to(dtype)
+    dxhat = affine(dout, a.weight, offset=a.weight_offset)
+    dparameters = affine_grads(dout, xhat, total.shape[-1:], a.needs[3:5])
+    if a.weight1 is None:
+        dparameters += [None, None]
+    else:
+        dout1 = torch.zeros_like(xhat) if a.dout1 is None else a.dout1.to(dtype)
+        dxhat = dxhat + affine(dout1, a.weight1, offset=a.weight_offset)
+        dparameters += affine_grads(dout1, xhat, total.shape[-1:], a.needs[5:7])
+    dtotal = _spread(standardize_grad(dxhat, xhat, stats, a.center), a.out_subset)
+    if a.dtotal is not None:
+        dtotal = dtotal + a.dtotal.to(dtype)
+
+    dbranch = _compact(dtotal, a.x0_subset, a.x0_shape[0])
+    dlayerscale = None
+    if a.needs[7]:
+        dlayerscale = (dbranch * drop0(_scale_rows(a, a.x0.to(dtype)))).sum_to_size(total.shape[-1:])
+    dx0 = _scale_rows(a, drop0(affine(dbranch, a.layerscale)))
+    dx1 = drop1(dtotal) if a.needs[1] else None
+    # An op's results may not share memory.
+    dx0, dx1 = [dx.clone() if dx is dtotal else dx for dx in (dx0, dx1)]  # type: ignore[assignment]
+    return dx0, dx1, dtotal, *dparameters, dlayerscale
