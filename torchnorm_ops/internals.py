@@ -57,6 +57,11 @@ def is_vmapped(tensor: Tensor) -> bool:
     return False
 
 
+def size_hint(size: int) -> int:
+    """A size's value in the example being traced, or 0, without tying the graph to it."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
 def has_subclass(types: Iterable[type]) -> bool:
     """Whether a subclass other than the compiler's own has yet to unwrap a traced call."""
     return any(kind not in (Tensor, FakeTensor, FunctionalTensor) for kind in types)

@@ -11,9 +11,16 @@ def load_seed(seed_ptr):
 
 @triton.jit
 def philox_words(seed, octet, row, STREAM: tl.constexpr):
-    octet, row = tl.broadcast(octet.to(tl.uint32), row)
-    stream = tl.full(octet.shape, STREAM, tl.uint32)
-    return tl.philox(seed, octet, row.to(tl.uint32), (row >> 32).to(tl.uint32), stream)
+    """Philox4x32-10. `tl.philox` gives the same bits, with two multiplications where this has one."""
+    c0, row = tl.broadcast(octet.to(tl.uint32), row)
+    c1, c2, c3 = row.to(tl.uint32), (row >> 32).to(tl.uint32), tl.full(c0.shape, STREAM, tl.uint32)
+    for i in tl.static_range(10):
+        k0 = ((seed & 0xFFFFFFFF) + i * 0x9E3779B9).to(tl.uint32)
+        k1 = ((seed >> 32) + i * 0xBB67AE85).to(tl.uint32)
+        left, right = c0.to(tl.uint64) * 0xD2511F53, c2.to(tl.uint64) * 0xCD9E8D57
+        c0, c2 = (right >> 32).to(tl.uint32) ^ c1 ^ k0, (left >> 32).to(tl.uint32) ^ c3 ^ k1
+        c1, c3 = right.to(tl.uint32), left.to(tl.uint32)
+    return c0, c1, c2, c3
 
 
 @triton.jit

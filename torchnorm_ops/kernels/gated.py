@@ -53,9 +53,10 @@ def load_affine(weight_ptr, bias_ptr, line, lane, HEADS: tl.constexpr, WIDTH: tl
 @triton.jit
 def store_affine_partial(pointer, sums, line, lane, HEADS: tl.constexpr, WIDTH: tl.constexpr):
     if HEADS is None:
-        store_partial(pointer, sums, lane, WIDTH)
+        store_partial(pointer, sums, WIDTH)
     elif pointer is not None:
-        tl.store(pointer + tl.program_id(1) * tl.num_programs(0) * line.shape[0] + line, line_sum(sums))
+        pointer += tl.program_id(1) * tl.num_programs(0) * line.shape[0]
+        tl.store(pointer + line, line_sum(tl.where(lane < WIDTH, sums, 0.0)))
 
 
 @triton.jit(do_not_specialize=["lines", "threshold"])
@@ -65,14 +66,13 @@ def gated_forward(
     HEADS: tl.constexpr, U_BLOCK: tl.constexpr, X_BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,
     ROW: tl.constexpr, Y_ROW: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    line, lane = tile_lines(tl.program_id(0), LINES), tile_lanes(WIDTH, BLOCK)
+    line, lane = tile_lines(tl.program_id(0), LINES), tile_lanes(WIDTH, LINES, BLOCK)
     live = line < lines
     mask = live & (lane < WIDTH)
     row, start = locate(line, HEADS, WIDTH)
     column = start + lane
     x = load(x_ptr, row, column, mask, ROW, x_gap)
     u = load(u_ptr, row, column, mask, ROW, u_gap)
-    weight, bias = load_affine(weight_ptr, bias_ptr, line, lane, HEADS, WIDTH)
 
     ALIGNED: tl.constexpr = WIDTH % 8 == 0 or ROW == WIDTH
     seed = load_seed(seed_ptr)
@@ -85,6 +85,7 @@ def gated_forward(
         store(y_ptr, row, Y_ROW - 2 * ROW + column, mask, Y_ROW, drop(x, keep, scale))
     keep = keep_mask(seed, mask_row, mask_start, threshold, PRODUCT_STREAM, BLOCK, ALIGNED)
     xhat = standardize(x, line, live, lane, eps, stats_ptr, survey_out, survey_in, True, WIDTH, BLOCK)
+    weight, bias = load_affine(weight_ptr, bias_ptr, line, lane, HEADS, WIDTH)
     product = (xhat * weight + bias) * activate(u, ACTIVATION)
     store(y_ptr, row, Y_ROW - ROW + column, mask, Y_ROW, drop(product, keep, scale))
 
@@ -99,7 +100,7 @@ def gated_backward(
     STAGES: tl.constexpr,
 ):  # fmt: skip
     ALIGNED: tl.constexpr = WIDTH % 8 == 0 or ROW == WIDTH
-    first_line, lane = tile_lines(tl.program_id(0), LINES), tile_lanes(WIDTH, BLOCK)
+    first_line, lane = tile_lines(tl.program_id(0), LINES), tile_lanes(WIDTH, LINES, BLOCK)
     _, start = locate(first_line, HEADS, WIDTH)
     column, mask_start = start + lane, start + first_lane(WIDTH, BLOCK)
     weight, bias = load_affine(weight_ptr, bias_ptr, first_line, lane, HEADS, WIDTH)
@@ -113,7 +114,7 @@ def gated_backward(
         mask_row = logical_rows(row_ids_ptr, row, live)
         x = load(x_ptr, row, column, mask, ROW, x_gap)
         u = load(u_ptr, row, column, mask, ROW, u_gap)
-        xhat, rstd = restandardize(x, line, live, lane, stats_ptr, True, WIDTH)
+        xhat, rstd = restandardize(x, line, live, stats_ptr, True)
 
         keep = keep_mask(seed, mask_row, mask_start, threshold, PRODUCT_STREAM, BLOCK, ALIGNED)
         dproduct = drop(load(dy_ptr, row, Y_ROW - ROW + column, mask, Y_ROW, dy_gap), keep, scale)
@@ -127,7 +128,7 @@ def gated_backward(
         dweight += dnormed * xhat
         dbias += dnormed
         dx = standardize_grad(
-            dnormed * weight, xhat, rstd, line, live, survey_out, survey_in, True, WIDTH, BLOCK
+            dnormed * weight, xhat, rstd, line, live, lane, survey_out, survey_in, True, WIDTH
         )
         if X_BLOCK:
             keep = keep_mask(seed, mask_row, mask_start, threshold, X_STREAM, BLOCK, ALIGNED)

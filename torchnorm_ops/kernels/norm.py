@@ -15,6 +15,7 @@ from .tile import (
     load,
     load_parameter,
     restandardize,
+    sigmoid,
     standardize,
     standardize_grad,
     store,
@@ -31,7 +32,7 @@ def norm_forward(
     CENTER: tl.constexpr, ACTIVATION: tl.constexpr, ROUND: tl.constexpr,
     WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, lane = tile_lines(tl.program_id(0), LINES), tile_lanes(WIDTH, BLOCK)
+    row, lane = tile_lines(tl.program_id(0), LINES), tile_lanes(WIDTH, LINES, BLOCK)
     live = row < lines
     mask = live & (lane < WIDTH)
     x = load(x_ptr, row, lane, mask, WIDTH, x_gap)
@@ -40,7 +41,7 @@ def norm_forward(
         xhat = xhat.to(x_ptr.dtype.element_ty).to(tl.float32)
     weight = load_parameter(weight_ptr, lane, lane < WIDTH, 1.0, weight_offset)
     normed = xhat * weight + load_parameter(bias_ptr, lane, lane < WIDTH, 0.0)
-    y = x * tl.sigmoid(normed) if ACTIVATION == "swish" else activate(normed, ACTIVATION)
+    y = x * sigmoid(normed) if ACTIVATION == "swish" else activate(normed, ACTIVATION)
     store(y_ptr, row, lane, mask, WIDTH, y)
 
 
@@ -51,7 +52,7 @@ def norm_backward(
     CENTER: tl.constexpr, ACTIVATION: tl.constexpr, ROUND: tl.constexpr,
     WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    lane = tile_lanes(WIDTH, BLOCK)
+    lane = tile_lanes(WIDTH, LINES, BLOCK)
     weight = load_parameter(weight_ptr, lane, lane < WIDTH, 1.0, weight_offset)
     bias = load_parameter(bias_ptr, lane, lane < WIDTH, 0.0)
     dweight, dbias = tl.zeros((LINES, BLOCK), tl.float32), tl.zeros((LINES, BLOCK), tl.float32)
@@ -61,7 +62,7 @@ def norm_backward(
         mask = live & (lane < WIDTH)
         x = load(x_ptr, row, lane, mask, WIDTH, x_gap)
         dy = load(dy_ptr, row, lane, mask, WIDTH, dy_gap)
-        xhat, rstd = restandardize(x, row, live, lane, stats_ptr, CENTER, WIDTH)
+        xhat, rstd = restandardize(x, row, live, stats_ptr, CENTER)
         weighted = xhat.to(x_ptr.dtype.element_ty).to(tl.float32) if ROUND else xhat
         normed = weighted * weight + bias
         if ACTIVATION == "swish":
@@ -71,13 +72,13 @@ def norm_backward(
         dweight += dnormed * weighted
         dbias += dnormed
         dx = standardize_grad(
-            dnormed * weight, xhat, rstd, row, live, survey_out, survey_in, CENTER, WIDTH, BLOCK
+            dnormed * weight, xhat, rstd, row, live, lane, survey_out, survey_in, CENTER, WIDTH
         )
         if ACTIVATION == "swish":
-            dx += dy * tl.sigmoid(normed)
+            dx += dy * sigmoid(normed)
         store(dx_ptr, row, lane, mask, WIDTH, dx)
-    store_partial(dweight_ptr, dweight, lane, WIDTH)
-    store_partial(dbias_ptr, dbias, lane, WIDTH)
+    store_partial(dweight_ptr, dweight, WIDTH)
+    store_partial(dbias_ptr, dbias, WIDTH)
 
 
 def _call(kernel: Any, a: Forward, streamed: tuple[Tensor, ...], *saved: Tensor) -> rows.Call:

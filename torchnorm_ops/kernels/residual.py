@@ -50,7 +50,7 @@ def residual_forward(
     scale, eps, rowscale_const, weight_offset,
     CENTER: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, lane = tile_lines(tl.program_id(0), LINES), tile_lanes(WIDTH, BLOCK)
+    row, lane = tile_lines(tl.program_id(0), LINES), tile_lanes(WIDTH, LINES, BLOCK)
     live, in_row = row < lines, lane < WIDTH
     mask = live & in_row
     x0_row, has_x0, out_row, has_out = row, live, row, live
@@ -92,7 +92,7 @@ def residual_backward(
     threshold, scale, eps, rowscale_const, weight_offset,
     CENTER: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    lane = tile_lanes(WIDTH, BLOCK)
+    lane = tile_lanes(WIDTH, LINES, BLOCK)
     in_row, seed = lane < WIDTH, load_seed(seed_ptr)
     weight = load_parameter(weight_ptr, lane, in_row, 1.0, weight_offset)
     weight1 = load_parameter(weight1_ptr, lane, in_row, 1.0, weight_offset)
@@ -121,7 +121,7 @@ def residual_backward(
             total += load(residual_ptr, row, lane, mask, WIDTH, residual_gap)
             if out_subset_ptr is not None:
                 total = tl.where(has_out, total, 0.0)
-        xhat, rstd = restandardize(total, row, has_out, lane, stats_ptr, CENTER, WIDTH)
+        xhat, rstd = restandardize(total, row, has_out, stats_ptr, CENTER)
 
         dout = load(dout_ptr, out_row, lane, has_out & in_row, WIDTH, dout_gap)
         dweight += dout * xhat
@@ -132,17 +132,17 @@ def residual_backward(
             dweight1 += dout1 * xhat
             dbias1 += dout1
             dxhat += dout1 * weight1
-        dtotal = standardize_grad(dxhat, xhat, rstd, row, live, survey_out, survey_in, CENTER, WIDTH, BLOCK)
+        dtotal = standardize_grad(dxhat, xhat, rstd, row, live, lane, survey_out, survey_in, CENTER, WIDTH)
         dtotal += load(dtotal_ptr, row, lane, mask, WIDTH, dtotal_gap)
         store(dresidual_ptr, row, lane, mask, WIDTH, dtotal)
         store(dx1_ptr, row, lane, mask, WIDTH, drop(dtotal, keep1, scale))
         dlayerscale += tl.where(has_x0, dtotal * branch, 0.0)
         store(dx0_ptr, x0_row, lane, has_x0 & in_row, WIDTH, drop(dtotal * layerscale, keep0, scale) * factor)
-    store_partial(dweight_ptr, dweight, lane, WIDTH)
-    store_partial(dbias_ptr, dbias, lane, WIDTH)
-    store_partial(dweight1_ptr, dweight1, lane, WIDTH)
-    store_partial(dbias1_ptr, dbias1, lane, WIDTH)
-    store_partial(dlayerscale_ptr, dlayerscale, lane, WIDTH)
+    store_partial(dweight_ptr, dweight, WIDTH)
+    store_partial(dbias_ptr, dbias, WIDTH)
+    store_partial(dweight1_ptr, dweight1, WIDTH)
+    store_partial(dbias1_ptr, dbias1, WIDTH)
+    store_partial(dlayerscale_ptr, dlayerscale, WIDTH)
 
 
 def _call(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..meta.common import Results, dropout_constants
-from . import launcher, partials, settings
+from . import launcher, partials, settings, survey
 from .launcher import ceil_div
 
 
@@ -58,12 +58,13 @@ def _run(
         (*call.constants, call.width, tiling.lines, tiling.block, *last_constants),
         tiling.warps,
     )
-    survey = None
+    merged = None
     if chunks > 1:
-        survey = call.like.new_empty((call.lines, chunks, 2), dtype=torch.float32)
-        tensors = (*inputs, *[None] * len(outputs), survey, None)
+        sums = call.like.new_empty((call.lines, chunks, 2), dtype=torch.float32)
+        tensors = (*inputs, *[None] * len(outputs), sums, None)
         launcher.run(launcher.Launch(call.kernel, call.like, (programs, chunks), tensors, *scalars))
-    launcher.run(launcher.Launch(call.kernel, call.like, (programs, chunks), (*inputs, *outputs, None, survey), *scalars))
+        merged = survey.merge(sums, call.width, tiling.block, moments=not last_constants)
+    launcher.run(launcher.Launch(call.kernel, call.like, (programs, chunks), (*inputs, *outputs, None, merged), *scalars))
 
 
 def forward(call: Call, outputs: Results) -> None:

@@ -14,15 +14,18 @@ class Device(NamedTuple):
     shared_bytes: int  # that one program may have
     max_warps: int
     nvidia: bool
+    hopper: bool
 
 
 @functools.cache
 def describe(device: torch.device) -> Device:
     if INTERPRETED:
-        return Device(processors=2, shared_bytes=227 * 1024, max_warps=32, nvidia=False)
+        return Device(processors=2, shared_bytes=227 * 1024, max_warps=32, nvidia=False, hopper=False)
     gpu = torch.cuda.get_device_properties(device)
     shared_bytes = getattr(gpu, "shared_memory_per_block_optin", 64 * 1024)
-    return Device(gpu.multi_processor_count, shared_bytes, 1024 // gpu.warp_size, torch.version.hip is None)
+    nvidia = torch.version.hip is None
+    hopper = nvidia and gpu.major == 9
+    return Device(gpu.multi_processor_count, shared_bytes, 1024 // gpu.warp_size, nvidia, hopper)
 
 
 class RowTiling(NamedTuple):
@@ -62,16 +65,14 @@ class AttentionTiling(NamedTuple):
     stages: int
 
 
-@functools.cache
-def attention_forward(head_size: int, item_bytes: int, device: Device, cached: bool) -> AttentionTiling:
-    if item_bytes == 4:
-        return AttentionTiling(32, 32, 4, 1)
-    return AttentionTiling(64, 64, 4, 2)
+LONG_SEQUENCE = 1536
 
 
 @functools.cache
-def attention_backward(head_size: int, item_bytes: int, device: Device) -> list[tuple[str, AttentionTiling]]:
-    """The launches to make, each with the inputs whose gradients it serves."""
-    if item_bytes == 4:
-        return [("qkv", AttentionTiling(32, 16, 4, 1))]
-    return [("qkv", AttentionTiling(64, 32, 4, 2))]
+def attention_forward(head_size: int, item_bytes: int, device: Device) -> AttentionTiling:
+    return AttentionTiling(64, 32, 4, 3)
+
+
+@functools.cache
+def attention_backward(head_size: int, item_bytes: int, device: Device, long: bool) -> tuple[AttentionTiling, list[str]]:
+    return AttentionTiling(64, 32, 4, 3), ["qkv"]
