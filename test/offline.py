@@ -1,10 +1,14 @@
 """Compiling the kernels for a GPU that is not there. Needs a process without TRITON_INTERPRET."""
 
 import contextlib
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import table
+import torch
 import triton
+from compare import run
 from triton.backends.compiler import GPUTarget
 
 from torchnorm_ops.kernels import launcher, settings
@@ -47,4 +51,66 @@ def written_according_to_inductor(launch):
     named = dict(zip(launch.kernel.arg_names, launch.arguments, strict=True))
     if hasattr(wrap, "identify_mutated_tensors"):
         return set(wrap.identify_mutated_tensors(launch.kernel, named, {}))
-    return {access.name for access in wrap.identify_accessed_tensors(launch.kernel, named, {}).read_writes.writes}
+    return {
+        access.name for access in wrap.identify_accessed_tensors(launch.kernel, named, {}).read_writes.writes
+    }
+
+
+def launches_of(samples, name, *shape, **options):
+    with recorded_launches(name) as launches:
+        for sample in samples:
+            run(sample, sample(*shape, **options))
+    return launches
+
+
+def large_attention_launches(name):
+    with recorded_launches(name) as launches:
+        for size, tokens, dtype in (
+            (128, 4096, torch.bfloat16),
+            (256, 512, torch.bfloat16),
+            (256, 512, torch.float32),
+        ):
+            q = torch.empty(tokens, 1, size, dtype=dtype, requires_grad=True)
+            torch.ops.normops.hstu_mha(tokens, 1.0, q, q, q, torch.tensor([0, tokens])).sum().backward()
+    return launches
+
+
+def main(name):
+    """Prints how many kernels compiled, fit the GPU and, on sm_90, look to Inductor as they should."""
+    entries = (
+        "layer_norm_mul_dropout",
+        "group_norm_mul_dropout",
+        "swish_layer_norm",
+        "dropout_add_rms_norm_subset",
+    )
+    rich = table.samples([table.entry(entry) for entry in entries], ("rich",))
+    launches = large_attention_launches(name) + launches_of(rich[:1], name, (2,), 8192)
+    if name != "sm_86":  # sm_80's code, in less shared memory
+        others = ("dropout_add_layer_norm_parallel_residual", "hstu_mha", "delta_hstu_mha")
+        rich += table.samples([table.entry(entry) for entry in others], ("rich",))
+        launches += launches_of(rich, name, (16,), 300, dtype=torch.bfloat16)
+        launches += launches_of(rich[2:3], name, (2,), 40000, dtype=torch.float16)
+    for launch in launches:
+        assert compile_launch(launch).metadata.shared <= TARGETS[name][1].shared_bytes, launch.constants
+        if name == "sm_90":  # an input that Inductor takes to be written is copied, or breaks the graph
+            written = written_according_to_inductor(launch)
+            assert written and not written & inputs_of(launch.kernel), (launch.kernel, written)
+    print(len(launches))
+
+
+def inputs_of(kernel):
+    first_output = {
+        "norm_forward": "y_ptr", "gated_forward": "y_ptr", "residual_forward": "out_ptr",
+        "norm_backward": "dx_ptr", "gated_backward": "dx_ptr", "residual_backward": "dx0_ptr",
+    }  # fmt: skip
+    names, name = kernel.arg_names, kernel.fn.__name__
+    if name in first_output:
+        return {*names[: names.index(first_output[name])], "survey_in"}
+    outputs = (
+        {"plan_ptr"} if name == "attention_plan" else {"out_ptr", "dq_ptr", "dk_ptr", "dv_ptr", "merged_ptr"}
+    )
+    return set(names) - outputs - {"first_total", "second_total"}
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -42,6 +42,14 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
     return True
 
 
+def is_tracing() -> bool:
+    """Whether ops are being recorded in a graph. torch 2.11's `is_compiling` misses the autograd trace."""
+    return (
+        _dispatch_modes() > 0
+        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
 def is_traced(tensor: Tensor) -> bool:
     """Whether a compiler made this tensor, which then has no values."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):

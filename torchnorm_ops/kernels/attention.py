@@ -115,16 +115,22 @@ def attention_backward(
     dout_rows = head_rows(dout_ptr, start, head, dout_gap, DOUT_ROW, V)
 
     if dk_ptr is not None or dv_ptr is not None:
-        own_k, own_v = load_tile(k_rows, first, length, BLOCK, K_ROW, A), load_tile(v_rows, first, length, BLOCK, V_ROW, V)
+        own_k, own_v = (
+            load_tile(k_rows, first, length, BLOCK, K_ROW, A),
+            load_tile(v_rows, first, length, BLOCK, V_ROW, V),
+        )
         dk, dv = zero_tile(BLOCK, A), zero_tile(BLOCK, V)
         walk = walk_queries(first, rule, BLOCK, STEP, CAUSAL)
         for step in range(tl.where(targets >= 0, walk[0], 0)):
             i = walk_index(step, walk, STEP)
-            q, dout = load_tile(q_rows, i, length, STEP, Q_ROW, A), load_tile(dout_rows, i, length, STEP, DOUT_ROW, V)
+            q, dout = (
+                load_tile(q_rows, i, length, STEP, Q_ROW, A),
+                load_tile(dout_rows, i, length, STEP, DOUT_ROW, V),
+            )
             scores = tl.dot(own_k, q.T, input_precision=PRECISION)
+            dweights = tl.dot(own_v, dout.T, input_precision=PRECISION)
             weights, slope = weigh(scores, half_alpha, i, first, rule, True, CAUSAL, APPROXIMATE)
             dv = tl.dot(weights.to(q.dtype), dout, dv, input_precision=PRECISION)
-            dweights = tl.dot(own_v, dout.T, input_precision=PRECISION)
             dk = tl.dot((dweights + dweights * slope).to(q.dtype), q, dk, input_precision=PRECISION)
         if dk_ptr is not None:
             dk_rows = head_rows(dk_ptr, start, head, dk_gap, DK_ROW, A)
@@ -150,7 +156,9 @@ def attention_backward(
         store_tile(dq_rows, first, length, dq * (half_alpha * scale), DQ_ROW, A)
 
 
-def _launch(kernel: Any, a: Forward, tensors: Results, plan: Tensor, tiling: settings.AttentionTiling) -> None:
+def _launch(
+    kernel: Any, a: Forward, tensors: Results, plan: Tensor, tiling: settings.AttentionTiling
+) -> None:
     laid_out = [(None, None, None) if t is None else jagged.as_heads(t) for t in tensors]
     operands, strides, gaps = zip(*laid_out, strict=True)
     heads, attn_dim, hidden_dim = int(a.q.shape[1]), int(a.q.shape[2]), int(a.v.shape[2])
@@ -172,18 +180,25 @@ def _uses_tf32(q: Tensor, device: settings.Device) -> bool:
     return q.dtype == torch.float32 and device.nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def _head(a: Forward) -> tuple[int, int, settings.Device]:
-    return max(int(a.q.shape[2]), int(a.v.shape[2])), a.q.element_size(), settings.describe(a.q.device)
+def _workload(a: Forward) -> tuple[int, int, str, settings.Device]:
+    # Only a guess at the lengths, so a compiled graph keeps its first tiling and does not recompile.
+    batch = max(internals.size_hint(a.seq_offsets.shape[0]) - 1, 1)
+    lengths = settings.length_class(internals.size_hint(a.q.shape[0]) // batch)
+    return (
+        max(int(a.q.shape[2]), int(a.v.shape[2])),
+        a.q.element_size(),
+        lengths,
+        settings.describe(a.q.device),
+    )
 
 
 def forward(a: Forward, results: Results) -> None:
-    tiling = settings.attention_forward(*_head(a))
+    tiling = settings.attention_forward(*_workload(a))
     _launch(attention_forward, a, (a.q, a.k, a.v, *results), make_plan(a, tiling), tiling)
 
 
 def backward(a: Backward, results: Results) -> None:
-    mean_length = internals.size_hint(a.q.shape[0]) // max(internals.size_hint(a.seq_offsets.shape[0]), 1)
-    tiling, launches = settings.attention_backward(*_head(a), mean_length >= settings.LONG_SEQUENCE)
+    tiling, launches = settings.attention_backward(*_workload(a))
     plan = make_plan(a, tiling)
     for served in launches:
         grads = [grad if name in served else None for name, grad in zip("qkv", results, strict=True)]

@@ -138,5 +138,8 @@ def walk_queries(first, rule, BLOCK: tl.constexpr, STEP: tl.constexpr, CAUSAL: t
     if rule[1] is not None:
         only_targets = first >= history_end(rule)
         end = tl.where(only_targets, history_end(rule), end)
-        tail_start, tail_end = tl.where(only_targets, first, tail_start), tl.where(only_targets, after, tail_end)
+        tail_start, tail_end = (
+            tl.where(only_targets, first, tail_start),
+            tl.where(only_targets, after, tail_end),
+        )
     return make_walk(head_end, start, end, tail_start, tail_end, STEP)

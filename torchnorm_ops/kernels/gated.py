@@ -24,6 +24,7 @@ from .tile import (
     store_partial,
     tile_lanes,
     tile_lines,
+    trim,
 )
 
 PRODUCT_STREAM = tl.constexpr(meta.PRODUCT_STREAM)
@@ -56,7 +57,7 @@ def store_affine_partial(pointer, sums, line, lane, HEADS: tl.constexpr, WIDTH: 
         store_partial(pointer, sums, WIDTH)
     elif pointer is not None:
         pointer += tl.program_id(1) * tl.num_programs(0) * line.shape[0]
-        tl.store(pointer + line, line_sum(tl.where(lane < WIDTH, sums, 0.0)))
+        tl.store(pointer + line, line_sum(trim(sums, lane, WIDTH)))
 
 
 @triton.jit(do_not_specialize=["lines", "threshold"])
@@ -144,7 +145,7 @@ def _call(kernel: Any, a: meta.Forward, streamed: tuple[Tensor, ...], *saved: Te
     threshold, scale = rows.dropout_arguments(a.seed, a.p)
     u_block = ("silu" if a.silu_u else "none") if a.concat_u else None
     return rows.Call(
-        kernel, a.x, a.x.numel() // width, width, streamed, (a.weight, a.bias, a.seed, a.row_ids, *saved),
+        kernel, a.x, a.x.numel() // width, width, (2, 7), streamed, (a.weight, a.bias, a.seed, a.row_ids, *saved),
         (threshold,), (scale, a.eps),
         (a.heads, u_block, a.concat_x, a.activation, row, row * (1 + a.concat_u + a.concat_x)), a.heads,
     )  # fmt: skip

@@ -83,8 +83,9 @@ def norm_backward(
 
 def _call(kernel: Any, a: Forward, streamed: tuple[Tensor, ...], *saved: Tensor) -> rows.Call:
     width = int(a.x.shape[-1])
+    arrays = (1, 4 + (a.bias is not None) + 3 * (a.activation != "none"))
     return rows.Call(
-        kernel, a.x, a.x.numel() // width, width, streamed, (a.weight, a.bias, *saved), (),
+        kernel, a.x, a.x.numel() // width, width, arrays, streamed, (a.weight, a.bias, *saved), (),
         (a.eps, a.weight_offset or None), (a.center, a.activation, a.round_before_weight),
     )  # fmt: skip
 

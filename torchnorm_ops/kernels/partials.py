@@ -13,7 +13,9 @@ _TILE_ELEMENTS = 4096
 
 
 @triton.jit
-def add_up_columns(partials_ptr, total_ptr, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def add_up_columns(
+    partials_ptr, total_ptr, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
     column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     sums = tl.zeros((ROWS, BLOCK), tl.float32)
     for start in range(0, rows, ROWS):
@@ -42,4 +44,6 @@ def add_up(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         grid = (launcher.ceil_div(width, block), len(batch))
         tensors = (*batch[0], *(batch[1] if len(batch) == 2 else (None, None)))
         constants = (width, _TILE_ELEMENTS // block, block)
-        launcher.run(launcher.Launch(add_up_kernel, batch[0][0], grid, tensors, (rows,), (), constants, warps=8))
+        launcher.run(
+            launcher.Launch(add_up_kernel, batch[0][0], grid, tensors, (rows,), (), constants, warps=8)
+        )

@@ -21,6 +21,7 @@ class Call(NamedTuple):
     like: Tensor
     lines: int
     width: int
+    arrays: tuple[int, int]  # float32 values held at once for each element, forward and backward
     streamed: Sequence[Tensor | None]  # inputs with a value for each element
     small: Sequence[Tensor | None]  # the other inputs
     integers: Sequence[int | None] = ()
@@ -64,18 +65,24 @@ def _run(
         tensors = (*inputs, *[None] * len(outputs), sums, None)
         launcher.run(launcher.Launch(call.kernel, call.like, (programs, chunks), tensors, *scalars))
         merged = survey.merge(sums, call.width, tiling.block, moments=not last_constants)
-    launcher.run(launcher.Launch(call.kernel, call.like, (programs, chunks), (*inputs, *outputs, None, merged), *scalars))
+    launcher.run(
+        launcher.Launch(
+            call.kernel, call.like, (programs, chunks), (*inputs, *outputs, None, merged), *scalars
+        )
+    )
 
 
 def forward(call: Call, outputs: Results) -> None:
-    streamed, gaps, element_bytes = _stream(call)
-    tiling = settings.row_forward(call.width, element_bytes, settings.describe(call.like.device))
+    streamed, gaps, _ = _stream(call)
+    tiling = settings.row_forward(call.width, call.arrays[0], settings.describe(call.like.device))
     _run(call, streamed, gaps, outputs, ceil_div(call.lines, tiling.lines), tiling)
 
 
 def backward(call: Call, outputs: Results, parameter_grads: Results) -> None:
     streamed, gaps, element_bytes = _stream(call)
-    tiling = settings.row_backward(call.width, element_bytes, settings.describe(call.like.device))
+    tiling = settings.row_backward(
+        call.width, call.arrays[1], element_bytes, settings.describe(call.like.device)
+    )
     partial_rows = programs = torch.sym_min(ceil_div(call.lines, tiling.lines), tiling.programs)
     if (heads := call.heads) is not None:
         # Programs then step by whole rows, so each line of a tile keeps its head, and has its own sum.
@@ -87,4 +94,6 @@ def backward(call: Call, outputs: Results, parameter_grads: Results) -> None:
         for grad in parameter_grads
     ]
     _run(call, streamed, gaps, (*outputs, *sums), programs, tiling, tiling.stages)
-    partials.add_up([(s, g) for s, g in zip(sums, parameter_grads, strict=True) if s is not None and g is not None])
+    partials.add_up(
+        [(s, g) for s, g in zip(sums, parameter_grads, strict=True) if s is not None and g is not None]
+    )

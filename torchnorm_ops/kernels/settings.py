@@ -1,4 +1,4 @@
-"""Launch settings: pure functions of widths, dtypes and the device, never of the number of rows."""
+"""Launch settings: short rules on widths, dtypes and the device. docs/architecture.md gives the reasons."""
 
 import functools
 from typing import NamedTuple
@@ -20,12 +20,16 @@ class Device(NamedTuple):
 @functools.cache
 def describe(device: torch.device) -> Device:
     if INTERPRETED:
-        return Device(processors=2, shared_bytes=227 * 1024, max_warps=32, nvidia=False, hopper=False)
+        return Device(processors=1, shared_bytes=227 * 1024, max_warps=32, nvidia=False, hopper=True)
     gpu = torch.cuda.get_device_properties(device)
     shared_bytes = getattr(gpu, "shared_memory_per_block_optin", 64 * 1024)
     nvidia = torch.version.hip is None
     hopper = nvidia and gpu.major == 9
     return Device(gpu.multi_processor_count, shared_bytes, 1024 // gpu.warp_size, nvidia, hopper)
+
+
+def _clamp(value: int, least: int, most: int) -> int:
+    return min(max(value, least), most)
 
 
 class RowTiling(NamedTuple):
@@ -37,25 +41,35 @@ class RowTiling(NamedTuple):
 
 
 @functools.cache
-def row_forward(width: int, element_bytes: int, device: Device) -> RowTiling:
-    """`element_bytes` is what the kernel loads for one element, over all its inputs."""
+def row_forward(width: int, arrays: int, device: Device) -> RowTiling:
+    """`arrays` is how many float32 values the kernel holds at once for each element."""
     block = max(next_power_of_2(width), 8)
-    if block > 32768:
-        block = 4096
-    elements = max(block, 2048)
-    return RowTiling(elements // block, block, min(max(elements // 512, 4), 16))
+    if width * arrays > 32768:
+        return RowTiling(1, 4096, 8)
+    tile = max(block, 512)
+    # With fewer warps, more of a padded line's overhang falls on whole vectors, which cost nothing.
+    lanes_a_thread = 32 if block > 8192 or 2048 <= block > width else 16
+    return RowTiling(tile // block, block, _clamp(tile // 32 // lanes_a_thread, 1, device.max_warps))
+
+
+_LOADED_BYTES = 17 * 1024  # by a processor's programs in one step: more lets some starve the others
 
 
 @functools.cache
-def row_backward(width: int, element_bytes: int, device: Device) -> RowTiling:
+def row_backward(width: int, arrays: int, element_bytes: int, device: Device) -> RowTiling:
+    """`element_bytes` is what the kernel loads for one element, over all its inputs."""
     block = max(next_power_of_2(width), 8)
-    if block > 8192:
-        block = 2048
-    elements = max(block, 2048)
-    warps = min(elements // 512, 16)
-    stages = min(3, 1 + (device.shared_bytes - 32768) // (elements * element_bytes))
-    programs = device.processors * (16 // warps) // -(-width // block)
-    return RowTiling(elements // block, block, warps, stages, max(programs, 1))
+    if block > 16384 or (block > 8192 and width * arrays > 65536):
+        block = 4096
+    tile = max(block, 1024)
+    loaded = tile // block * min(width, block) * element_bytes
+    warps = 2 if 1024 == block > width else _clamp(tile // 512, 4, 16)
+    resident = _clamp(round(_LOADED_BYTES / loaded), 1, 16 // warps)
+    stages = 4 if resident * loaded < 21 * 1024 and resident == 1 else 3
+    if block > 8192 or (stages - 1) * tile * element_bytes > device.shared_bytes - 4 * block - 1024:
+        stages = 1
+    programs = max(device.processors * resident // -(-width // block), 1)
+    return RowTiling(tile // block, block, warps, stages, programs)
 
 
 class AttentionTiling(NamedTuple):
@@ -65,14 +79,48 @@ class AttentionTiling(NamedTuple):
     stages: int
 
 
-LONG_SEQUENCE = 1536
+def length_class(mean_length: int) -> str:
+    return "short" if mean_length < 192 else "medium" if mean_length < 2048 else "long"
+
+
+def _fit(tiling: AttentionTiling, owned: int, row_bytes: int, device: Device) -> AttentionTiling:
+    """Shrink a tiling until shared memory holds its `owned` tiles and its two streams."""
+    block, step, warps, stages = tiling
+    while (owned * block + 2 * stages * step) * row_bytes > device.shared_bytes:
+        if stages > 2:
+            stages -= 1
+        elif step > 16:
+            step //= 2
+        elif block > 16:
+            block //= 2
+        else:
+            return AttentionTiling(block, step, warps, 1)
+    return AttentionTiling(block, step, warps, stages)
 
 
 @functools.cache
-def attention_forward(head_size: int, item_bytes: int, device: Device) -> AttentionTiling:
-    return AttentionTiling(64, 32, 4, 3)
+def attention_forward(head_size: int, item_bytes: int, lengths: str, device: Device) -> AttentionTiling:
+    if item_bytes == 4:
+        tiling = AttentionTiling(32, 32, 4, 2)
+    elif head_size <= 64 or not device.hopper:
+        tiling = AttentionTiling(64, 32, 4, 4)
+    else:
+        tiling = AttentionTiling(64, 16, 4, 4) if lengths == "short" else AttentionTiling(128, 32, 8, 3)
+    return _fit(tiling, 1, max(next_power_of_2(head_size), 16) * item_bytes, device)
 
 
 @functools.cache
-def attention_backward(head_size: int, item_bytes: int, device: Device, long: bool) -> tuple[AttentionTiling, list[str]]:
-    return AttentionTiling(64, 32, 4, 3), ["qkv"]
+def attention_backward(
+    head_size: int, item_bytes: int, lengths: str, device: Device
+) -> tuple[AttentionTiling, tuple[str, ...]]:
+    """Also the launches to make, each named by the inputs whose gradients it serves."""
+    if item_bytes == 4:
+        tiling = AttentionTiling(32, 16, 4, 2)
+    elif device.hopper and head_size > 128:
+        tiling = AttentionTiling(128, 32, 8, 3)
+    elif device.hopper and head_size > 64 and lengths == "long":
+        tiling = AttentionTiling(128, 64, 8, 3)
+    else:
+        tiling = AttentionTiling(64, 32, 4, 4)
+    launches = ("q", "k", "v") if head_size > 128 else ("qkv",)  # registers cannot hold dk and dv of 256
+    return _fit(tiling, 2, max(next_power_of_2(head_size), 16) * item_bytes, device), launches

@@ -36,7 +36,9 @@ def merge_kernel(
     line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
     chunk = tl.arange(0, CHUNKS)[None, :]
     lanes = tl.minimum(tl.maximum(WIDTH - chunk * BLOCK, 0), BLOCK)
-    first, second = read_survey(chunks_ptr, line * tl.cdiv(WIDTH, BLOCK) + chunk, (line < lines) & (lanes > 0))
+    first, second = read_survey(
+        chunks_ptr, line * tl.cdiv(WIDTH, BLOCK) + chunk, (line < lines) & (lanes > 0)
+    )
     if MOMENTS:
         rough = tl.sum(first * lanes, 1, keep_dims=True) / WIDTH
         merged = rough + tl.sum((first - rough) * lanes, 1, keep_dims=True) / WIDTH
@@ -52,5 +54,7 @@ def merge(chunks: Tensor, width: int, block: int, moments: bool) -> Tensor:
     merged = chunks.new_empty((lines, 2), dtype=torch.float32)
     tile_lines = max(_TILE_ELEMENTS // padded, 1)
     grid, constants = (launcher.ceil_div(lines, tile_lines), 1), (moments, width, block, tile_lines, padded)
-    launcher.run(launcher.Launch(merge_kernel, chunks, grid, (chunks, merged), (lines,), (), constants, warps=4))
+    launcher.run(
+        launcher.Launch(merge_kernel, chunks, grid, (chunks, merged), (lines,), (), constants, warps=4)
+    )
     return merged

@@ -28,6 +28,12 @@ def tile_lanes(WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def trim(values, lane, WIDTH: tl.constexpr):
+    """Zero the overhang. That also spares the arithmetic of any vector that overhangs entirely."""
+    return tl.where(lane < WIDTH, values, 0.0)
+
+
+@triton.jit
 def load(pointer, row, column, mask, WIDTH: tl.constexpr, gap=0):
     """Elements of a matrix of that width, or zeros if there is none."""
     if pointer is None:
@@ -58,6 +64,7 @@ def load_parameter(pointer, index, mask, ABSENT: tl.constexpr, offset=None):
 @triton.jit
 def store_partial(pointer, sums, WIDTH: tl.constexpr):
     """This program's share of a parameter's gradient, for `partials.add_up`."""
+    sums = trim(sums, tile_lanes(WIDTH, sums.shape[0], sums.shape[1]), WIDTH)
     lane = tile_lanes(WIDTH, 1, sums.shape[1])
     store(pointer, tl.program_id(0).to(tl.int64), lane, lane < WIDTH, WIDTH, tl.sum(sums, 0, keep_dims=True))
 
@@ -85,7 +92,7 @@ def standardize(
     if survey_in is None:
         if CENTER:
             mean = divide(line_sum(z), tl.minimum(WIDTH - first_lane(WIDTH, BLOCK), BLOCK))
-        deviation = tl.where(lane < WIDTH, z - mean, 0.0)
+        deviation = trim(z - mean, lane, WIDTH)
         squares = line_sum(deviation * deviation)
         write_survey(survey_out, line, live, mean, squares)
     else:
@@ -113,15 +120,17 @@ def standardize_grad(
     dxhat, xhat, rstd, line, live, lane, survey_out, survey_in, CENTER: tl.constexpr, WIDTH: tl.constexpr
 ):
     """Pull `dxhat` back through `standardize`."""
-    # Also tells the compiler that it need not compute vectors that overhang entirely.
-    dxhat, xhat = tl.where(lane < WIDTH, dxhat, 0.0), tl.where(lane < WIDTH, xhat, 0.0)
+    dxhat, xhat = trim(dxhat, lane, WIDTH), trim(xhat, lane, WIDTH)
     if survey_in is None:
-        along_xhat = line_sum(dxhat * xhat)
-        along_ones = line_sum(dxhat) if CENTER else tl.zeros(line.shape, tl.float32)
+        if CENTER:  # in one reduction, whose latency every row of a program's loop pays
+            along_xhat, along_ones = line_sum(tl.join(dxhat * xhat, dxhat)).split()
+        else:
+            along_xhat, along_ones = line_sum(dxhat * xhat), tl.zeros(line.shape, tl.float32)
         write_survey(survey_out, line, live, along_xhat, along_ones)
     else:
         along_xhat, along_ones = read_survey(survey_in, line, live)
-    return (dxhat - (xhat * (along_xhat * (1.0 / WIDTH)) + along_ones * (1.0 / WIDTH))) * rstd
+    step = rstd * (-1.0 / WIDTH)
+    return dxhat * rstd + (xhat * (along_xhat * step) + along_ones * step)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ def draw_seed(seed: int | None, p: float, like: Tensor) -> Tensor | None:
         return None
     if seed is not None:
         return torch.full((), seed, dtype=torch.int64, device=like.device)
-    if not torch.compiler.is_compiling():
+    if not internals.is_tracing():
         return torch.randint(_LARGEST, (), device=like.device)
     if internals.activation_memory_budget() == 0 and torch.is_grad_enabled():
         raise RuntimeError(

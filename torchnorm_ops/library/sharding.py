@@ -76,14 +76,18 @@ def run_on_shards(
             tensor = DTensor.from_local(tensor, mesh, replicated, run_check=False)
         if tensor.device_mesh != mesh:
             raise RuntimeError(f"{name} must be on {mesh} like the other inputs, got {tensor.device_mesh}")
-        placed = tensor.redistribute(mesh, split if follows_rows else replicated)
-        values[name] = placed.to_local(grad_placements=split if follows_rows else summed)
+        wanted = split if follows_rows else replicated
+        if list(tensor.placements) != wanted:  # even a no-op would all-reduce a parameter's gradient
+            tensor = tensor.redistribute(mesh, wanted)
+        values[name] = tensor.to_local(grad_placements=split if follows_rows else summed)
     if values.get("seed") is not None and split != replicated:
         values["row_ids"] = _row_ids(a.lead.shape, mesh, split, a.lead.device)
 
     def wrap(local: Tensor | None, whole: Tensor | None) -> Tensor | None:
         if local is None or whole is None or (split != replicated and whole.shape[:-1] != a.lead.shape[:-1]):
             return None  # the last case is the statistics, which only the local backward reads
-        return DTensor.from_local(local, mesh, split, run_check=False, shape=whole.shape, stride=whole.stride())
+        return DTensor.from_local(
+            local, mesh, split, run_check=False, shape=whole.shape, stride=whole.stride()
+        )
 
     return tuple(map(wrap, op(*values.values()), wholes))

@@ -56,7 +56,9 @@ def _layer_input(a: layer_meta.AttentionForward) -> int:
     if isinstance(a, layer_meta.AttentionBackward):
         products, backward = a.recompute_uvqk + any(a.needs[:3]) + a.needs[3], True
     projection = 2 * a.x.shape[0] * a.uvqk_weight.numel()
-    return products * projection + _attention_flops(_pairs(a), a.num_heads, a.attn_dim, a.hidden_dim, backward)
+    return products * projection + _attention_flops(
+        _pairs(a), a.num_heads, a.attn_dim, a.hidden_dim, backward
+    )
 
 
 @_counts(layer_output.forward)

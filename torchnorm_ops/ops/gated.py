@@ -11,7 +11,9 @@ from ..meta import gated as meta
 from ..meta.checks import check_probability
 from ..meta.common import SymInt
 
-forward = KernelOp("_gated_norm", meta.Forward, "(Tensor y, Tensor stats)", "gated.forward", by_rows("x", "u"))
+forward = KernelOp(
+    "_gated_norm", meta.Forward, "(Tensor y, Tensor stats)", "gated.forward", by_rows("x", "u")
+)
 backward = KernelOp(
     "_gated_norm_backward",
     meta.Backward,

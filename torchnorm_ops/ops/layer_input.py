@@ -22,14 +22,20 @@ def _norm_arguments(a: meta.Projection) -> tuple[Any, ...]:
 
 
 def _project(a: meta.Projection, normed_x: Any) -> Tensor:
-    return normed_x @ a.uvqk_weight if a.uvqk_bias is None else torch.addmm(a.uvqk_bias, normed_x, a.uvqk_weight)
+    return (
+        normed_x @ a.uvqk_weight if a.uvqk_bias is None else torch.addmm(a.uvqk_bias, normed_x, a.uvqk_weight)
+    )
+
+
+def _by_head(a: meta.Projection, t: Tensor) -> Tensor:
+    return t.unflatten(1, (a.num_heads, t.shape[1] // a.num_heads))
 
 
 def _split(a: meta.Projection, uvqk: Tensor) -> tuple[Tensor, ...]:
     """Views of the projection's columns, as u, q, k and v."""
     v_width, qk_width = a.num_heads * a.hidden_dim, a.num_heads * a.attn_dim
     u, v, q, k = uvqk.split([v_width, v_width, qk_width, qk_width], 1)
-    return u, *[t.unflatten(1, (a.num_heads, t.shape[1] // a.num_heads)) for t in (q, k, v)]
+    return u, _by_head(a, q), _by_head(a, k), _by_head(a, v)
 
 
 def _activate(a: meta.Projection, qkv: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -59,7 +65,7 @@ def _projection_gradient(a: meta.AttentionBackward, uvqk: Tensor) -> Tensor:
     if a.du is not None:
         torch.ops.aten.silu_backward.grad_input(a.du, u, grad_input=du)
     if a.dattn is not None:
-        dout = a.dattn.unflatten(1, (a.num_heads, a.hidden_dim))
+        dout = _by_head(a, a.dattn)
         arguments = (*_attention_arguments(a, qkv), dout, [True] * 3)
         attention.backward.execute_into(attention_meta.Backward(*arguments), tuple(dqkv))
         if a.silu_qkv:
@@ -141,4 +147,6 @@ def hstu_preprocess_and_attention(
     )  # fmt: skip
     if not prefill or uvqk is None:
         return u, attn, None, None
-    return u, attn, *_activate(a, _split(a, uvqk)[2:])
+    # Slices, because DTensor cannot differentiate a split whose other parts go unused.
+    k, v = uvqk[:, -num_heads * attn_dim :], uvqk[:, num_heads * hidden_dim : 2 * num_heads * hidden_dim]
+    return u, attn, *_activate(a, [_by_head(a, k), _by_head(a, v)])

@@ -34,6 +34,11 @@ def _scale(a: Forward) -> float:
 
 
 def _values(name: str, tensor: Tensor) -> list[int]:
+    if internals.is_traced(tensor):
+        raise RuntimeError(
+            f"{name} must have values under torch.func or forward-mode AD, got a traced tensor: "
+            "transform HSTU attention outside torch.compile"
+        )
     if internals.is_vmapped(tensor):
         raise RuntimeError(f"{name} must be the same for the whole of a vmap, got a mapped tensor")
     return tensor.tolist()
@@ -81,7 +86,7 @@ def _attend(a: Forward, allowed: Tensor, k: Tensor, v: Tensor, q: Tensor) -> Ten
 
 
 def forward(a: Forward) -> Results:
-    if internals.is_traced(a.q):
+    if internals.is_traced(a.q) and internals.building_aot_package():
         return (_padded_forward(a),)
     return (_join([_attend(a, *sequence) for sequence in _sequences(a)], a.q, a.v.shape[2]) * _scale(a),)
 

@@ -74,4 +74,6 @@ def keep_mask(like: Tensor, seed: Tensor, row_ids: Tensor | None, stream: int, t
     if row_ids is None:
         row_ids = torch.arange(like.numel() // width, device=like.device)
     native = like.is_cpu and internals.is_plain_eager((seed, row_ids)) and native_library() is not None
-    return (native_mask if native else torch_mask)(seed, row_ids, width, stream, threshold).reshape(like.shape)
+    return (native_mask if native else torch_mask)(seed, row_ids, width, stream, threshold).reshape(
+        like.shape
+    )

@@ -57,7 +57,9 @@ class Dropout:
 
     def __init__(self, like: Tensor, seed: Tensor | None, row_ids: Tensor | None, p: float, stream: int):
         threshold, self.scale = dropout_constants(p)
-        self.keep = None if seed is None else keep_mask(like, seed, row_ids, stream, threshold).to(torch.uint8)
+        self.keep = (
+            None if seed is None else keep_mask(like, seed, row_ids, stream, threshold).to(torch.uint8)
+        )
 
     def __call__(self, z: Tensor) -> Tensor:
         if self.keep is None:

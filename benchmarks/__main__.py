@@ -1,0 +1,120 @@
+"""Time the ops beside eager PyTorch, torch.compile, Liger and the memory floor."""
+
+import argparse
+import importlib.metadata
+import json
+import multiprocessing
+import os
+import platform
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from . import case, hstu_cases, liger, measure, model_cases, report, row_cases
+
+SUITES: dict[str, list[case.Case]] = {}
+for module in (row_cases, hstu_cases, model_cases):
+    for name, cases in module.SUITES.items():
+        SUITES.setdefault(name, []).extend(cases)
+GPU_BYTES_A_WORKER = 6e9
+
+
+def compile_ahead(job: tuple[str, int, str]) -> None:
+    """Fills the compilers' caches on disk."""
+    suite, index, contender = job
+    # Inductor must choose among its kernels later, when it has the GPU to itself.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    try:
+        with torch._inductor.config.patch(autotune_local_cache=False):
+            case.prepare(SUITES[suite][index].make(), contender)
+    except torch.OutOfMemoryError:
+        pass  # the timed run will compile it
+    torch.cuda.empty_cache()
+
+
+def compile_in_parallel(jobs: list[tuple[str, int, str]]) -> None:
+    workers = min(os.cpu_count() or 1, int(torch.cuda.mem_get_info()[0] / GPU_BYTES_A_WORKER), len(jobs))
+    if workers > 1:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            list(tqdm(pool.map(compile_ahead, jobs), "compiling", len(jobs)))
+
+
+def describe_machine(bandwidth: float | None) -> dict[str, Any]:
+    machine = {
+        "device": platform.machine(),
+        "CPU threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+    }
+    if bandwidth:
+        machine |= {"device": torch.cuda.get_device_name(), "copy TB/s": round(bandwidth / 1e6, 3)}
+        packages = ["triton", *(["liger-kernel"] if liger.INSTALLED else [])]
+        machine |= {package: importlib.metadata.version(package) for package in packages}
+    return machine
+
+
+def parse_flags() -> argparse.Namespace:
+    default = ["rows", "attention", "layer", "host", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", default=default, help=f"of: {', '.join(SUITES)}; default: %(default)s"
+    )
+    parser.add_argument("--match", default="", metavar="TEXT", help="only the cases with this in their name")
+    parser.add_argument("--no-peers", action="store_true", help="time only these ops")
+    parser.add_argument("--out", type=Path, metavar="FOLDER", help="default: a new one in benchmark-results/")
+    parser.add_argument("--redraw", type=Path, metavar="JSON", help="make tables and plots of an earlier run")
+    args = parser.parse_args()
+    args.out = args.out or Path("benchmark-results", time.strftime("%Y%m%d-%H%M%S"))
+    if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
+        parser.error(f"--out must be a new or empty folder, got {args.out}")
+    if args.redraw:
+        try:
+            args.results = json.loads(args.redraw.read_bytes())
+            report.tables(args.results)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"--redraw needs a results.json from this command, got {args.redraw}: {error}")
+        return args
+    for suite in args.suites:
+        if suite not in SUITES:
+            parser.error(f"no suite is named {suite}: choose from {', '.join(SUITES)}")
+        if suite != "cpu" and not torch.cuda.is_available():
+            parser.error(f"the suite {suite} needs a GPU, and PyTorch finds none")
+    args.cases = [
+        (s, i) for s in args.suites for i, found in enumerate(SUITES[s]) if args.match in found.name
+    ]
+    if not args.cases:
+        parser.error(f"no case of {', '.join(args.suites)} has {args.match!r} in its name")
+    return args
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    def contenders(suite: str, index: int) -> list[str]:
+        return SUITES[suite][index].contenders[: 1 if args.no_peers else None]
+
+    bandwidth = None
+    if on_gpu := [(suite, index) for suite, index in args.cases if suite != "cpu"]:
+        compile_in_parallel([(*key, name) for key in on_gpu for name in contenders(*key) if name != "eager"])
+        bandwidth = measure.copy_bandwidth()
+    results: dict[str, Any] = {"machine": describe_machine(bandwidth), "suites": {}}
+    for suite, index in tqdm(args.cases, "timing"):
+        record = case.run(SUITES[suite][index], contenders(suite, index), bandwidth)
+        results["suites"].setdefault(suite, []).append(record)
+        (args.out / "results.json").write_text(json.dumps(results))  # an interrupted run keeps what it has
+    return results
+
+
+def main() -> None:
+    args = parse_flags()
+    args.out.mkdir(parents=True, exist_ok=True)
+    results = args.results if args.redraw else run(args)
+    print(tables := report.tables(results))
+    (args.out / "results.md").write_text(tables, encoding="utf-8")
+    report.draw_plots(results, args.out)
+    print(f"Written to {args.out}")
+
+
+if __name__ == "__main__":
+    main()

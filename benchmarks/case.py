@@ -1,0 +1,115 @@
+"""What a benchmark case is, and how one is checked and timed."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torchnorm_ops  # noqa: F401
+from examples import plain
+
+from . import liger, measure
+
+CLOCKS: dict[str, Callable[[measure.Work], float]] = {
+    "graph": measure.graph_time,
+    "short graph": functools.partial(measure.graph_time, calls=20),
+    "host": functools.partial(measure.wall_time, calls=200),
+    "wall": measure.wall_time,
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    call: Callable[..., Any]  # takes a namespace of ops, then the inputs
+    inputs: Sequence[Tensor]
+    bytes_moved: tuple[int, int] | None = None  # the least that forward and backward must read and write
+    flops: int | None = None  # of the forward; the backward counts 2.5 times as many
+    trains: bool = True
+    tolerance: float | None = 1.0  # on the error against float64, in units of the dtype's epsilon
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    make: Callable[[], Workload]
+    peers: tuple[str, ...] = ("eager", "compiled")
+    clock: str = "graph"
+    series: tuple[str, int] | None = None  # its line and place in a plot
+
+    @property
+    def contenders(self) -> list[str]:
+        return ["normops", *(peer for peer in self.peers if peer != "Liger" or liger.INSTALLED)]
+
+
+def _tensors(results: Any) -> list[Tensor]:
+    return [results] if isinstance(results, Tensor) else [result for result in results if result is not None]
+
+
+def prepare(workload: Workload, contender: str) -> tuple[measure.Work, measure.Work]:
+    """The forward, and the forward with its backward. Both have run once."""
+    ops = torch.ops.normops if contender.startswith("normops") else liger if contender == "Liger" else plain
+
+    def function(*inputs: Tensor) -> list[Tensor]:
+        return _tensors(workload.call(ops, *inputs))
+
+    if contender.endswith("compiled"):
+        torch.compiler.reset()
+        function = torch.compile(function, fullgraph=True, dynamic=False)  # type: ignore[assignment]
+    inputs = [tensor.detach().requires_grad_(workload.trains) for tensor in workload.inputs]
+    torch.manual_seed(0)
+    cotangents = [
+        torch.randn_like(result, dtype=torch.bfloat16).to(result.dtype) for result in function(*inputs)
+    ]
+
+    def both() -> list[Tensor]:
+        results = function(*inputs)
+        grads = torch.autograd.grad(results, inputs, cotangents) if workload.trains else ()
+        return [*(result.detach() for result in results), *grads]
+
+    both()
+    return lambda: function(*inputs), both
+
+
+def error_against_float64(workload: Workload) -> float | None:
+    """The worst relative error of a result or gradient. Raises if it is more than rounding explains."""
+    if workload.tolerance is None:
+        return None
+    found = []
+    for inputs in (workload.inputs, [tensor.double() for tensor in workload.inputs]):
+        _, both = prepare(Workload(workload.call, inputs, trains=workload.trains), "normops")
+        torch.manual_seed(1)  # the same masks in both
+        found.append(both())
+    error = float(
+        torch.stack([(got - want).norm() / want.norm() for got, want in zip(*found, strict=True)]).max()
+    )
+    limit = workload.tolerance * max(*(torch.finfo(tensor.dtype).eps for tensor in workload.inputs), 1e-5)
+    if not error <= limit:
+        raise AssertionError(f"the error against float64 is {error:.1e}, above {limit:.1e}")
+    return error
+
+
+def run(case: Case, contenders: list[str], bandwidth: float | None) -> dict[str, Any]:
+    workload, clock = case.make(), CLOCKS[case.clock]
+    record: dict[str, Any] = {
+        "case": case.name,
+        "series": case.series,
+        "error": error_against_float64(workload),
+    }
+    if workload.bytes_moved and bandwidth and case.clock == "graph":
+        record["floor"] = [count / bandwidth for count in workload.bytes_moved]
+    if workload.flops:
+        record["flops"] = [workload.flops, 2.5 * workload.flops]
+    record["times"], record["peak_mb"] = {}, {}
+    for contender in contenders:
+        forward, both = prepare(workload, contender)
+        if workload.inputs[0].is_cuda:
+            record["peak_mb"][contender] = measure.peak_megabytes(both)
+        forward_time = clock(forward)
+        record["times"][contender] = [
+            forward_time,
+            *([clock(both) - forward_time] if workload.trains else []),
+        ]
+    return record

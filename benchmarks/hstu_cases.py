@@ -1,0 +1,116 @@
+"""Cases for jagged attention, and for one whole HSTU layer. All have 4 heads and are in bf16."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .case import Case, Workload
+
+HEADS = 4
+randn = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+
+
+def uniform(batch: int, longest: int) -> Tensor:
+    return torch.randint(longest // 2, longest + 1, (batch,), generator=torch.Generator().manual_seed(0))
+
+
+def skewed() -> Tensor:
+    lengths = uniform(2048, 128)
+    lengths[511::512] = 8192
+    return lengths
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    return F.pad(lengths.cumsum(0), (1, 0)).cuda()
+
+
+def attention(lengths: Tensor, size: int, targets: int = 0, **mask: int) -> Workload:
+    offsets, longest = offsets_of(lengths), int(lengths.max())
+    options: dict[str, Any] = (
+        {**mask, "num_targets": torch.full_like(offsets[1:], targets)} if targets else mask
+    )
+    inputs = [randn(int(lengths.sum()), HEADS, size) for _ in range(3)]
+    return Workload(
+        lambda ops, *qkv: ops.hstu_mha(longest, size**-0.5, *qkv, offsets, **options),
+        inputs,
+        (4 * inputs[0].nbytes, 7 * inputs[0].nbytes),
+        None if "max_attn_len" in mask else 2 * HEADS * size * int(lengths.square().sum()),
+    )
+
+
+def cached(lengths: Tensor, size: int, new: int) -> Workload:
+    offsets, longest = offsets_of(lengths), int(lengths.max())
+    q, k, v = [randn(int(rows), HEADS, size) for rows in (len(lengths) * new, lengths.sum(), lengths.sum())]
+    return Workload(
+        lambda ops, *qkv: ops.delta_hstu_mha(longest, size**-0.5, *qkv, offsets),
+        (q, k, v),
+        (2 * q.nbytes + 2 * k.nbytes, 0),
+        trains=False,
+    )
+
+
+def layer(batch: int, longest: int, recompute: bool) -> Workload:
+    lengths, width, size = uniform(batch, longest), 512, 128
+    offsets = offsets_of(lengths)
+
+    def call(ops: Any, x: Tensor, *weights: Tensor) -> Tensor:
+        u, attn, _, _ = ops.hstu_preprocess_and_attention(
+            x, *weights[:2], 1e-6, HEADS, size, size, *weights[2:4], longest, offsets, size**-0.5, causal=True,
+            num_targets=None, max_attn_len=0, contextual_seq_len=0, recompute_uvqk_in_backward=recompute,
+            recompute_normed_x_in_backward=recompute, sort_by_length=False,
+        )  # fmt: skip
+        return ops.hstu_compute_output(
+            attn, u, x, *weights[4:6], 1e-6, weights[6], HEADS, size, 0.1, True, True,
+            recompute_y_in_backward=recompute,
+        )  # fmt: skip
+
+    projection = [randn(width, 4 * width) * width**-0.5, randn(4 * width)]
+    norms, output = [randn(width) for _ in range(4)], randn(3 * width, width) * width**-0.5
+    return Workload(
+        call, (randn(int(lengths.sum()), width), *norms[:2], *projection, *norms[2:], output), tolerance=3
+    )
+
+
+def alone(name: str, make: Callable[..., Workload], *args: Any, **kwargs: Any) -> Case:
+    return Case(name, functools.partial(make, *args, **kwargs), peers=())
+
+
+def causal(batch: int, longest: int, size: int, note: str = "", **options: int) -> Case:
+    return alone(f"{batch}×{longest}, head {size}{note}", attention, uniform(batch, longest), size, **options)
+
+
+def across_lengths(longest: int, size: int) -> Case:
+    case = causal(2**18 // longest, longest, size)
+    return Case(case.name, case.make, peers=(), series=(f"head size {size}", longest))
+
+
+SUITES = {
+    "attention": [
+        *[causal(*shape) for shape in ((256, 1024, 64), (256, 1024, 128), (32, 4096, 128), (2048, 128, 128))],
+        causal(32, 4096, 256),
+        *[
+            causal(*shape, 128, note, **options)
+            for shape in ((256, 1024), (32, 4096))
+            for note, options in (
+                (", 64 targets", {"targets": 64}),
+                (", 64 targets, context 8", {"targets": 64, "contextual_seq_len": 8}),
+                (", 64 targets, window 256", {"targets": 64, "max_attn_len": 256}),
+            )
+        ],
+        alone("4×8192 among 2044×128, head 128", attention, skewed(), 128),
+        *[
+            alone(f"256×1024, head 128, {n} cached queries", cached, uniform(256, 1024), 128, n)
+            for n in (1, 64)
+        ],
+    ],
+    "lengths": [across_lengths(2**n, size) for size in (64, 128, 256) for n in range(7, 14)],
+    "scaling": [causal(batch, 1024, 128) for batch in (64, 640)],
+    "layer": [
+        Case("256×1024", lambda: layer(256, 1024, False), peers=("normops compiled", "eager", "compiled")),
+        Case("256×1024, all recomputed", lambda: layer(256, 1024, True), peers=("normops compiled",)),
+    ],
+}

@@ -1,0 +1,68 @@
+"""The clocks. docs/performance.md explains the method. All times are in microseconds."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Work = Callable[[], Any]
+
+
+def event_time(work: Work, repeats: int = 25) -> float:
+    """The median GPU time, with the calls queued back to back."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for _ in range(3):
+        work()
+    events[0].record()
+    for event in events[1:]:
+        work()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) * 1e3
+
+
+def graph_time(work: Work, calls: int = 1) -> float:
+    """GPU time with the host out of the way. A kernel shorter than a graph's launch needs several `calls`."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+        stream.synchronize()
+        torch.cuda.empty_cache()  # a graph allocates from a pool of its own
+        graph.capture_begin()
+        for _ in range(calls):
+            work()
+        graph.capture_end()
+    torch.cuda.synchronize()
+    return event_time(graph.replay) / calls
+
+
+def wall_time(work: Work, calls: int = 1, repeats: int = 15) -> float:
+    """The median time that a caller waits."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / calls * 1e6)
+    return statistics.median(times)
+
+
+def copy_bandwidth() -> float:
+    """Bytes read and written in a microsecond by a large copy. Inside a graph the copy is slower."""
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / event_time(lambda: target.copy_(source))
+
+
+def peak_megabytes(work: Work) -> float:
+    """The most GPU memory that the work holds at once, beyond what was there before."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6

@@ -1,0 +1,1 @@
+"""An HSTU recommender: training, evaluation, cached serving and export."""

@@ -1,0 +1,207 @@
+"""Every public op, written from its documentation with `torch.nn.functional`. Shares no code with the package.
+
+Arithmetic is in the first input's dtype, as eager PyTorch's would be.
+"""
+
+import functools
+import itertools
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+
+def philox(counter, key):
+    c = [np.asarray(word, dtype=np.uint64) for word in counter]
+    low, shift = np.uint64(2**32 - 1), np.uint64(32)
+    for i in range(10):
+        k0, k1 = np.uint64((key[0] + i * 0x9E3779B9) % 2**32), np.uint64((key[1] + i * 0xBB67AE85) % 2**32)
+        p0, p1 = c[0] * np.uint64(0xD2511F53), c[2] * np.uint64(0xCD9E8D57)
+        c = [(p1 >> shift) ^ c[1] ^ k0, p1 & low, (p0 >> shift) ^ c[3] ^ k1, p0 & low]
+    return c
+
+
+def keep_mask(seed, rows, width, p, stream=0):
+    row, column = np.meshgrid(np.asarray(rows, dtype=np.int64), np.arange(width), indexing="ij")
+    counter = (column // 8, row % 2**32, row // 2**32, np.full_like(row, stream))
+    words = philox(counter, (seed % 2**32, seed % 2**64 // 2**32))
+    word = np.choose(column % 8 // 2, words).astype(np.int64)
+    return torch.from_numpy((word >> (16 * (column % 2))) % 2**16 >= round(p * 2**16))
+
+
+def _mask(z, p, seed, stream):
+    if p == 0:
+        return torch.ones_like(z, dtype=torch.bool)
+    return keep_mask(seed, range(z.shape[:-1].numel()), z.shape[-1], p, stream).view(z.shape).to(z.device)
+
+
+def _drop(z, p, seed, stream=0):
+    return torch.where(_mask(z, p, seed, stream), z / (1 - p) if p < 1 else z, 0)
+
+
+def _affine(z, weight, bias, offset=0.0):
+    z = z if weight is None else z * (weight.to(z.dtype) + offset)
+    return z if bias is None else z + bias.to(z.dtype)
+
+
+def _norm(z, eps, rms=False):
+    return (F.rms_norm if rms else F.layer_norm)(z, z.shape[-1:], eps=eps)
+
+
+def norm_mul_dropout(
+    x, u, weight, bias, eps, dropout_ratio, training, concat_ux=False, group_norm=False, num_heads=1,
+    linear_dim=-1, seed=None, concat_u=False, concat_x=False, silu_u=False, mul_u_activation_type="none",
+):  # fmt: skip
+    p, u = dropout_ratio * training, u.to(x.dtype)
+    if group_norm:
+        per_head = [t if t is None else t[:, None] for t in (weight, bias)]
+        heads = x.reshape(*x.shape[:-1], num_heads, x.shape[-1] // num_heads)
+        normed = _affine(_norm(heads, eps), *per_head).reshape(x.shape)
+    else:
+        normed = _affine(_norm(x, eps), weight, bias)
+    activation = {"none": lambda z: z, "silu": F.silu, "sigmoid": F.sigmoid}[mul_u_activation_type]
+    blocks = [_drop(F.silu(u) if silu_u else u, p, seed, 1)] if concat_ux or concat_u else []
+    blocks += [_drop(x, p, seed, 2)] if concat_ux or concat_x else []
+    return torch.cat([*blocks, _drop(normed * activation(u), p, seed)], -1)
+
+
+layer_norm_mul_dropout = norm_mul_dropout
+group_norm_mul_dropout = functools.partial(norm_mul_dropout, group_norm=True)
+
+
+def layer_norm(x, weight=None, bias=None, eps=1e-5):
+    return _affine(_norm(x, eps), weight, bias)
+
+
+def swish_layer_norm(x, weight=None, bias=None, eps=1e-5):
+    return x * layer_norm(x, weight, bias, eps).sigmoid()
+
+
+def rms_norm(
+    x, weight=None, eps=1e-5, silu=False, weight_offset=0.0, round_before_weight=False, out_dtype=None
+):
+    y = _affine(_norm(x, eps, rms=True), weight, None, weight_offset)
+    return F.silu(y) if silu else y
+
+
+def _dropout_add_norm(
+    rms, x0, residual, weight, bias, dropout_p, epsilon, rowscale=None, layerscale=None, x0_subset=None,
+    out_subset=None, rowscale_const=1.0, out_numrows=0, prenorm=False, residual_in_fp32=False,
+    return_dropout_mask=False, weight_offset=0.0, out_dtype=None, seed=None,
+):  # fmt: skip
+    factor = rowscale_const if x0_subset is not None else 1.0
+    if rowscale is not None:
+        factor = rowscale.detach().to(x0.dtype).reshape(*x0.shape[:-1], 1)
+    total = _affine(_drop(x0 * factor, dropout_p, seed), layerscale, None)
+    width = x0.shape[-1]
+    if x0_subset is not None:
+        index = x0_subset.flatten().long()
+        stream = x0.new_zeros(len(index), width)
+        stream[index > 0] = total.reshape(-1, width)[index[index > 0] - 1]
+        total = stream.view(-1, *x0.shape[1:]) if x0.shape[1:].numel() else total
+    if residual is not None:
+        total = total + residual.to(x0.dtype).reshape(total.shape)
+    normalized = total
+    if out_subset is not None and total.numel():
+        order = out_subset.flatten().argsort()
+        normalized = total.reshape(-1, width)[order[len(order) - out_numrows :]].view(-1, *x0.shape[1:])
+    out = _affine(_norm(normalized, epsilon, rms), weight, bias, weight_offset)
+    mask = _mask(x0, dropout_p, seed, 0).to(torch.uint8)
+    return out, total if prenorm else None, mask if return_dropout_mask else None
+
+
+def _parallel(
+    rms, x0, x1, residual, weight0, bias0, weight1, bias1, dropout_p, epsilon, prenorm=False,
+    residual_in_fp32=False, return_dropout_mask=False, weight_offset=0.0, out_dtype=None, seed=None,
+):  # fmt: skip
+    total = _drop(x0, dropout_p, seed)
+    total = total if x1 is None else total + _drop(x1, dropout_p, seed, 1)
+    total = total if residual is None else total + residual.to(x0.dtype)
+    normed = _norm(total, epsilon, rms)
+    out1 = None if weight1 is None else _affine(normed, weight1, bias1, weight_offset)
+    masks = [
+        _mask(x0, p, seed, stream) for stream, p in enumerate((dropout_p, 0 if x1 is None else dropout_p))
+    ]
+    masks = [mask.to(torch.uint8) if return_dropout_mask else None for mask in masks]
+    return _affine(normed, weight0, bias0, weight_offset), out1, total if prenorm else None, *masks
+
+
+dropout_add_layer_norm = dropout_add_layer_norm_subset = functools.partial(_dropout_add_norm, False)
+dropout_add_rms_norm = dropout_add_rms_norm_subset = functools.partial(_dropout_add_norm, True)
+dropout_add_layer_norm_parallel_residual = functools.partial(_parallel, False)
+dropout_add_rms_norm_parallel_residual = functools.partial(_parallel, True)
+
+
+def attention_mask(n, targets=0, causal=True, window=0, context=0, full=0):
+    c = max(context - 1, 0)
+    m = n - targets - c
+    pos = np.minimum(np.maximum(np.arange(n) - c, 0), m)
+    row, column = pos[:, None], pos[None, :]
+    d = row - column if causal else abs(row - column)
+    near = (window == 0) | (d <= window) | ((full > 0) & (row >= m - full))
+    return torch.from_numpy(
+        np.eye(n, dtype=bool) | ((d > 0) & near) | ((context > 0) & (row == 0) & (column < m))
+    )
+
+
+def hstu_mha(
+    max_seq_len, alpha, q, k, v, seq_offsets, causal=True, dropout_pr=0.0, training=True, num_targets=None,
+    max_attn_len=0, contextual_seq_len=0, min_full_attn_seq_len=0, sort_by_length=False, scaling_seqlen=-1,
+):  # fmt: skip
+    mask = torch.zeros(len(q), len(q), dtype=torch.bool)
+    for b, (start, end) in enumerate(itertools.pairwise(seq_offsets.tolist())):
+        targets = 0 if num_targets is None else int(num_targets[b])
+        mask[start:end, start:end] = attention_mask(
+            end - start, targets, causal, max_attn_len, contextual_seq_len, min_full_attn_seq_len
+        )
+    weights = F.silu(torch.einsum("iha,jha->hij", q, k) * alpha) * mask.to(q.device)
+    return torch.einsum("hij,jhv->ihv", weights, v) / (scaling_seqlen if scaling_seqlen > 0 else max_seq_len)
+
+
+def delta_hstu_mha(max_seq_len, alpha, delta_q, k, v, seq_offsets, **options):
+    new = len(delta_q) // (len(seq_offsets) - 1)
+    rows = (seq_offsets[1:, None] + torch.arange(-new, 0, device=k.device)).flatten().long()
+    return hstu_mha(
+        max_seq_len, alpha, torch.zeros_like(k).index_put([rows], delta_q), k, v, seq_offsets, **options
+    )[rows]
+
+
+def hstu_compute_uqvk(
+    x,
+    norm_weight,
+    norm_bias,
+    norm_eps,
+    num_heads,
+    attn_dim,
+    hidden_dim,
+    uvqk_weight,
+    uvqk_bias,
+    silu_qkv=False,
+):
+    # The formula rounds the normalized x once.
+    normed = layer_norm(x.to(torch.promote_types(x.dtype, torch.float32)), norm_weight, norm_bias, norm_eps)
+    t = F.linear(
+        normed.to(x.dtype), uvqk_weight.to(x.dtype).T, None if uvqk_bias is None else uvqk_bias.to(x.dtype)
+    )
+    u, v, q, k = t.split([num_heads * size for size in (hidden_dim, hidden_dim, attn_dim, attn_dim)], 1)
+    q, k, v = [F.silu(z) if silu_qkv else z for z in (q, k, v)]
+    return F.silu(u), *[z.reshape(len(x), num_heads, z.shape[1] // num_heads) for z in (q, k, v)]
+
+
+def hstu_preprocess_and_attention(
+    x, norm_weight, norm_bias, norm_eps, num_heads, attn_dim, hidden_dim, uvqk_weight, uvqk_bias, max_seq_len,
+    attn_alpha, recompute_uvqk_in_backward, recompute_normed_x_in_backward, prefill=False, silu_qkv=False,
+    **attention,
+):  # fmt: skip
+    u, q, k, v = hstu_compute_uqvk(
+        x, norm_weight, norm_bias, norm_eps, num_heads, attn_dim, hidden_dim, uvqk_weight, uvqk_bias, silu_qkv
+    )
+    attn = hstu_mha(max_seq_len, attn_alpha, q, k, v, **attention).flatten(1)
+    return u, attn, k if prefill else None, v if prefill else None
+
+
+def hstu_compute_output(
+    attn, u, x, norm_weight, norm_bias, norm_eps, output_weight, recompute_y_in_backward=False, **gate
+):
+    y = norm_mul_dropout(attn, u, norm_weight, norm_bias, norm_eps, **gate)
+    return x + y.to(x.dtype) @ output_weight.to(x.dtype)

@@ -1,0 +1,165 @@
+"""Checks that every rank runs under torchrun, for test_distributed.py. Each prints its name when it passes."""
+
+import copy
+import math
+import sys
+
+import table
+import torch
+from compare import Wrapped, call, cotangent, differentiable_names, is_float, resolve, run
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+from examples import gpt, training
+from examples.recommender import fit, ratings
+from examples.recommender import model as recommender
+
+ROW_TENSORS = ("x", "u", "x0", "x1", "residual", "rowscale", "attn")
+CHECKS = []
+
+
+def check(function):
+    CHECKS.append(function)
+    return function
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def distribute(arguments, mesh, placements, names):
+    """Those tensors get the placements, and other float tensors are replicated. Indices stay plain."""
+
+    def place(name, tensor):
+        wanted = placements if name in names else [Replicate()] * mesh.ndim
+        if wanted == [Partial()]:
+            return DTensor.from_local(tensor / mesh.size(), mesh, wanted)
+        if name == "rowscale" and wanted == [Shard(tensor.dim())]:
+            wanted = [Replicate()]
+        return distribute_tensor(tensor, mesh, wanted, src_data_rank=None)
+
+    return {name: place(name, value) if is_float(value) else value for name, value in arguments.items()}
+
+
+def compare(sample, arguments, mesh, placements, names=ROW_TENSORS, local=True, compiled=False):
+    """`local` says that forward and backward must not communicate, and that results stay sharded."""
+
+    def incoming(result, index):
+        placed = [Replicate() if placement.is_partial() else placement for placement in result.placements]
+        values = cotangent(torch.empty(result.shape, device=result.device), index)
+        return distribute_tensor(values, mesh, placed, src_data_rank=None)
+
+    arguments = resolve(arguments)
+    module = Wrapped(sample.op, arguments)
+    function = (
+        module.through(torch.compile(module, fullgraph=True, backend="aot_eager")) if compiled else None
+    )
+    sharded = distribute(arguments, mesh, placements, names)
+    torch.manual_seed(1)
+    with torch.no_grad() if compiled else CommDebugMode() as traffic, torch.enable_grad():
+        got = run(sample, sharded, function, cotangent=incoming)
+    if local:
+        assert compiled or traffic.get_total_counts() == 0, (sample.name, traffic.get_comm_counts())
+        assert list(got["result 0"].placements) == placements, sample.name
+    torch.manual_seed(1)
+    want = run(sample, arguments)
+    got = {name: whole(value) for name, value in got.items()}
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, msg=lambda text: f"{sample.name}: {text}")
+
+
+def line(world):
+    return init_device_mesh(world.device.type, (world.size,))
+
+
+UNSPLIT = ("subset", "preprocess")  # these name rows of the whole batch
+BY_ROWS = [e for e in table.OPS if not any(word in e.name for word in (*UNSPLIT, "mha"))]
+
+
+@check
+def row_shards_need_no_communication(world):
+    for sample in table.samples(BY_ROWS):
+        arguments = sample(device=world.device)
+        for dim in range(next(iter(arguments.values())).dim() - 1):
+            compare(sample, arguments, line(world), [Shard(dim)])
+
+
+@check
+def ranks_seeded_alike_draw_the_single_processs_mask(world):
+    for sample in table.samples([e for e in BY_ROWS if e in table.RANDOM], ("base",)):
+        compare(sample, sample(device=world.device) | dict(seed=None), line(world), [Shard(0)])
+
+
+@check
+def a_rank_may_have_no_rows(world):
+    for sample in table.samples(BY_ROWS, ("rich",)):
+        local = sample.entry in table.ROW_OPS  # DTensor itself gathers for a product with too few rows
+        compare(sample, sample((1,), device=world.device), line(world), [Shard(0)], local=local)
+
+
+@check
+def two_dimensional_meshes(world):
+    sample = table.Sample(table.entry("layer_norm_mul_dropout"), ("concat_ux",))
+    mesh = init_device_mesh(world.device.type, (1, world.size))
+    for placements in ([Shard(0), Shard(1)], [Shard(1), Shard(1)], [Replicate(), Shard(0)]):
+        compare(sample, sample(device=world.device), mesh, placements)
+
+
+@check
+def other_placements_are_redistributed(world):
+    for sample in table.samples(kinds=("rich",)):
+        arguments = sample((16,), device=world.device)
+        first = differentiable_names(arguments)[:1]
+        for placement in (Shard(0), Shard(arguments[first[0]].dim() - 1), Partial()):
+            compare(sample, arguments, line(world), [placement], first, local=False)
+
+
+@check
+def attention_shards_by_head(world):
+    for sample in table.samples([table.entry("hstu_mha"), table.entry("delta_hstu_mha")]):
+        compare(sample, sample(device=world.device), line(world), [Shard(1)], ("q", "delta_q", "k", "v"))
+
+
+@check
+def compiled_shards(world):
+    for sample in table.samples(BY_ROWS, ("rich",))[::3]:
+        torch.compiler.reset()
+        compare(sample, sample(device=world.device), line(world), [Shard(0)], compiled=True)
+
+
+@check
+def inference_mode(world):
+    for sample in table.samples(BY_ROWS, ("rich",)):
+        arguments = resolve(sample(device=world.device))
+        with torch.inference_mode():
+            got = call(sample.op, distribute(arguments, line(world), [Shard(0)], ROW_TENSORS))
+            torch.testing.assert_close(tuple(map(whole, got)), call(sample.op, arguments))
+
+
+def compare_gradients(model, loss, world):
+    loss(alone := copy.deepcopy(model).to(world.device), training.World(world.device)).backward()
+    for fsdp in (False, True):
+        loss(wrapped := world.wrap(copy.deepcopy(model), fsdp), world).backward()
+        got, want = [[whole(p.grad) for p in m.parameters()] for m in (wrapped, alone)]
+        assert math.fsum(float(grad.norm()) for grad in want) > 0.1
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+
+
+@check
+def ddp_and_fsdp_give_the_single_processs_gradients(world):
+    torch.manual_seed(0)
+    batch = next(gpt.batches(4, 16)).to(world.device)
+    for parallel in (False, True):
+        model = gpt.GPT(gpt.Config(width=32, dropout=0.0, parallel=parallel))
+        compare_gradients(model, lambda model, world: gpt.loss(model, world.share(batch)), world)
+    for recompute, users in ((False, 5), (True, 5), (False, 1)):  # with one user, a rank has none
+        model = recommender.Recommender(recommender.Config(200, dropout=0.0, recompute=recompute))
+        histories = ratings.generate(users).users
+        compare_gradients(model, lambda model, world, batch=histories: fit.loss(model, batch, world), world)
+
+
+if __name__ == "__main__":
+    with training.join(sys.argv[1]) as world:
+        for function in CHECKS:
+            function(world)
+            print(f"passed: {function.__name__}\n", end="", flush=True)

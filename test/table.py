@@ -1,0 +1,247 @@
+"""The table of ops and sample inputs that every generic test runs over. A new op needs a row here."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import oracle
+import pytest
+import torch
+
+import torchnorm_ops  # noqa: F401
+
+SEED = -(2**62) + 12345  # negative, and with both halves in use
+
+
+class Data:
+    """Makes a sample's tensors. The HSTU ops have `count` tokens."""
+
+    def __init__(self, lead=(3, 5), width=24, dtype=torch.float32, device="cpu"):
+        self.lead, self.count, self.width = tuple(lead), math.prod(lead), width
+        self.dtype, self.device = dtype, device
+        self.heads = next(heads for heads in (3, 2, 1) if width % heads == 0)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def randn(self, *shape, mean=0.0, std=1.0, dtype=None):
+        values = torch.randn(shape, generator=self.generator) * std + mean
+        return values.to(self.device, dtype or self.dtype)
+
+    def rows(self, dtype=None):
+        return self.randn(*self.lead, self.width, mean=0.5, dtype=dtype)
+
+    def vector(self, size=None):
+        return self.randn(size or self.width, mean=1.0, std=0.5)
+
+    def subset(self, dtype=torch.int32):
+        """Puts the sample's rows in random places of a stream twice as long."""
+        index = torch.randperm(2 * self.count, generator=self.generator) + 1
+        return index.masked_fill(index > self.count, 0).to(self.device, dtype)
+
+    def offsets(self, shortest=0):
+        """Sequences of 7 tokens and one of the rest, then two padding rows. One is empty if it may be."""
+        end = max(self.count - 2, 0)
+        ends = [*range(7, end - shortest, 7), end]
+        return torch.tensor([0] * (1 if shortest else 2) + ends, device=self.device)
+
+    def targets(self, shortest=0):
+        return (torch.arange(len(self.offsets(shortest)) - 1, device=self.device) % 3 + 1).int()
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    base: Callable  # from Data, the keyword arguments; a callable value is computed from the others
+    flags: dict = field(default_factory=dict)  # by name, from Data, a change of arguments
+    rich: tuple = ()  # the flags of a second sample, which has most options on
+    differentiable: bool = True
+
+    @property
+    def op(self):
+        return getattr(torch.ops.normops, self.name)
+
+    @property
+    def oracle(self):
+        return getattr(oracle, self.name)
+
+
+@dataclass(frozen=True)
+class Sample:
+    entry: Entry
+    flags: tuple = ()
+
+    def __call__(self, *args, **kwargs):
+        data = Data(*args, **kwargs)
+        arguments = self.entry.base(data)
+        for flag in self.flags:
+            arguments |= self.entry.flags[flag](data)
+        return arguments
+
+    def __getattr__(self, name):
+        return getattr(self.entry, name)
+
+
+def on(**values):
+    return {name: lambda d, change={name: value}: change for name, value in values.items()}  # noqa: B006
+
+
+def gated(d, size=None):
+    return dict(
+        x=d.rows(), u=d.rows(), weight=d.vector(size), bias=d.vector(size), eps=1e-5, dropout_ratio=0.25,
+        training=True, seed=SEED,
+    )  # fmt: skip
+
+
+def grouped(d):
+    return gated(d, d.heads) | dict(num_heads=d.heads, linear_dim=d.width // d.heads)
+
+
+def plain(d):
+    return dict(x=d.rows(), weight=d.vector(), bias=d.vector())
+
+
+def residual(d):
+    return dict(
+        x0=d.rows(), residual=d.rows(), weight=d.vector(), bias=d.vector(), dropout_p=0.25, epsilon=1e-5, seed=SEED
+    )  # fmt: skip
+
+
+def subset(d):
+    return residual(d) | dict(
+        residual=d.randn(2 * d.lead[0], *d.lead[1:], d.width), x0_subset=d.subset(),
+        out_subset=d.subset(torch.int64), rowscale_const=1.5, out_numrows=lambda a: a["x0"].numel() // d.width,
+    )  # fmt: skip
+
+
+def parallel(d):
+    return dict(
+        x0=d.rows(), x1=d.rows(), residual=d.rows(), weight0=d.vector(), bias0=d.vector(), weight1=d.vector(),
+        bias1=d.vector(), dropout_p=0.25, epsilon=1e-5, seed=SEED,
+    )  # fmt: skip
+
+
+def longest(arguments):
+    return arguments["seq_offsets"].diff().max().item() + 1
+
+
+def attention(d):
+    q, k, v = d.randn(d.count, 2, 8), d.randn(d.count, 2, 8), d.randn(d.count, 2, 5)
+    return dict(max_seq_len=longest, alpha=0.4, q=q, k=k, v=v, seq_offsets=d.offsets())
+
+
+def cached_attention(d):
+    arguments = attention(d) | dict(seq_offsets=d.offsets(shortest=2))
+    del arguments["q"]
+    return arguments | dict(delta_q=d.randn(2 * (len(arguments["seq_offsets"]) - 1), 2, 8))
+
+
+def projection(d):
+    return dict(
+        x=d.randn(d.count, d.width), norm_weight=d.vector(), norm_bias=d.vector(), norm_eps=1e-6, num_heads=2,
+        attn_dim=4, hidden_dim=3, uvqk_weight=d.randn(d.width, 28, std=d.width**-0.5), uvqk_bias=d.randn(28),
+    )  # fmt: skip
+
+
+def layer_input(d):
+    return projection(d) | dict(
+        max_seq_len=longest, seq_offsets=d.offsets(), attn_alpha=0.5, causal=True, num_targets=None,
+        max_attn_len=0, contextual_seq_len=0, recompute_uvqk_in_backward=False,
+        recompute_normed_x_in_backward=False, sort_by_length=False,
+    )  # fmt: skip
+
+
+def layer_output(d):
+    return dict(
+        attn=d.randn(d.count, d.width), u=d.randn(d.count, d.width), x=d.randn(d.count, 10),
+        norm_weight=d.vector(), norm_bias=d.vector(), norm_eps=1e-6, num_heads=d.heads, linear_dim=-1,
+        output_weight=d.randn(d.width, 10, std=0.2), dropout_ratio=0.25, training=True, seed=SEED,
+    )  # fmt: skip
+
+
+GATE = on(concat_u=True, concat_x=True, silu_u=True, training=False, weight=None, bias=None) | {
+    "silu": lambda d: dict(mul_u_activation_type="silu"),
+    "sigmoid": lambda d: dict(mul_u_activation_type="sigmoid"),
+}
+CONCAT = on(concat_ux=True)
+ADD = on(prenorm=True, return_dropout_mask=True, weight_offset=1.0, dropout_p=0.0, residual=None)
+FP32 = on(out_dtype=torch.float32, residual_in_fp32=True)
+LAYERSCALE = on(weight=None, bias=None) | {"layerscale": lambda d: dict(layerscale=d.vector())}
+ROWSCALE = {"rowscale": lambda d: dict(rowscale=d.randn(*d.lead, mean=1.0))}
+HALVES = on(x1=None, weight0=None) | {"one_norm": lambda d: dict(weight1=None, bias1=None)}
+MASK = on(max_attn_len=2, contextual_seq_len=2, min_full_attn_seq_len=1, scaling_seqlen=5)
+TARGETS = {"targets": lambda d: dict(num_targets=d.targets())} | on(causal=False)
+PROJECTION = on(silu_qkv=True, norm_weight=None, norm_bias=None, uvqk_bias=None)
+RECOMPUTE = on(recompute_uvqk_in_backward=True, recompute_normed_x_in_backward=True, prefill=True)
+OUTPUT = on(recompute_y_in_backward=True, silu_u=True, mul_u_activation_type="sigmoid", training=False) | {
+    "concat_ux": lambda d: dict(concat_ux=True, output_weight=d.randn(3 * d.width, 10, std=0.2)),
+    "group_norm": lambda d: dict(group_norm=True, norm_weight=d.vector(d.heads), norm_bias=d.vector(d.heads)),
+}
+RICH_ADD = ("prenorm", "return_dropout_mask", "weight_offset")
+
+ROW_OPS = [
+    Entry("layer_norm_mul_dropout", gated, GATE | CONCAT, ("concat_ux", "silu_u", "sigmoid")),
+    Entry("group_norm_mul_dropout", grouped, GATE | CONCAT, ("concat_ux", "silu")),
+    Entry(
+        "norm_mul_dropout",
+        gated,
+        CONCAT | on(training=False) | {"group": lambda d: grouped(d) | dict(group_norm=True)},
+        ("group",),
+    ),
+    Entry("layer_norm", plain, on(weight=None, bias=None, eps=0.5), ("weight", "bias")),
+    Entry("swish_layer_norm", plain, on(weight=None, bias=None, eps=0.5), ("weight",)),
+    Entry(
+        "rms_norm",
+        lambda d: dict(x=d.rows(), weight=d.vector()),
+        on(weight=None, silu=True, weight_offset=1.0, round_before_weight=True, out_dtype=torch.float32),
+        ("silu", "weight_offset", "round_before_weight"),
+    ),
+    *[
+        Entry(f"dropout_add_{norm}_norm{form}", base, ADD | FP32 | flags, (*RICH_ADD, *rich))
+        for norm in ("layer", "rms")
+        for form, base, flags, rich in (
+            ("", residual, LAYERSCALE | ROWSCALE, ("layerscale", "rowscale")),
+            ("_subset", subset, LAYERSCALE, ("layerscale",)),
+            ("_parallel_residual", parallel, HALVES, ()),
+        )
+    ],
+]
+HSTU_OPS = [
+    Entry("hstu_mha", attention, MASK | TARGETS | on(sort_by_length=True), (*MASK, "targets")),
+    Entry(
+        "delta_hstu_mha",
+        cached_attention,
+        MASK | {"targets": lambda d: dict(num_targets=d.targets(shortest=2))},
+        (*MASK, "targets"),
+        differentiable=False,
+    ),
+    Entry("hstu_compute_uqvk", projection, PROJECTION, ("silu_qkv",)),
+    Entry(
+        "hstu_preprocess_and_attention",
+        layer_input,
+        MASK | TARGETS | PROJECTION | RECOMPUTE,
+        (*MASK, "targets", "silu_qkv", *RECOMPUTE),
+    ),
+    Entry(
+        "hstu_compute_output", layer_output, OUTPUT, ("recompute_y_in_backward", "concat_ux", "group_norm")
+    ),
+]
+OPS = ROW_OPS + HSTU_OPS
+DIFFERENTIABLE = [entry for entry in OPS if entry.differentiable]
+RANDOM = [entry for entry in OPS if "seed" in entry.base(Data())]
+
+
+def entry(name):
+    return next(entry for entry in OPS if entry.name == name)
+
+
+def samples(entries=OPS, kinds=("base", "rich")):
+    return [Sample(entry, entry.rich if kind == "rich" else ()) for entry in entries for kind in kinds]
+
+
+def each(entries=OPS, kinds=("base", "rich")):
+    """Run a test for every sample of these ops."""
+    cases = samples(entries, kinds)
+    return pytest.mark.parametrize("sample", cases, ids=[s.name + "-rich" * bool(s.flags) for s in cases])
+
+
+def each_rich(entries=OPS):
+    return each(entries, ("rich",))

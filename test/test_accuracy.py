@@ -1,0 +1,188 @@
+"""Results and gradients against the float64 oracle."""
+
+import functools
+import itertools
+
+import hypothesis.strategies as st
+import pytest
+import table
+import torch
+from compare import (
+    assert_accurate,
+    assert_same,
+    call,
+    differentiable_names,
+    is_float,
+    map_floats,
+    resolve,
+    run,
+)
+from hypothesis import HealthCheck, given, settings
+from table import DIFFERENTIABLE, OPS, ROW_OPS, Sample, each, each_rich
+
+ops = torch.ops.normops
+
+
+def test_the_table_has_every_public_op():
+    names = {name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names() if "normops::" in name}
+    assert {name for name in names if not name.startswith("_")} == {entry.name for entry in OPS}
+    assert len(OPS) == 17
+
+
+@each()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_dtypes(sample, dtype, backend, poisoned):
+    assert_accurate(sample, sample(dtype=dtype, device=backend.device))
+
+
+@each()
+def test_float64(sample, device):
+    arguments = sample(dtype=torch.float64, device=device)
+    torch.testing.assert_close(
+        run(sample, arguments), run(sample, arguments, sample.oracle), rtol=1e-11, atol=1e-11
+    )
+
+
+@each_rich([entry for entry in OPS if "mha" not in entry.name])
+def test_other_operands_may_be_float32(sample, backend):
+    arguments = sample(device=backend.device)
+    first = [next(iter(arguments)), *(["x1"] if "x1" in arguments else [])]
+    arguments |= {name: arguments[name].half() for name in first}
+    got = run(sample, arguments)
+    assert_accurate(sample, arguments, got)
+    assert got["result 0"].dtype == (torch.float32 if sample.name == "hstu_compute_output" else torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("entry", "first"), [pytest.param(e, flag, id=f"{e.name}-{flag}") for e in OPS for flag in e.flags]
+)
+def test_each_flag_and_each_pair(entry, first, backend):
+    later = list(itertools.dropwhile(lambda flag: flag != first, entry.flags))
+    for second in later:
+        sample = Sample(entry, (first, second))
+        assert_accurate(sample, sample((11,), dtype=torch.float16, device=backend.device))
+
+
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    sample=st.sampled_from(table.samples(ROW_OPS)),
+    lead=st.lists(st.integers(1, 5), min_size=1, max_size=3),
+    width=st.integers(8, 300) | st.sampled_from([511, 512, 513, 768, 1025, 3000]),
+)
+def test_any_shape(sample, lead, width, backend, poisoned):
+    if "num_heads" in sample():
+        width *= 3
+    assert_accurate(sample, sample(lead, width, device=backend.device))
+
+
+@each(ROW_OPS, ("base",))
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_narrow_rows(sample, width, backend):
+    arguments = sample((4,), width, device=backend.device)
+    arguments |= {"epsilon" if "epsilon" in arguments else "eps": 0.01}
+    # The input's gradient nearly cancels. Its terms are 1/σ <= 10 times values below 4.
+    assert_accurate(sample, arguments, scale=40.0)
+
+
+@each([entry for entry in ROW_OPS if "subset" not in entry.name], ("base",))
+def test_a_lone_row_needs_no_leading_dimension(sample, backend):
+    assert_accurate(sample, sample((), device=backend.device))
+
+
+@each(DIFFERENTIABLE)
+def test_gradcheck_and_gradgradcheck(sample):
+    arguments = resolve(sample((11,), 6, dtype=torch.float64))
+    names = differentiable_names(arguments)
+
+    def function(*inputs):
+        results = call(sample.op, arguments | dict(zip(names, inputs, strict=True)))
+        return tuple(filter(is_float, results))
+
+    inputs = [arguments[name].requires_grad_() for name in names]
+    options = dict(fast_mode=True, check_batched_grad=True)
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(function, inputs, **options)
+
+
+@each_rich(DIFFERENTIABLE)
+def test_each_gradient_alone(sample, backend):
+    arguments = sample(device=backend.device)
+    everything = run(sample, arguments, cotangent=lambda result, _: torch.ones_like(result))
+    for name in differentiable_names(arguments):
+        leaf = arguments[name].clone().requires_grad_()
+        results = filter(is_float, call(sample.op, arguments | {name: leaf}))
+        (grad,) = torch.autograd.grad(sum(result.sum() for result in results), leaf)
+        torch.testing.assert_close(grad, everything[f"d{name}"])
+
+
+@each()
+def test_repeatable(sample, backend):
+    arguments = sample((70,), dtype=torch.float16, device=backend.device)
+    assert_same(run(sample, arguments), run(sample, map_floats(torch.clone, arguments)))
+
+
+def test_round_before_weight_is_llamas_order(backend):
+    dtype = torch.bfloat16 if backend.device == "cuda" else torch.float16
+    x, weight = (
+        torch.randn(64, 256, device=backend.device).to(dtype),
+        torch.randn(256, device=backend.device).to(dtype),
+    )
+    llama = weight * torch.nn.functional.rms_norm(x.double(), (256,), eps=1e-5).to(dtype)
+    differing = [
+        (ops.rms_norm(x, weight, round_before_weight=r) != llama).float().mean() for r in (True, False)
+    ]
+    assert differing[0] < 0.001
+    assert differing[1] > 0.1
+
+
+@each([entry for entry in ROW_OPS if "prenorm" in entry.flags], ("base",))
+def test_result_dtypes_of_the_residual_ops(sample, backend):
+    arguments = sample(dtype=torch.float16, device=backend.device) | dict(prenorm=True)
+
+    def dtypes(**changes):
+        out, *_, total = filter(is_float, call(sample.op, arguments | changes))
+        return out.dtype, total.dtype
+
+    half, single = torch.float16, torch.float32
+    assert dtypes(residual_in_fp32=True) == (half, half)
+    assert dtypes(residual=arguments["residual"].float()) == (half, single)
+    assert dtypes(residual=None) == (half, half)
+    assert dtypes(residual=None, residual_in_fp32=True) == (half, single)
+    assert dtypes(out_dtype=single) == (single, half)
+
+
+def test_rms_norm_out_dtype_is_not_rounded_on_the_way(backend):
+    x = torch.randn(4, 24, device=backend.device).half()
+    torch.testing.assert_close(ops.rms_norm(x, out_dtype=torch.float32), ops.rms_norm(x.float()))
+
+
+@pytest.mark.parametrize("name", ["dropout_add_layer_norm_subset", "dropout_add_rms_norm_subset"])
+class TestSubset:
+    @pytest.mark.parametrize("prenorm", [False, True])
+    def test_a_row_without_output_adds_nothing_to_the_parameters(self, name, prenorm, backend):
+        sample, index = Sample(table.entry(name)), functools.partial(torch.tensor, device=backend.device)
+        arguments = sample((2,), device=backend.device) | dict(prenorm=prenorm, out_numrows=3)
+        arguments |= dict(x0_subset=index([2, 0, 1, 0]), out_subset=index([3, 1, 2, 0]))
+        clean = run(sample, arguments)
+        assert_accurate(sample, arguments, clean)
+        arguments["residual"][3] = torch.nan
+        poisoned = run(sample, arguments)
+        assert_same(*[{key: found[key] for key in found if key != "result 1"} for found in (poisoned, clean)])
+
+    def test_every_row_dropped(self, name, backend):
+        sample = Sample(table.entry(name), ("prenorm", "layerscale"))
+        arguments = sample((2,), device=backend.device)
+        arguments |= dict(x0=arguments["x0"][:0], x0_subset=arguments["x0_subset"] * 0, out_numrows=2)
+        assert_accurate(sample, arguments)
+
+    def test_without_indices_it_is_the_basic_form(self, name):
+        basic = Sample(table.entry(name.removesuffix("_subset")), ("prenorm", "layerscale"))
+        ignored = dict(rowscale_const=3.0, out_numrows=7)
+        assert_same(run(basic, basic() | ignored, getattr(ops, name)), run(basic, basic()))
+
+    def test_kernels_stay_in_bounds_on_bad_indices(self, name, kernels):
+        sample = Sample(table.entry(name), ("prenorm",))
+        arguments = sample((2,), device=kernels.device)
+        bad = torch.tensor([-5, 3, 2**31 + 1, -(2**40)], device=kernels.device)
+        _, total, _ = call(sample.op, arguments | dict(x0_subset=bad, out_subset=bad))
+        assert_same(total, arguments["residual"])

@@ -1,0 +1,240 @@
+"""Jagged attention: the mask at every tile edge, isolation of sequences, and cached queries."""
+
+import itertools
+
+import hypothesis.strategies as st
+import oracle
+import pytest
+import table
+import torch
+from compare import assert_accurate, assert_same, call, run
+from hypothesis import HealthCheck, given, settings
+
+from torchnorm_ops.kernels import settings as launch_settings
+from torchnorm_ops.kernels.settings import AttentionTiling
+
+ops = torch.ops.normops
+MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
+# Every (block, step) that the launch settings choose on some GPU.
+TILES = [(16, 16), (32, 16), (32, 32), (64, 16), (64, 32), (128, 32), (128, 64)]
+
+
+def batch(lengths, device, targets=None, padding=0, heads=1, sizes=(16, 16), dtype=torch.float16, **options):
+    data, tokens = table.Data(dtype=dtype, device=device), sum(lengths) + padding
+    q, k, v = [data.randn(tokens, heads, size) for size in (sizes[0], *sizes)]
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=device)
+    targets = None if targets is None else torch.tensor(targets, device=device, dtype=torch.int64)
+    return dict(
+        max_seq_len=16,
+        alpha=sizes[0] ** -0.5,
+        q=q,
+        k=k,
+        v=v,
+        seq_offsets=offsets,
+        num_targets=targets,
+        **options,
+    )
+
+
+@pytest.fixture(params=TILES, ids=str)
+def tile(request, monkeypatch):
+    block, step = request.param
+    tiling = AttentionTiling(block, step, 8 if block == 128 else 4, 3)
+    monkeypatch.setattr(launch_settings, "attention_forward", lambda *_: tiling)
+    monkeypatch.setattr(launch_settings, "attention_backward", lambda *_: (tiling, ("qkv",)))
+    return request.param
+
+
+def visits(arguments):
+    """With all scores equal, each row of out, dq, dk and dv is a sum over exactly the allowed pairs.
+
+    Small random integers keep those sums exact, so one wrong pair changes them.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def integers(like, _=0):
+        return torch.randint(-2, 3, like.shape, generator=generator).to(like)
+
+    q, k = integers(arguments["q"]), integers(arguments["k"])
+    q[..., 0], k[..., 0], q[..., 1:8], k[..., 8:] = 4, 8, 0, 0  # every score is 32: silu is 32, its slope 1
+    arguments = arguments | dict(q=q, k=k, v=integers(arguments["v"]), alpha=1.0, max_seq_len=32)
+    dout = integers(arguments["v"])
+    got = run(MHA, arguments, cotangent=lambda result, _: dout.to(result))
+    exact = {name: value.double() if name in "qkv" else value for name, value in arguments.items()}
+    want = run(MHA, exact, MHA.oracle, cotangent=lambda result, _: dout.to(result))
+    # The only error is the result's own rounding, far below one pair's share of 1/32 or more.
+    torch.testing.assert_close(got, want, check_dtype=False, rtol=2**-11, atol=1e-6)
+
+
+@st.composite
+def masks(draw, block, step):
+    near_an_edge = st.builds(
+        lambda tiles, size, off: max(tiles * size + off, 0),
+        st.integers(0, 3),
+        st.sampled_from([step, block]),
+        st.integers(-2, 2),
+    )
+    lengths = draw(st.lists(near_an_edge, min_size=1, max_size=2))
+    option = st.just(0) | near_an_edge | st.integers(1, 6)
+    return dict(
+        lengths=lengths,
+        targets=draw(st.none() | st.tuples(*[option] * len(lengths))),
+        padding=draw(st.sampled_from([0, 3])),
+        causal=draw(st.booleans()),
+        max_attn_len=draw(option),
+        contextual_seq_len=draw(option),
+        min_full_attn_seq_len=draw(option),
+    )
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(data=st.data())
+def test_the_kernels_mask(data, tile, kernels, poisoned):
+    visits(batch(device=kernels.device, **data.draw(masks(*tile))))
+
+
+@settings(max_examples=150)
+@given(mask=masks(8, 4))
+def test_the_references_mask(mask):
+    visits(batch(device="cpu", **mask))
+
+
+def test_a_target_counts_itself_once(tile, kernels):
+    visits(batch([128], kernels.device, targets=[64], max_attn_len=5))
+
+
+def test_non_causal_backward_runs_to_the_end(tile, kernels):
+    visits(batch([60], kernels.device, causal=False))
+
+
+@pytest.mark.parametrize(
+    ("options", "picture"),
+    [
+        ({}, "11111100 11111100 11100000 11110000 11111000 11111100 11111110 11111101"),
+        (dict(max_attn_len=2), "11111100 11111100 11100000 11110000 00111000 00011100 00001110 00001101"),
+        (
+            dict(max_attn_len=2, min_full_attn_seq_len=1),
+            "11111100 11111100 11100000 11110000 00111000 11111100 11111110 11111101",
+        ),
+        (
+            dict(max_attn_len=2, causal=False),
+            "11111100 11111100 11111000 11111100 00111111 00011111 00001110 00001101",
+        ),
+    ],
+)
+def test_the_documented_pictures(options, picture, backend):
+    arguments = batch([8], backend.device, targets=[2], sizes=(1, 8), contextual_seq_len=2, **options)
+    arguments |= dict(
+        q=arguments["q"] ** 0, k=arguments["k"] ** 0, v=torch.eye(8)[:, None].to(arguments["v"])
+    )
+    rows = (call(MHA.op, arguments)[0][:, 0] != 0).int().tolist()
+    assert " ".join("".join(map(str, row)) for row in rows) == picture
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1, 1), (8, 25), (50, 50), (64, 64), (128, 128), (40, 200), (256, 256)], ids=str
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_head_sizes(sizes, dtype, backend, poisoned):
+    assert_accurate(MHA, batch([37, 0, 5], backend.device, padding=2, heads=2, sizes=sizes, dtype=dtype))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("lengths", [[100, 150], [700, 333], [2500, 2100]], ids=["short", "medium", "long"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_every_shipped_tiling(size, lengths, masked, poisoned):
+    options = (
+        dict(targets=[40, 3], max_attn_len=70, contextual_seq_len=5, min_full_attn_seq_len=9)
+        if masked
+        else {}
+    )
+    arguments = batch(
+        lengths, "cuda", padding=5, heads=2, sizes=(size, size), dtype=torch.bfloat16, **options
+    )
+    assert_accurate(MHA, arguments)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("size", [32, 256])
+def test_float32_products_follow_the_tf32_setting(size):
+    arguments = batch([200], "cuda", sizes=(size, size), dtype=torch.float32)
+    exact = run(MHA, arguments)
+    torch.set_float32_matmul_precision("high")
+    try:
+        fast = run(MHA, arguments)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    for name, want in exact.items():
+        assert 1e-5 < (fast[name] - want).norm() / want.norm() < 5e-3
+
+
+def test_many_sequences_equal_two_half_batches(kernels):
+    count = 16384 if kernels.device == "cuda" else 70  # past a grid's 65,535, or the plan's first program
+    arguments = batch([1] * count, kernels.device, heads=4 if kernels.device == "cuda" else 1)
+    whole = run(MHA, arguments, cotangent=lambda result, _: torch.ones_like(result))
+    for half in (slice(count // 2), slice(count // 2, None)):
+        part = arguments | {name: arguments[name][half] for name in "qkv"}
+        part["seq_offsets"] = arguments["seq_offsets"][: count // 2 + 1]
+        found = run(MHA, part, cotangent=lambda result, _: torch.ones_like(result))
+        assert_same(found, {name: value[half] for name, value in whole.items()})
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_nan_stays_in_its_sequence_and_padding_is_zero(causal, backend, poisoned):
+    arguments = batch([9, 20, 11], backend.device, padding=4, causal=causal)
+    clean = run(MHA, arguments)
+    for name in "qkv":
+        arguments[name][9:29] = arguments[name][40:] = torch.nan
+    for name, value in run(MHA, arguments).items():
+        assert_same((value[:9], value[29:]), (clean[name][:9], clean[name][29:]))
+        assert not value[40:].any()
+
+
+def test_a_batch_of_no_sequences(backend, poisoned):
+    assert not any(
+        value.any() for value in run(MHA, batch([], backend.device, targets=[], padding=3)).values()
+    )
+    arguments = batch([], backend.device, padding=3)
+    assert call(DELTA.op, dict(delta_q=arguments.pop("q")[:0], **arguments))[0].shape == (0, 1, 16)
+
+
+def test_heads_interleaved_in_one_projection(backend):
+    arguments = batch([9, 20], backend.device, heads=3)
+    packed = torch.cat([arguments[name] for name in "qkv"], 2)
+    assert_accurate(MHA, arguments | dict(zip("qkv", packed.split(16, 2), strict=True)))
+
+
+@pytest.mark.parametrize("new", [1, 5, 70])
+@pytest.mark.parametrize(
+    "options", [{}, dict(targets=[3, 80], max_attn_len=9, contextual_seq_len=4)], ids=str
+)
+def test_cached_queries_equal_those_rows_of_a_full_pass(new, options, backend, poisoned):
+    arguments = batch([70, 133], backend.device, padding=2, **options)
+    rows = (arguments["seq_offsets"][1:, None] + torch.arange(-new, 0, device=backend.device)).flatten()
+    (full,) = call(MHA.op, arguments)
+    (cached,) = call(DELTA.op, dict(delta_q=arguments.pop("q")[rows], **arguments))
+    torch.testing.assert_close(cached, full[rows])
+
+
+@pytest.mark.parametrize(
+    "offsets", [[0, 30, 10, 20], [0, 5, 10, 2**40], [-7, 5, 10, 20], [9, 3, -(2**40), 1]], ids=str
+)
+def test_kernels_stay_in_bounds_on_bad_offsets(offsets, kernels):
+    arguments = batch([5, 5, 10], kernels.device, targets=[-3, 2**40, 1])
+    arguments["seq_offsets"] = torch.tensor(offsets, device=kernels.device)
+    # The inputs lie inside NaN, which would show in the results if it were read.
+    for name in "qkv":
+        arguments[name] = torch.nn.functional.pad(arguments[name], (0, 0, 0, 0, 64, 64), value=torch.nan)[
+            64:-64
+        ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            torch.Tensor, "new_empty", torch.Tensor.new_zeros
+        )  # bad offsets may leave rows unwritten
+        assert call(MHA.op, arguments)[0].isfinite().all()
+        assert call(DELTA.op, dict(delta_q=arguments.pop("q")[:18], **arguments))[0].isfinite().all()
+
+
+def test_the_oracles_mask_holds_when_context_and_targets_overlap():
+    assert_same(oracle.attention_mask(4, targets=3, context=3), torch.eye(4, dtype=torch.bool))

@@ -1,0 +1,152 @@
+"""torch.compile."""
+
+import pytest
+import table
+import torch
+from compare import Wrapped, assert_accurate, assert_same, resolve, run
+from table import ROW_OPS, each, each_rich
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
+
+ops = torch.ops.normops
+ONE_OF_EACH_RANDOM_OP = [
+    table.entry(n) for n in ("norm_mul_dropout", "dropout_add_rms_norm", "hstu_compute_output")
+]
+
+
+def compiled(sample, arguments, **options):
+    module = Wrapped(sample.op, arguments)
+    return module.through(torch.compile(module, fullgraph=True, **options))
+
+
+@each()
+@torch._dynamo.config.patch(error_on_recompile=True)
+@torch.fx.experimental._config.patch(use_duck_shape=False)  # the samples' small sizes coincide
+def test_one_graph_serves_every_size(sample, device):
+    """The HSTU ops also get a new batch size, and max_seq_len from `.item()`."""
+    function = compiled(sample, sample(device=device), dynamic=True)
+    for rows in (37, 18, 131):
+        arguments = sample((rows,), device=device)
+        got = run(sample, arguments, function)
+        if sample.entry in ROW_OPS:
+            assert_same(got, run(sample, arguments))
+        else:
+            assert_accurate(sample, arguments, got)
+
+
+@each_rich(ONE_OF_EACH_RANDOM_OP)
+def test_two_calls_in_one_graph_draw_two_masks(sample, device):
+    arguments = sample(device=device) | dict(seed=None)
+    module = Wrapped(sample.op, arguments)
+    twice = torch.compile(lambda *inputs: (module(*inputs)[0], module(*inputs)[0]), fullgraph=True)
+    results = [*twice(*module.inputs(arguments)), *twice(*module.inputs(arguments))]
+    assert len(torch.stack(results).unique(dim=0)) == 4
+
+
+def two_dropouts(x):
+    """Each result is its mask over 1 - p, and so is its share of x's gradient."""
+    ones = torch.ones_like(x[0])
+    gated = ops.layer_norm_mul_dropout(x.detach(), x, ones * 0, ones, 1e-5, 0.5, True)
+    return gated + 3 * ops.dropout_add_layer_norm(x, None, None, None, 0.5, 1e-5, prenorm=True)[1]
+
+
+def assert_backward_uses_the_forwards_masks(function, device):
+    x = torch.ones(8, 64, device=device, requires_grad=True)
+    y = function(x)
+    (grad,) = torch.autograd.grad(y, x, torch.ones_like(y))
+    assert y.unique().tolist() == [0, 2, 6, 8]
+    assert_same(grad, y.detach())
+
+
+@pytest.mark.parametrize("budget", [1.0, 0.5, 0.001])
+def test_an_activation_memory_budget_keeps_the_seed(budget, device):
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        assert_backward_uses_the_forwards_masks(torch.compile(two_dropouts, fullgraph=True), device)
+
+
+def test_a_budget_of_zero_is_refused(device):
+    with (
+        torch._functorch.config.patch(activation_memory_budget=0.0),
+        pytest.raises(Exception, match="must be above 0"),
+    ):
+        torch.compile(two_dropouts, fullgraph=True)(torch.ones(8, 64, device=device, requires_grad=True))
+
+
+@each_rich(
+    [
+        table.entry("hstu_mha"),
+        table.entry("hstu_preprocess_and_attention"),
+        table.entry("hstu_compute_output"),
+    ]
+)
+def test_a_budget_changes_no_gradient(sample, device):
+    arguments = resolve(sample(device=device))
+    with torch._functorch.config.patch(activation_memory_budget=0.3):
+        assert_accurate(sample, arguments, run(sample, arguments, compiled(sample, arguments)))
+
+
+def test_a_seed_may_change_from_call_to_call(device):
+    def function(x, seed):
+        return ops.layer_norm_mul_dropout(x, x, None, None, 1e-5, 0.5, True, seed=seed)
+
+    counter, x = CompileCounterWithBackend("inductor"), torch.randn(4, 64, device=device)
+    fast = torch.compile(function, fullgraph=True, backend=counter)
+    for seed in (5, 6, 2**40 + 1, 2**62, -(2**62)):
+        assert_same(fast(x, seed), function(x, seed))
+    assert counter.frame_count <= 3
+
+
+def test_a_view_made_inside_the_graph(device):
+    def function(x):
+        return ops.layer_norm_mul_dropout(*(x * 2).chunk(2, -1), None, None, 1e-5, 0.5, True, seed=1)
+
+    x = torch.randn(4, 3, 64, device=device)
+    assert_same(torch.compile(function, fullgraph=True)(x), function(x))
+
+
+def test_compiled_autograd(device):
+    sample = table.Sample(table.entry("layer_norm_mul_dropout"))
+    arguments = sample(device=device)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        got = run(sample, arguments)
+    assert_same(got, run(sample, arguments))
+
+
+@pytest.mark.cuda
+@each(ROW_OPS, ("base",))
+def test_inductor_sees_the_kernels_and_keeps_eagers_bits(sample):
+    arguments = sample((512,), 4096, dtype=torch.bfloat16, device="cuda")
+    got, sources = run_and_get_code(run, sample, arguments, compiled(sample, arguments))
+    assert_same(got, run(sample, arguments))
+    assert len(sources) == 2
+    assert all("user_autotune" in source and "= torch.ops.normops" not in source for source in sources)
+
+
+@pytest.mark.cuda
+@each_rich([table.entry(name) for name in ("group_norm_mul_dropout", "rms_norm", "dropout_add_layer_norm")])
+def test_wide_rows(sample):
+    arguments = sample((3,), 80000, dtype=torch.bfloat16, device="cuda")
+    assert_same(run(sample, arguments, compiled(sample, arguments)), run(sample, arguments))
+
+
+@pytest.mark.cuda
+def test_reduce_overhead_draws_a_new_mask_on_each_replay():
+    function, x = torch.compile(two_dropouts, mode="reduce-overhead"), torch.ones(8, 64, device="cuda")
+    for _ in range(4):
+        assert_backward_uses_the_forwards_masks(function, "cuda")
+    assert len(torch.stack([function(x).clone() for _ in range(5)]).unique(dim=0)) == 5
+
+
+@pytest.mark.cuda
+@each_rich()
+def test_reduce_overhead(sample):
+    arguments = resolve(sample(device="cuda"))
+    function, skips = (
+        compiled(sample, arguments, mode="reduce-overhead"),
+        torch._dynamo.utils.counters["inductor"],
+    )
+    skips.clear()
+    for _ in range(3):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_accurate(sample, arguments, run(sample, arguments, function))
+    assert not skips["cudagraph_skips"]

@@ -1,0 +1,144 @@
+"""What only a GPU shows: graphs, streams, devices, very large tensors and the launcher's cache."""
+
+import oracle
+import pytest
+import table
+import torch
+from compare import assert_accurate, assert_same, cotangent, is_float, resolve, run
+from table import ROW_OPS, each, each_rich
+from test_compile import two_dropouts
+
+from torchnorm_ops.kernels import launcher
+
+pytestmark = pytest.mark.cuda
+ops = torch.ops.normops
+
+
+def capture(function):
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        return graph, function()
+
+
+def ones(result, _):
+    return torch.ones_like(result)
+
+
+@each()
+def test_a_graph_replays_on_new_data(sample):
+    """Capture fails on any synchronization, so this also shows that there is none."""
+    arguments = resolve(sample(dtype=torch.bfloat16, device="cuda"))
+    graph, captured = capture(lambda: run(sample, arguments, cotangent=ones))
+    for value in filter(is_float, arguments.values()):
+        value.copy_(cotangent(value))
+    if "seq_offsets" in arguments:
+        arguments["seq_offsets"][-2:] -= 2
+    graph.replay()
+    assert_same(captured, run(sample, arguments, cotangent=ones))
+
+
+def test_each_replay_has_a_new_mask_that_its_backward_shares():
+    def step():
+        x = torch.ones(8, 64, device="cuda", requires_grad=True)
+        y = two_dropouts(x)
+        return y.detach(), *torch.autograd.grad(y.sum(), x)
+
+    graph, (y, grad) = capture(step)
+    seen = []
+    for _ in range(3):
+        graph.replay()
+        assert_same(grad, y)
+        seen.append(y.clone())
+    assert len(torch.stack(seen).unique(dim=0)) == 3
+
+
+@each_rich(ROW_OPS)
+@pytest.mark.parametrize("width", [768, 4096, 5120, 12288])
+def test_common_widths_with_many_tiles_a_program(sample, width, poisoned):
+    assert_accurate(sample, sample((1_500_000 // width + 300,), width, dtype=torch.bfloat16, device="cuda"))
+
+
+@each(ROW_OPS, ("base",))
+def test_one_pass_each_way(sample, monkeypatch):
+    launches, launch = [], launcher.run
+    monkeypatch.setattr(launcher, "run", lambda call: launches.append(call) or launch(call))
+    arguments = sample(device="cuda")
+    arguments |= {
+        name: torch.cat([v, v], -1)[..., :24] for name, v in arguments.items() if is_float(v) and v.dim() > 1
+    }
+    run(sample, arguments)
+    forward, backward, *sums = [call.kernel.fn.__name__ for call in launches]
+    assert (forward.split("_")[1], backward.split("_")[1], set(sums)) == (
+        "forward",
+        "backward",
+        {"add_up_kernel"},
+    )
+    assert (
+        launches[0].tensors[0].data_ptr() == next(iter(arguments.values())).data_ptr()
+    )  # the view, not a copy
+
+
+@each(
+    [
+        table.entry(n)
+        for n in ("group_norm_mul_dropout", "rms_norm", "dropout_add_rms_norm_subset", "hstu_mha")
+    ],
+    ("base",),
+)
+def test_new_sizes_compile_nothing(sample, monkeypatch):
+    import triton
+
+    run(sample, sample((10,), device="cuda"))
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **info: compiled.append(info["repr"]))
+    for rows in range(1, 201):
+        arguments = sample((rows,), device="cuda")
+        run(sample, arguments | (dict(max_seq_len=rows) if "max_seq_len" in arguments else {}))
+    assert not compiled
+
+
+def test_more_than_2_to_the_31_elements():
+    rows, width, tail = 2**23 + 16, 256, slice(-4, None)
+    x = torch.randn(rows, width, dtype=torch.float16, device="cuda", requires_grad=True)
+    late_mask = oracle.keep_mask(5, range(rows - 4, rows), width, 0.5).cuda()
+    assert not torch.equal(late_mask.cpu(), oracle.keep_mask(5, range(4), width, 0.5))
+    normed = lambda z: torch.nn.functional.layer_norm(z, (width,))  # noqa: E731
+    for ours, formula in (
+        (lambda z: ops.layer_norm(z), normed),
+        (
+            lambda z: ops.layer_norm_mul_dropout(z, z, None, None, 1e-5, 0.5, True, seed=5),
+            lambda z: normed(z) * z * late_mask * 2,
+        ),
+        (
+            lambda z: ops.dropout_add_layer_norm(z, None, None, None, 0.5, 1e-5, seed=5)[0],
+            lambda z: normed(z * late_mask * 2),
+        ),
+    ):
+        y, small = ours(x), x[tail].detach().double().requires_grad_()
+        (dx,) = torch.autograd.grad(y, x, x.detach())
+        want = formula(small)
+        got, want = (y[tail], dx[tail]), (want, *torch.autograd.grad(want, small, small.detach()))
+        torch.testing.assert_close(got, want, check_dtype=False, rtol=2e-3, atol=2e-3)
+        del y, dx, got
+
+    q = x.detach().view(rows, 4, 64).requires_grad_()
+    offsets = torch.arange(0, rows + 1, 16, device="cuda")
+    found = []
+    for part, its_offsets in ((q, offsets), (q[-16:].detach().requires_grad_(), offsets[:2])):
+        out = ops.hstu_mha(16, 0.125, part, part.detach(), part.detach(), its_offsets)
+        found.append((out[-16:].clone(), torch.autograd.grad(out, part, part.detach())[0][-16:].clone()))
+    assert_same(*found)
+    del x, q, out, part
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@each_rich()
+def test_runs_on_the_inputs_device(sample):
+    assert torch.cuda.current_device() == 0
+    got = run(sample, sample(device="cuda:1"))
+    torch.testing.assert_close(got, run(sample, sample(device="cuda:0")), check_device=False, rtol=0, atol=0)

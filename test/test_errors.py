@@ -1,0 +1,142 @@
+"""Bad arguments: each error names the argument, and reads the same for real and fake tensors."""
+
+import pytest
+import table
+import torch
+from compare import call, resolve, run
+from snapshot import assert_snapshot
+from table import each, each_rich
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+ones, index = torch.ones, torch.tensor
+
+BAD_ARGUMENTS = {
+    "layer_norm_mul_dropout": [
+        dict(x=ones(())),
+        dict(x=ones(3, 0)),
+        dict(x=ones(1).expand(2**20 + 1)),
+        dict(x=None),
+        dict(u=None),
+        dict(u=ones(5, 24)),
+        dict(weight=ones(23)),
+        dict(bias=ones(1, 24)),
+        dict(bias=ones(24, dtype=torch.int64)),
+        dict(eps=-1.0),
+        dict(eps=float("nan")),
+        dict(dropout_ratio=1.5),
+        dict(dropout_ratio=-0.1, training=False),
+        dict(mul_u_activation_type="relu"),
+    ],
+    "group_norm_mul_dropout": [
+        dict(num_heads=0),
+        dict(num_heads=5),
+        dict(linear_dim=7),
+        dict(weight=ones(24)),
+    ],
+    "rms_norm": [dict(out_dtype=torch.int8)],
+    "dropout_add_layer_norm": [
+        dict(residual=ones(15, 24)),
+        dict(rowscale=ones(14)),
+        dict(layerscale=ones(2)),
+        dict(dropout_p=float("nan")),
+        dict(epsilon=-1.0),
+    ],
+    "dropout_add_rms_norm_subset": [
+        dict(x0_subset=None),
+        dict(out_subset=None),
+        dict(x0_subset=ones(30)),
+        dict(out_subset=ones(29, dtype=torch.int32)),
+        dict(residual=ones(5, 5, 24)),
+        dict(out_numrows=-5),
+        dict(out_numrows=7),
+    ],
+    "dropout_add_rms_norm_parallel_residual": [
+        dict(x1=ones(3, 5, 24, dtype=torch.float16)),
+        dict(weight0=ones(2)),
+        dict(weight1=None),
+    ],
+    "hstu_mha": [
+        dict(q=ones(15, 16)),
+        dict(q=ones(15, 2, 257)),
+        dict(k=ones(15, 2, 9)),
+        dict(v=ones(14, 2, 5)),
+        dict(v=ones(15, 2, 5, dtype=torch.float16)),
+        dict(seq_offsets=ones(3)),
+        dict(seq_offsets=ones(0, dtype=torch.int64)),
+        dict(num_targets=index([1])),
+        dict(max_seq_len=0),
+        dict(max_attn_len=-1),
+        dict(contextual_seq_len=-1),
+        dict(min_full_attn_seq_len=-1),
+        dict(dropout_pr=0.1),
+    ],
+    "delta_hstu_mha": [dict(delta_q=ones(3, 2, 8))],
+    "hstu_compute_uqvk": [dict(x=ones(3, 5, 24)), dict(attn_dim=300), dict(uvqk_weight=ones(28, 24))],
+    "hstu_compute_output": [dict(x=ones(14, 10)), dict(concat_ux=True), dict(group_norm=True)],
+}
+# Only the reference reads these values: a kernel would have to wait for the GPU.
+BAD_VALUES = {
+    "dropout_add_layer_norm_subset": [
+        dict(x0_subset=torch.arange(30)),
+        dict(out_subset=index([*range(1, 15), 14, *[0] * 15])),
+    ],
+    "hstu_mha": [
+        dict(seq_offsets=index([1, 5])),
+        dict(seq_offsets=index([0, 16])),
+        dict(seq_offsets=index([0, 9, 5])),
+        dict(num_targets=index([0, -1, 0])),
+    ],
+    "delta_hstu_mha": [dict(seq_offsets=index([0, 1, 13]))],
+}
+
+
+def message(op, arguments):
+    with pytest.raises((RuntimeError, ValueError)) as caught:
+        call(op, arguments)
+    return str(caught.value)
+
+
+def fake_message(op, arguments):
+    with FakeTensorMode() as mode:
+        return message(
+            op, {name: mode.from_tensor(v) if torch.is_tensor(v) else v for name, v in arguments.items()}
+        )
+
+
+def test_messages():
+    lines = []
+    for cases in (BAD_ARGUMENTS, BAD_VALUES):
+        for name, changes in cases.items():
+            sample = table.Sample(table.entry(name))
+            for change in changes:
+                arguments = resolve(sample()) | change
+                lines.append(f"{name}: {message(sample.op, arguments)}\n")
+                assert cases is BAD_VALUES or fake_message(sample.op, arguments) == message(
+                    sample.op, arguments
+                )
+    assert_snapshot("errors.txt", "".join(lines))
+
+
+@each_rich()
+@pytest.mark.parametrize("spoil", ["dtype", "device", "shape"])
+def test_every_tensor_is_checked_under_its_own_name(sample, spoil, backend):
+    arguments = resolve(sample(device=backend.device))
+    tensors = [name for name, value in arguments.items() if torch.is_tensor(value)]
+    first = next(name for name in ("attn", "x", "x0", "q", "delta_q") if name in tensors)
+    for name in tensors:
+        value = arguments[name]
+        if spoil == "dtype":
+            value = value.to(torch.int16)
+        elif name == first or name in ("seq_offsets", "x0_subset", "v", "x") and spoil == "shape":
+            continue  # the others are measured against it
+        elif spoil == "device":
+            value = value.to("cpu" if backend.device == "cuda" else "meta")
+        else:
+            value = torch.cat([value, value], -1)
+        assert message(sample.op, arguments | {name: value}).startswith(f"{name} must "), name
+
+
+@each([table.entry("delta_hstu_mha")], ("base",))
+def test_cached_attention_has_no_backward(sample, backend):
+    with pytest.raises(RuntimeError, match="delta_hstu_mha serves inference and has no backward"):
+        run(table.Sample(table.entry("hstu_mha")), sample(device=backend.device), sample.op)

@@ -1,0 +1,139 @@
+"""torch.export and AOTInductor."""
+
+import io
+
+import pytest
+import table
+import torch
+from compare import Wrapped, assert_accurate, assert_same, call, run
+from programs import ROOT, python
+from snapshot import assert_snapshot
+from table import OPS, each
+from torch._inductor import aoti_compile_and_package
+from torch.export import Dim
+
+
+class Everything(torch.nn.Module):
+    """Many samples as one graph. It takes a tuple of inputs for each."""
+
+    def __init__(self, samples):
+        super().__init__()
+        self.samples = samples
+        self.parts = torch.nn.ModuleList([Wrapped(sample.op, sample()) for sample in samples])
+
+    def inputs(self, rows, **options):
+        return tuple(
+            part.inputs(s((rows,), **options)) for part, s in zip(self.parts, self.samples, strict=True)
+        )
+
+    def forward(self, *inputs):
+        return [
+            [r for r in part(*tensors) if r is not None]
+            for part, tensors in zip(self.parts, inputs, strict=True)
+        ]
+
+    def export(self, strict=False, **options):
+        """Every size that differs between two row counts is dynamic."""
+        example, shapes = self.inputs(37, **options), torch.export.ShapesCollection()
+        for tensors, others in zip(example, self.inputs(50), strict=True):
+            for tensor, other in zip(tensors, others, strict=True):
+                shapes[tensor] = {0: Dim.DYNAMIC} if tensor.shape != other.shape else {}
+        return torch.export.export(self, example, dynamic_shapes=shapes, strict=strict)
+
+
+def targets(program):
+    return {
+        str(node.target).split(".")[1]
+        for node in program.graph.nodes
+        if str(node.target).startswith("normops.")
+    }
+
+
+def saved_and_loaded(program):
+    torch.export.save(program, buffer := io.BytesIO())
+    return torch.export.load(io.BytesIO(buffer.getvalue()))
+
+
+@each()
+def test_export_save_and_load(sample, device):
+    module = Everything([sample])
+    exported = module.export(device=device)
+    decomposed = exported.run_decompositions()
+    assert targets(exported) == {sample.name}
+    assert all(name.startswith("_") for name in targets(decomposed))
+    arguments = sample((18,), device=device)
+    present = [result is not None for result in call(sample.op, arguments)]
+    for program in (exported, decomposed):
+        loaded = saved_and_loaded(program).module()
+
+        def function(loaded=loaded, **arguments):
+            results = iter(loaded(module.parts[0].inputs(arguments))[0])
+            return [next(results) if there else None for there in present]
+
+        assert_accurate(sample, arguments, run(sample, arguments, function))
+
+
+def test_graphs():
+    lines = []
+    for name in ("layer_norm_mul_dropout", "dropout_add_rms_norm", "hstu_preprocess_and_attention"):
+        sample = table.Sample(table.entry(name))
+        arguments = sample() | ({"seed": None} if "seed" in sample() else {"max_seq_len": 7})
+        module = Wrapped(sample.op, arguments)
+        exported = torch.export.export(module, module.inputs(arguments))
+        for program in (exported, exported.run_decompositions()):
+            calls = [n for n in program.graph.nodes if str(n.target).startswith(("normops.", "aten.rand"))]
+            lines += [f"{node.target}{node.args}\n" for node in calls] + ["\n"]
+    assert_snapshot("graphs.txt", "".join(lines))
+
+
+def check_strict_export():
+    module = Everything(table.samples(kinds=("rich",)))
+    program, inputs = module.export(strict=True), module.inputs(18)
+    assert targets(program) == {entry.name for entry in OPS}
+    torch.testing.assert_close(program.run_decompositions().module()(*inputs), module(*inputs))
+
+
+def test_strict_export():
+    # After opcheck and compile in one process, torch 2.11 can fail this even for a trivial op.
+    python(
+        "-c", "import test_export; test_export.check_strict_export()", PYTHONPATH=f"{ROOT}:{ROOT / 'test'}"
+    )
+
+
+WITHOUT_THE_PACKAGE = """
+import sys, torch
+import torch._inductor.codecache  # torch 2.11's loader uses it without importing it
+sys.modules["torchnorm_ops"] = None
+model = torch._inductor.aoti_load_package(sys.argv[1])
+inputs, want = torch.load(sys.argv[2])
+torch.testing.assert_close(model(*inputs), want, rtol=1e-4, atol=1e-4)
+"""
+
+
+@pytest.mark.parametrize("entries", [table.ROW_OPS, table.HSTU_OPS], ids=["rows", "hstu"])
+def test_a_package_runs_without_this_one(entries, device, tmp_path):
+    # Dropout is on for the GPU, where the kernels are embedded. The CPU's graph is for evaluation.
+    off = [flag for flag in ("training", "dropout_p") if device == "cpu"]
+    flags = {entry.name: (*entry.rich, *(flag for flag in off if flag in entry.flags)) for entry in entries}
+    module = Everything([table.Sample(entry, flags[entry.name]) for entry in entries])
+    with torch.no_grad():
+        package = aoti_compile_and_package(
+            module.export(device=device), package_path=str(tmp_path / "model.pt2")
+        )
+    inputs = module.inputs(18, device=device)
+    torch.save((inputs, module(*inputs)), tmp_path / "data.pt")
+    python("-c", WITHOUT_THE_PACKAGE, package, tmp_path / "data.pt", cwd=tmp_path)
+    embedded = b"residual_forward" if entries is table.ROW_OPS else b"attention_forward"
+    assert (embedded in (tmp_path / "model.pt2").read_bytes()) == (device == "cuda")
+
+
+def test_a_program_draws_a_new_mask_each_time(device):
+    sample = table.Sample(table.entry("layer_norm_mul_dropout"))
+    arguments = sample(device=device) | dict(seed=None)
+    module, inputs = Wrapped(sample.op, arguments), Wrapped(sample.op, arguments).inputs(arguments)
+    program = saved_and_loaded(torch.export.export(module, inputs).run_decompositions()).module()
+    torch.manual_seed(1)
+    first, second = program(*inputs)[0], program(*inputs)[0]
+    torch.manual_seed(1)
+    assert_same(first, module(*inputs)[0])
+    assert not torch.equal(first, second)

@@ -1,0 +1,228 @@
+"""Kinds of input that are known to break fused norms, for every op that each can touch."""
+
+import pytest
+import table
+import torch
+from compare import assert_accurate, assert_same, call, cotangent, is_float, map_floats, run
+from table import DIFFERENTIABLE, OPS, ROW_OPS, each, each_rich
+
+ops = torch.ops.normops
+
+
+def as_plain_norm(name, x, heads=1):
+    """The op's normalized result with everything else turned off. Returns it and the bias."""
+    bias = torch.zeros(
+        heads if "group" in name else x.shape[-1], dtype=x.dtype, device=x.device
+    ).requires_grad_()
+    op, every_row = getattr(ops, name), torch.arange(1, len(x) + 1, device=x.device)
+    if "mul" in name:
+        return op(
+            x,
+            torch.ones_like(x),
+            None,
+            bias,
+            1e-5,
+            0.0,
+            False,
+            **{"num_heads": heads} if "group" in name else {},
+        ), bias
+    if "parallel" in name:
+        return op(x, None, None, None, bias, None, None, 0.0, 1e-5)[0], bias
+    if "subset" in name:
+        return op(x, None, None, bias, 0.0, 1e-5, None, every_row, every_row, 1.0, len(x))[0], bias
+    if "add" in name:
+        return op(x, None, None, bias, 0.0, 1e-5)[0], bias
+    return (op(x) + bias if name == "rms_norm" else op(x, None, bias)), bias
+
+
+NORMS = [entry.name for entry in ROW_OPS if entry.name != "swish_layer_norm"]
+CENTERED = [name for name in NORMS if "rms" not in name]
+
+
+@pytest.mark.parametrize("name", [name for name in NORMS if name != "rms_norm"])
+@pytest.mark.parametrize("rows", [1, 131, 133, 1025])
+def test_partial_sums_lose_no_row(name, rows, backend, poisoned):
+    y, bias = as_plain_norm(name, torch.randn(rows, 40, device=backend.device))
+    y.backward(torch.ones_like(y))
+    assert_same(bias.grad, torch.full_like(bias, y.numel() // len(bias)))
+
+
+@pytest.mark.parametrize("name", CENTERED)
+def test_overhanging_lanes_stay_out_of_the_variance(name, backend):
+    y, _ = as_plain_norm(name, torch.tensor([[1.0, 2.0, 3.0]], device=backend.device))
+    torch.testing.assert_close(y.cpu(), torch.tensor([[-1.2247, 0, 1.2247]]), rtol=0, atol=1e-4)
+
+
+def test_overhanging_lanes_stay_out_of_each_head(backend):
+    x = torch.arange(15.0, device=backend.device)[None] + 1000
+    y, _ = as_plain_norm("group_norm_mul_dropout", x, heads=3)
+    torch.testing.assert_close(y.cpu()[0], (torch.arange(15) % 5 - 2) / 2**0.5, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", CENTERED)
+@pytest.mark.parametrize("repeats", [1, 3, 8193], ids=["four", "twelve", "wide"])
+def test_a_large_mean_does_not_cancel_the_variance(name, repeats, backend):
+    x = torch.tensor([[40000.0, 40001, 40002, 40003]], device=backend.device).repeat(1, repeats)
+    want = torch.tensor([[-1.3416, -0.4472, 0.4472, 1.3416]]).repeat(1, repeats)
+    torch.testing.assert_close(as_plain_norm(name, x)[0].cpu(), want, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in NORMS if "rms" in name])
+def test_squares_do_not_overflow_float16(name, backend):
+    x = torch.full((2, 64), 300.0, dtype=torch.float16, device=backend.device)
+    assert_same(as_plain_norm(name, x)[0], torch.ones_like(x))
+
+
+@each_rich(ROW_OPS)
+def test_a_constant_row_far_from_zero_stays_finite(sample, backend):
+    arguments = sample((2,), 21, dtype=torch.float16, device=backend.device)
+    arguments[next(iter(arguments))].fill_(512)
+    assert all(value.isfinite().all() for value in run(sample, arguments).values() if is_float(value))
+
+
+@each(ROW_OPS, ("base",))
+def test_sums_over_many_rows_are_float32(sample, device):
+    arguments = sample(
+        (32768,), 128 if "num_heads" not in sample() else 96, dtype=torch.bfloat16, device=device
+    )
+    got, want = run(sample, arguments), run(sample, map_floats(torch.Tensor.double, arguments))
+    for name in (name for name in got if name.startswith(("dweight", "dbias"))):
+        assert (got[name] - want[name]).abs().max() <= torch.finfo(torch.bfloat16).eps * want[
+            name
+        ].abs().max()
+
+
+@each_rich(ROW_OPS)
+@pytest.mark.parametrize(("width", "dtype"), [(16385, torch.float32), (65537, torch.float16)], ids=str)
+def test_wide_rows(sample, width, dtype, backend, poisoned):
+    assert_accurate(sample, sample((2,), width, dtype=dtype, device=backend.device))
+
+
+def test_wide_heads(backend, poisoned):
+    sample = table.Sample(table.entry("group_norm_mul_dropout"), ("concat_ux",))
+    assert_accurate(sample, sample((2,), 2 * 16387, device=backend.device))
+
+
+@each(ROW_OPS, ("base",))
+def test_the_widest_row(sample, device):
+    assert_accurate(sample, sample((1,), 2**20, dtype=torch.float16, device=device))
+
+
+@each(DIFFERENTIABLE)
+def test_an_empty_batch_gives_zero_gradients(sample, backend, poisoned):
+    arguments = sample((3, 0), 42, device=backend.device)
+    leaves = map_floats(lambda tensor: tensor.requires_grad_(), arguments)
+    results = [result for result in call(sample.op, leaves) if is_float(result)]
+    assert [result.shape for result in results] == [
+        r.shape for r in call(sample.oracle, leaves) if is_float(r)
+    ]
+    sum(result.sum() for result in results).backward()
+    for name, leaf in leaves.items():
+        if is_float(leaf) and name != "rowscale":
+            assert_same(leaf.grad, torch.zeros_like(leaf))
+
+
+def every_other(tensor):
+    return torch.stack([tensor, tensor], -1)[..., 0]
+
+
+def transposed(tensor):
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def from_a_wider_tensor(tensor):
+    return torch.nn.functional.pad(tensor, (3, 2), value=7)[..., 3:-2]
+
+
+def misaligned(tensor):
+    return torch.nn.functional.pad(tensor.flatten(), (1, 0))[1:].view(tensor.shape)
+
+
+def broadcast_rows(tensor):
+    return tensor[:1].expand(tensor.shape) if tensor.is_floating_point() else tensor
+
+
+@each_rich()
+@pytest.mark.parametrize("layout", [every_other, transposed, from_a_wider_tensor, misaligned, broadcast_rows])
+def test_strided_inputs_and_gradients(sample, layout, backend):
+    arguments = {k: layout(v) if torch.is_tensor(v) else v for k, v in sample(device=backend.device).items()}
+    got = run(sample, arguments, cotangent=lambda result, index: layout(cotangent(result, index)))
+    copies = {k: v.contiguous().clone() if torch.is_tensor(v) else v for k, v in arguments.items()}
+    want = run(
+        sample, copies, cotangent=lambda result, index: layout(cotangent(result, index)).contiguous().clone()
+    )
+    torch.testing.assert_close(got, want)
+
+
+@each_rich(DIFFERENTIABLE)
+def test_the_gradient_of_a_sum(sample, backend):
+    arguments = sample(device=backend.device)
+    assert_accurate(sample, arguments, cotangent=lambda result, _: result.new_ones(()).expand(result.shape))
+
+
+def far_apart(tensor, buffer, offset):
+    """The same three rows, 2^30 elements apart."""
+    view = buffer.as_strided(tensor.shape, (2**30, *tensor.stride()[1:]), offset)
+    view.data.copy_(tensor)  # other views of the buffer are saved for backward
+    return view
+
+
+@each_rich([entry for entry in OPS if entry.name != "delta_hstu_mha"])
+def test_offsets_beyond_32_bits(sample, backend):
+    arguments = sample((3,), 16, dtype=torch.float16, device=backend.device)
+    if "seq_offsets" in arguments:
+        arguments |= dict(seq_offsets=arguments["seq_offsets"] * 3)
+    buffer = torch.empty(2**31 + 4096, dtype=torch.float16, device=backend.device)
+    spread = {
+        name: far_apart(value, buffer, 64 * index)
+        for index, (name, value) in enumerate(arguments.items())
+        if name in ("x", "u", "x0", "x1", "residual", "q", "k", "v", "attn") and len(value) == 3
+    }
+
+    def spread_cotangent(result, index):
+        values = cotangent(result, index)
+        return far_apart(values, buffer, 2048) if index == 0 and "compute" not in sample.name else values
+
+    torch.testing.assert_close(
+        run(sample, arguments | spread, cotangent=spread_cotangent), run(sample, arguments)
+    )
+
+
+@each(DIFFERENTIABLE)
+def test_nothing_given_is_written_or_returned(sample, backend):
+    arguments, incoming = sample(device=backend.device), {}
+    before = map_floats(torch.clone, arguments)
+    got = run(sample, arguments, cotangent=lambda result, i: incoming.setdefault(i, cotangent(result, i)))
+    for name in filter(lambda name: is_float(before[name]), before):
+        assert_same(arguments[name], before[name])
+    assert_same(incoming, {index: cotangent(value, index) for index, value in incoming.items()})
+    given = {value.untyped_storage().data_ptr() for value in arguments.values() if torch.is_tensor(value)}
+    assert not given & {value.untyped_storage().data_ptr() for value in got.values() if value is not None}
+
+
+@pytest.mark.parametrize("norm", [ops.dropout_add_layer_norm, ops.dropout_add_rms_norm])
+def test_the_residual_never_aliases_an_input(norm, backend):
+    x = torch.randn(2, 8, device=backend.device)
+    total = norm(x, None, None, None, 0.0, 1e-5, prenorm=True)[1]
+    assert_same(total, x)
+    assert total.data_ptr() != x.data_ptr()
+
+
+@each(ROW_OPS, ("base",))
+def test_the_result_can_be_written_in_place(sample, backend):
+    def doubled(op):
+        return lambda **arguments: call(op, arguments)[0].mul_(2)
+
+    arguments = sample(device=backend.device)
+    want = run(sample, arguments, lambda **arguments: call(sample.op, arguments)[0] * 2)
+    assert_same(run(sample, arguments, doubled(sample.op)), want)
+
+
+@each_rich([entry for entry in DIFFERENTIABLE if "prenorm" in entry.flags or "uvqk_bias" in entry.flags])
+def test_a_loss_on_any_one_result(sample, backend, poisoned):
+    arguments = sample(device=backend.device)
+    for used, result in enumerate(call(sample.op, arguments)):
+        if is_float(result):
+            assert_accurate(
+                sample, arguments, cotangent=lambda r, i, used=used: cotangent(r) if i == used else None
+            )

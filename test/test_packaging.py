@@ -1,0 +1,67 @@
+"""Installing, importing without the optional parts, and upgrading."""
+
+import shutil
+import zipfile
+
+import pytest
+from programs import ROOT, python
+
+USE = """
+import sys, torch, torchnorm_ops
+from torchnorm_ops.reference import mask
+x = torch.ones(1, 20, requires_grad=True)
+kept = torch.ops.normops.dropout_add_layer_norm(x, None, None, None, 0.5, 1e-5, return_dropout_mask=True, seed=42)
+kept[0].sum().backward()
+assert "".join(map(str, kept[2][0].tolist())) == "11000010010001000101"
+assert not torch.cuda.is_initialized()
+print(torchnorm_ops.__file__, mask.native_library() is not None, "torchnorm_ops.kernels" in sys.modules)
+"""
+
+
+def copy_package(folder):
+    shutil.copytree(
+        ROOT / "torchnorm_ops", folder / "torchnorm_ops", ignore=shutil.ignore_patterns("*.so", "__pycache__")
+    )
+
+
+@pytest.mark.parametrize("compiler", [True, False])
+def test_a_wheel_works_outside_the_checkout(compiler, tmp_path):
+    copy_package(source := tmp_path / "source")
+    for name in ("setup.py", "pyproject.toml", "CMakeLists.txt", "README.md"):
+        shutil.copy(ROOT / name, source)
+    build = "from setuptools import build_meta; print(build_meta.build_wheel('dist'))"
+    wheel = python("-c", build, cwd=source, **{} if compiler else {"CXX": "no-such-compiler"}).split()[-1]
+    zipfile.ZipFile(source / "dist" / wheel).extractall(site := tmp_path / "site")
+    native = compiler and shutil.which("c++") is not None
+    assert python("-c", USE, cwd=site).split() == [
+        str(site / "torchnorm_ops/__init__.py"),
+        str(native),
+        "False",
+    ]
+
+
+def test_a_bare_checkout_needs_no_triton_and_no_build(tmp_path):
+    copy_package(tmp_path)
+    printed = python("-c", f"import sys; sys.modules['triton'] = None\n{USE}", cwd=tmp_path)
+    assert printed.split()[1:] == ["False", "False"]
+
+
+def test_the_interpreter_switch_sends_cpu_tensors_to_the_kernels():
+    assert python("-c", USE, TRITON_INTERPRET="1").split()[-1] == "True"
+
+
+COMPILED = """
+import torch, torchnorm_ops
+torch.compiler.config.cache_key_tag = "the program's own"
+function = torch.compile(lambda x: torch.ops.normops.layer_norm(x))
+print(round(float(function(torch.tensor([[1.0, 3.0]]))[0, 0]), 2))
+print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+def test_an_upgrade_never_runs_the_old_compile_cache(tmp_path):
+    copy_package(tmp_path)
+    assert [python("-c", COMPILED, cwd=tmp_path).split() for _ in range(2)][1] == ["-1.0", "1"]
+    source = tmp_path / "torchnorm_ops/ops/norm.py"
+    source.write_text(source.read_text().replace('eps, True, "none"', 'eps, False, "none"'))
+    assert python("-c", COMPILED, cwd=tmp_path).split() == ["0.45", "0"]

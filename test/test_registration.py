@@ -1,0 +1,175 @@
+"""Schemas, fakes and autograd registrations, and the private PyTorch APIs that they rest on."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from compare import Wrapped, call, map_floats, resolve, run
+from expecttest import assert_expected_inline
+from snapshot import assert_snapshot
+from table import OPS, each, each_rich
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchnorm_ops import internals
+
+ops = torch.ops.normops
+
+
+def test_public_schemas():
+    """Released schemas can only gain keyword arguments with defaults."""
+    assert_snapshot("public_schemas.txt", "".join(f"{entry.op.default._schema}\n" for entry in OPS))
+
+
+def test_private_forward_schemas():
+    """Saved programs name these, so they can only gain trailing arguments with defaults."""
+    names = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("normops::_"))
+    forwards = [getattr(ops, name.partition("::")[2]) for name in names if not name.endswith("_backward")]
+    assert_snapshot("private_schemas.txt", "".join(f"{op.default._schema}\n" for op in forwards))
+
+
+def test_the_package_exports_only_its_version():
+    import torchnorm_ops
+
+    assert torchnorm_ops.__all__ == ["__version__"]
+
+
+def awkward(sample, device):
+    """A transposed 16-bit first input with float32 parameters: where a fake is most likely to differ."""
+    arguments = resolve(sample((15,), dtype=torch.bfloat16, device=device))
+    return map_floats(lambda t: t.float() if t.dim() == 1 else t.mT.contiguous().mT, arguments)
+
+
+@each()
+def test_opcheck_public(sample, device):
+    arguments = map_floats(lambda t: t.requires_grad_(sample.differentiable), awkward(sample, device))
+    if "rowscale" in arguments:
+        arguments["rowscale"] = arguments["rowscale"].detach()
+    torch.library.opcheck(sample.op.default, (), arguments)
+
+
+class PrivateCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "normops":
+            self.calls.append((function, args))
+        return function(*args, **kwargs or {})
+
+
+@each()
+def test_opcheck_private(sample, device):
+    with PrivateCalls() as recorder:
+        run(sample, awkward(sample, device))
+    assert recorder.calls
+    for op, args in recorder.calls:
+        forward = not op.name().endswith("_backward")
+        args = [
+            a.detach().requires_grad_(forward and a.requires_grad) if torch.is_tensor(a) else a for a in args
+        ]
+        torch.library.opcheck(op, args)
+
+
+@each()
+def test_meta_and_fake_tensors(sample):
+    def described(found):
+        return {name: value if value is None else (value.shape, value.dtype) for name, value in found.items()}
+
+    arguments, ones = resolve(sample(dtype=torch.float16)), lambda result, _: torch.ones_like(result)
+    want = described(run(sample, arguments))
+    on_meta = {
+        name: value.to("meta") if torch.is_tensor(value) else value for name, value in arguments.items()
+    }
+    assert described(run(sample, on_meta, cotangent=ones)) == want
+    with FakeTensorMode() as mode:
+        fakes = {name: mode.from_tensor(v) if torch.is_tensor(v) else v for name, v in arguments.items()}
+        assert described(run(sample, fakes, cotangent=ones)) == want
+
+
+@each()
+def test_inference_mode(sample, device):
+    want = call(sample.op, sample(device=device))
+    with torch.inference_mode():
+        torch.testing.assert_close(call(sample.op, sample(device=device)), want, rtol=0, atol=0)
+
+
+@each_rich()
+def test_fx_tracing_keeps_the_public_op(sample):
+    arguments = sample()
+    module = Wrapped(sample.op, arguments)
+    graph = torch.fx.Graph()
+    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
+    proxies = [torch.fx.Proxy(graph.placeholder(name), tracer) for name in module.names]
+    graph.output(module(*proxies)[0].node)
+    assert len(graph.find_nodes(op="call_function", target=sample.op)) == 1
+    got = torch.fx.GraphModule(module, graph)(*module.inputs(arguments))
+    torch.testing.assert_close(got if isinstance(got, tuple) else (got,), call(sample.op, arguments))
+
+
+def test_symbolic_trace_of_a_module():
+    class Block(torch.nn.Module):
+        def forward(self, x, u):
+            return ops.layer_norm_mul_dropout(x, u, None, None, 1e-5, 0.1, self.training)
+
+    assert_expected_inline(
+        torch.fx.symbolic_trace(Block()).code.strip(),
+        """\
+def forward(self, x, u):
+    layer_norm_mul_dropout = torch.ops.normops.layer_norm_mul_dropout(x, u, None, None, 1e-05, 0.1, True);  x = u = None
+    return layer_norm_mul_dropout""",
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_torchscript_does_not_merge_two_calls():
+    @torch.jit.script
+    def twice(x):
+        first = torch.ops.normops.layer_norm_mul_dropout(x, x, None, None, 1e-5, 0.5, True)
+        return first, torch.ops.normops.layer_norm_mul_dropout(x, x, None, None, 1e-5, 0.5, True)
+
+    for _ in range(4):  # it optimizes after a few runs
+        assert not torch.equal(*twice(torch.randn(4, 64)))
+
+
+class TestInternals:
+    """The rest are exercised by every test of the feature that they serve."""
+
+    def test_is_plain_eager(self):
+        x = torch.ones(2)
+        assert internals.is_plain_eager([x, None, torch.nn.Parameter(x)])
+        assert not internals.is_plain_eager([x.as_subclass(type("Subclass", (torch.Tensor,), {}))])
+        with PrivateCalls():
+            assert not internals.is_plain_eager([x])
+        assert not torch.vmap(lambda row: row * internals.is_plain_eager([x]))(x).any()
+
+    def test_is_traced_and_is_vmapped(self):
+        x, seen = torch.ones(2), []
+        assert not internals.is_traced(x)
+        assert internals.is_traced(FakeTensorMode().from_tensor(x))
+        torch.vmap(torch.func.grad(lambda row: seen.extend(map(internals.is_vmapped, (row, x))) or row))(x)
+        assert seen == [True, False]
+
+    def test_forward_ad_active(self):
+        assert not internals.forward_ad_active()
+        with torch.autograd.forward_ad.dual_level():
+            assert internals.forward_ad_active()
+
+    def test_never_recomputed_leaves_no_trace(self):
+        with internals.never_recomputed():
+            assert torch.fx.traceback.get_current_meta()["recompute"].name == "MUST_SAVE"
+        assert "recompute" not in torch.fx.traceback.get_current_meta()
+
+    def test_the_compilers_state_is_off_outside_it(self):
+        assert not internals.building_aot_package()
+        assert not internals.is_tracing()
+        assert internals.activation_memory_budget() == 1
+
+    def test_no_other_module_uses_them(self):
+        package = Path(internals.__file__).parent
+        users = [
+            path.name for path in package.rglob("*.py") if re.search(r"torch\._[a-zA-Z]", path.read_text())
+        ]
+        assert users == ["internals.py"]

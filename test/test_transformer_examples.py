@@ -1,0 +1,136 @@
+"""The quickstart, the modules, the GPT and the Hugging Face swap."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import python
+from torch import nn
+
+from examples import gpt, huggingface, modules, training
+
+
+def test_quickstart():
+    table = python("-m", "examples.quickstart", "--rows", 256, "--width", 64).splitlines()[2:]
+    rows = {line[:20].strip(): list(map(float, line[20:].split())) for line in table}
+    assert list(rows) == ["PyTorch", "normops", "PyTorch, compiled", "normops, compiled"]
+    assert rows["normops"][0] <= 2 * rows["PyTorch"][0]
+    assert rows["normops"][2] < rows["PyTorch"][2]
+
+
+def randomized(module):
+    for parameter in module.parameters():
+        nn.init.normal_(parameter)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "options"),
+    [
+        ("LayerNorm", (8,), {}),
+        ("LayerNorm", ((3, 8), 0.1), dict(bias=False)),
+        ("LayerNorm", (8,), dict(elementwise_affine=False)),
+        ("RMSNorm", (8,), {}),
+        ("RMSNorm", ([3, 8], 0.1), {}),
+    ],
+)
+def test_modules_stand_in_for_torch_nns(name, args, options, device):
+    theirs, ours = [getattr(source, name)(*args, **options, device=device) for source in (nn, modules)]
+    ours.load_state_dict(randomized(theirs).state_dict())
+    x = torch.randn(2, 3, 8, device=device) * 1e-3  # small enough for eps to matter
+    torch.testing.assert_close(ours(x), theirs(x))
+    with pytest.raises(ValueError, match="x must end in the dimensions"):
+        ours(x.mT)
+
+
+def test_swish_layer_norm_module():
+    ours, x = modules.SwishLayerNorm(8), torch.randn(3, 8)
+    ours.load_state_dict((theirs := randomized(nn.LayerNorm(8))).state_dict())
+    torch.testing.assert_close(ours(x), x * theirs(x).sigmoid())
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [(modules.DropoutAddLayerNorm, nn.LayerNorm), (modules.DropoutAddRMSNorm, nn.RMSNorm)]
+)
+def test_dropout_add_modules(ours, theirs, device):
+    x0, residual = torch.randn(2, 16, 8, device=device)
+    norm = randomized(theirs(8, eps=1e-5, device=device))
+    post, pre = ours(8, p=0.5, device=device).eval(), ours(8, True, 0.5, 1e-5, True, device, torch.float32)
+    for module in (post, pre):
+        module.load_state_dict(norm.state_dict())
+    torch.testing.assert_close(post(x0, residual), norm(x0 + residual))
+    out, total = pre(x0.half())
+    assert (out.dtype, total.dtype) == (torch.float16, torch.float32)
+    assert set((total / x0.half()).unique().tolist()) == {0, 2}
+    torch.testing.assert_close(out, norm(total).half())
+
+
+@pytest.mark.parametrize("variant", [{}, dict(parallel=True), dict(drop_path=0.25)], ids=str)
+def test_the_compiled_gpt_follows_its_twins_loss_curve(variant, device):
+    curves = []
+    for plain in (False, True):
+        torch.manual_seed(0)
+        config = gpt.Config(width=32, layers=1, context=16, dropout=0.0, plain=plain, **variant)
+        model = gpt.GPT(config).to(device)
+        model = model if plain else torch.compile(model, fullgraph=True)
+        with torch._inductor.config.patch(fallback_random=True):  # both drop the same samples
+            curves.append(torch.tensor(gpt.train(model, config, 40, training.World(torch.device(device)))))
+    assert curves[0][-1] < 0.75 * curves[0][0]
+    torch.testing.assert_close(*curves, rtol=0, atol=2e-2 if device == "cuda" else 1e-4)  # the GPU uses bf16
+
+
+def test_stochastic_depth_skips_whole_samples_and_rescales_the_rest():
+    model, tokens = (
+        gpt.GPT(gpt.Config(width=32, layers=1, dropout=0.0, drop_path=0.5)),
+        torch.randint(256, (8, 5)),
+    )
+    x, outcomes = model.tokens(tokens) + model.positions.weight[:5], []
+    for scales in ((0, 0), (0, 2), (2, 0), (2, 2)):
+        stream = x
+        for norm, branch, scale in zip(model.norms, model.layers, scales, strict=False):
+            stream = stream + scale * branch(norm(stream))
+        outcomes.append(model.layers[-1](model.norms[-1](stream)))
+    matches = ((torch.stack(outcomes) - model(tokens)).abs().amax((2, 3)) < 1e-4).int()
+    assert matches.sum(0).tolist() == [1] * 8
+    assert (matches[2:].sum(), matches[1::2].sum()) == (4, 4)
+
+
+TINY = dict(vocab_size=50, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2)
+MODELS = {
+    "GPT2LMHeadModel": (dict(vocab_size=50, n_embd=32, n_layer=2, n_head=2), 5),
+    "T5ForConditionalGeneration": (
+        dict(vocab_size=50, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=2),
+        12,
+    ),
+    "LlamaForCausalLM": (TINY, 5),
+    "GemmaForCausalLM": (TINY | dict(num_key_value_heads=1, head_dim=16), 5),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_swapping_a_hugging_face_models_norms(name, dtype, device):
+    import transformers
+
+    kind, (sizes, norms) = getattr(transformers, name), MODELS[name]
+    original, tokens = (
+        kind(kind.config_class(**sizes)).to(device, dtype).eval(),
+        torch.randint(50, (2, 9), device=device),
+    )
+    for module in original.modules():
+        if "Norm" in type(module).__name__:
+            randomized(module)
+    assert huggingface.swap_norms(swapped := copy.deepcopy(original)) == norms
+    assert list(swapped.state_dict()) == list(original.state_dict())
+
+    def logits_and_gradients(model):
+        logits = huggingface.logits(model, tokens)
+        grads = torch.autograd.grad(F.cross_entropy(logits.mT, tokens), list(model.parameters()))
+        return logits, torch.cat([grad.flatten() for grad in grads])
+
+    exact = logits_and_gradients(copy.deepcopy(original).double())
+    for got, eager, want in zip(
+        logits_and_gradients(swapped), logits_and_gradients(original), exact, strict=True
+    ):
+        assert (got - want).norm() <= 2 * (eager - want).norm() + 1e-6 * want.norm()
