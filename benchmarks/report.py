@@ -98,7 +98,7 @@ def draw_plots(results: dict[str, Any], folder: Path) -> None:
             axis.set_xscale("log", base=2)
             axis.xaxis.set_major_formatter("{x:.0f}")
             axis.grid(alpha=0.3)
-            axis.title.set_size(10)
+            axis.title.set_fontsize(10)
         max(figure.axes, key=lambda axis: len(axis.lines)).legend(fontsize=8, loc="lower left")
         figure.suptitle(results["machine"]["device"], fontsize=10)
         figure.savefig(folder / f"{suite}.png", dpi=100)

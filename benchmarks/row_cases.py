@@ -50,7 +50,7 @@ def parallel(randn: Randn, rows: int, width: int) -> Workload:
 
 
 def subset(randn: Randn, rows: int, width: int) -> Workload:
-    """A random quarter of the samples, of 256 rows each, skips the branch before and another the branch after."""
+    """A random quarter of the 256-row samples skips the branch before, and another the branch after."""
     x0, residual = randn(rows * 3 // 4, width), randn(rows, width)
 
     def index() -> Tensor:

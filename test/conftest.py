@@ -19,7 +19,10 @@ from torchnorm_ops.library import kernel_op  # noqa: E402
 KERNELS = "cuda" if HAS_CUDA else "interpreter"
 kernel_op.INTERPRET = False  # until a test asks for the kernels
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# No shrinking: each attempt would compile or interpret kernels.
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, phases=[hypothesis.Phase.generate]
+)
 hypothesis.settings.load_profile("seeded")
 
 

@@ -1,6 +1,6 @@
-"""Every public op, written from its documentation with `torch.nn.functional`. Shares no code with the package.
+"""Every public op, written from its documentation with `torch.nn.functional`.
 
-Arithmetic is in the first input's dtype, as eager PyTorch's would be.
+It shares no code with the package. Arithmetic is in the first input's dtype, as eager PyTorch's is.
 """
 
 import functools

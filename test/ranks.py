@@ -1,4 +1,4 @@
-"""Checks that every rank runs under torchrun, for test_distributed.py. Each prints its name when it passes."""
+"""Checks that every rank runs under torchrun, for test_distributed.py. Each that passes prints its name."""
 
 import copy
 import math

@@ -81,7 +81,7 @@ class Sample:
 
 
 def on(**values):
-    return {name: lambda d, change={name: value}: change for name, value in values.items()}  # noqa: B006
+    return {name: lambda d, change={name: value}: change for name, value in values.items()}
 
 
 def gated(d, size=None):
@@ -101,14 +101,15 @@ def plain(d):
 
 def residual(d):
     return dict(
-        x0=d.rows(), residual=d.rows(), weight=d.vector(), bias=d.vector(), dropout_p=0.25, epsilon=1e-5, seed=SEED
+        x0=d.rows(), residual=d.rows(), weight=d.vector(), bias=d.vector(), dropout_p=0.25, epsilon=1e-5,
+        seed=SEED,
     )  # fmt: skip
 
 
 def subset(d):
     return residual(d) | dict(
-        residual=d.randn(2 * d.lead[0], *d.lead[1:], d.width), x0_subset=d.subset(),
-        out_subset=d.subset(torch.int64), rowscale_const=1.5, out_numrows=lambda a: a["x0"].numel() // d.width,
+        residual=d.randn(2 * d.lead[0], *d.lead[1:], d.width), x0_subset=d.subset(), rowscale_const=1.5,
+        out_subset=d.subset(torch.int64), out_numrows=lambda a: a["x0"].numel() // d.width,
     )  # fmt: skip
 
 

@@ -127,7 +127,7 @@ def test_every_tensor_is_checked_under_its_own_name(sample, spoil, backend):
         value = arguments[name]
         if spoil == "dtype":
             value = value.to(torch.int16)
-        elif name == first or name in ("seq_offsets", "x0_subset", "v", "x") and spoil == "shape":
+        elif name == first or (name in ("seq_offsets", "x0_subset", "v", "x") and spoil == "shape"):
             continue  # the others are measured against it
         elif spoil == "device":
             value = value.to("cpu" if backend.device == "cuda" else "meta")

@@ -10,7 +10,8 @@ USE = """
 import sys, torch, torchnorm_ops
 from torchnorm_ops.reference import mask
 x = torch.ones(1, 20, requires_grad=True)
-kept = torch.ops.normops.dropout_add_layer_norm(x, None, None, None, 0.5, 1e-5, return_dropout_mask=True, seed=42)
+op = torch.ops.normops.dropout_add_layer_norm
+kept = op(x, None, None, None, 0.5, 1e-5, return_dropout_mask=True, seed=42)
 kept[0].sum().backward()
 assert "".join(map(str, kept[2][0].tolist())) == "11000010010001000101"
 assert not torch.cuda.is_initialized()

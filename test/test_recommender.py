@@ -1,6 +1,7 @@
 """The recommender example: reading ratings, training, cached serving and export."""
 
 import codecs
+import math
 import re
 import subprocess
 from pathlib import Path
@@ -84,9 +85,7 @@ def test_metrics():
     scores = -torch.arange(20.0)
     scores[19] = scores[1]  # a tie counts against the held-out item
     hit_rate, ndcg = fit.evaluate(lambda batch: scores.expand(len(batch), -1), users)
-    assert (hit_rate, ndcg) == pytest.approx(
-        (3 / 4, (2 / torch.tensor(3.0).log2() + 1 / torch.tensor(6.0).log2()) / 4)
-    )
+    assert (hit_rate, ndcg) == pytest.approx((3 / 4, (2 / math.log2(3) + 1 / math.log2(6)) / 4))
 
 
 def test_it_learns_and_serves():
@@ -123,14 +122,13 @@ def test_cached_steps_equal_a_full_pass(device):
         torch.testing.assert_close(scores, want, rtol=1e-4, atol=1e-5)
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_the_stack_compiles_as_one_graph(device):
-    counter = torch._dynamo.testing.CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
-    model = small(device, recompute=True)
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    model, backend = small(device, recompute=True), "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     for users in (9, 4, 6):
         batch = pack(ratings.generate(users).users, device)
         torch.testing.assert_close(compiled(*batch), model(*batch), rtol=1e-4, atol=1e-5)
-    assert counter.frame_count == 1
 
 
 @pytest.mark.cuda
@@ -170,11 +168,8 @@ def test_a_whole_training_step_in_one_cuda_graph():
 
 
 def test_the_cpp_program_reproduces_python(device, tmp_path):
-    model, histories, package = (
-        small(device).eval(),
-        ratings.generate(5).users + [[3]],
-        tmp_path / "model.pt2",
-    )
+    model, package = small(device).eval(), tmp_path / "model.pt2"
+    histories = [*ratings.generate(5).users, [3]]
     export.export(model, package)
     subprocess.run(
         ["cmake", "-S", ROOT, "-B", tmp_path, f"-DTORCH_ROOT={Path(torch.__file__).parent}"], check=True

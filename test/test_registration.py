@@ -115,10 +115,12 @@ def test_symbolic_trace_of_a_module():
             return ops.layer_norm_mul_dropout(x, u, None, None, 1e-5, 0.1, self.training)
 
     assert_expected_inline(
-        torch.fx.symbolic_trace(Block()).code.strip(),
+        "\n".join(
+            line.partition(";")[0] for line in torch.fx.symbolic_trace(Block()).code.strip().splitlines()
+        ),
         """\
 def forward(self, x, u):
-    layer_norm_mul_dropout = torch.ops.normops.layer_norm_mul_dropout(x, u, None, None, 1e-05, 0.1, True);  x = u = None
+    layer_norm_mul_dropout = torch.ops.normops.layer_norm_mul_dropout(x, u, None, None, 1e-05, 0.1, True)
     return layer_norm_mul_dropout""",
     )
 

@@ -121,7 +121,8 @@ def test_swapping_a_hugging_face_models_norms(name, dtype, device):
     for module in original.modules():
         if "Norm" in type(module).__name__:
             randomized(module)
-    assert huggingface.swap_norms(swapped := copy.deepcopy(original)) == norms
+    swapped = copy.deepcopy(original)
+    assert huggingface.swap_norms(swapped) == norms
     assert list(swapped.state_dict()) == list(original.state_dict())
 
     def logits_and_gradients(model):

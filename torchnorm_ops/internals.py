@@ -36,7 +36,7 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
     """Whether these are ordinary tensors, and no mode, tracer or transform is watching."""
     if _in_dynamo() or _dispatch_modes() or _transforms_active():
         return False
-    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
+    for tensor in tensors:
         if tensor is not None and not (type(tensor) in _PLAIN_TYPES and _has_storage(tensor)):
             return False
     return True
@@ -77,6 +77,12 @@ def has_subclass(types: Iterable[type]) -> bool:
 
 def forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
+
+
+def only_values_matter(*tensors: Tensor) -> bool:
+    """Whether nothing will differentiate, batch or trace what is computed from these."""
+    recorded = torch.is_grad_enabled() and any_requires_grad(*tensors)
+    return is_plain_eager(tensors) and not recorded and not forward_ad_active()
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

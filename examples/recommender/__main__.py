@@ -51,9 +51,8 @@ def main() -> None:
     config = Config(items=len(data.item_ids), plain=args.plain)
     with training.join(args.device) as world:
         report = print if world.rank == 0 else lambda *_: None
-        report(
-            f"{data.source}: {len(data.users)} users, {config.items} items, {sum(map(len, data.users))} ratings"
-        )
+        count = sum(map(len, data.users))
+        report(f"{data.source}: {len(data.users)} users, {config.items} items, {count} ratings")
         torch.manual_seed(args.seed)
         model = Recommender(config)
         wrapped = world.wrap(model, args.fsdp)

@@ -69,8 +69,8 @@ class Layer(nn.Module):
         config = self.config
         results = training.ops(config.plain).hstu_preprocess_and_attention(
             x, *self._projection(), config.max_length, offsets, self.head_size**-0.5, causal=True,
-            num_targets=None, max_attn_len=0, contextual_seq_len=0, recompute_uvqk_in_backward=config.recompute,
-            recompute_normed_x_in_backward=config.recompute, sort_by_length=False, prefill=prefill,
+            num_targets=None, max_attn_len=0, contextual_seq_len=0, sort_by_length=False, prefill=prefill,
+            recompute_uvqk_in_backward=config.recompute, recompute_normed_x_in_backward=config.recompute,
         )  # fmt: skip
         return self._output(results[1], results[0], x), (results[2], results[3])
 

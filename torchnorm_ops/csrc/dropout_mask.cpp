@@ -27,7 +27,9 @@ using Task = void (*)(int64_t begin, int64_t end, void* context);
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, Task task, void* context);
 
 struct Mask {
-  uint8_t* keep;
+  void* out;            // flags, or with `values` those values after dropout
+  const float* values;  // may be null
+  float scale;
   const int64_t* row_ids;
   int64_t width;
   uint64_t seed;
@@ -66,6 +68,18 @@ WIDEST_VECTORS void fill_octets(const Mask& mask, uint64_t row, uint32_t first, 
   }
 }
 
+WIDEST_VECTORS void drop(const float* values, const uint8_t* flags, float scale, int64_t count, float* out) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    // On the bits, because a compiler will not vectorize a choice between floats that might trap.
+    const float scaled = values[i] * scale;
+    uint32_t bits;
+    std::memcpy(&bits, &scaled, sizeof bits);
+    bits &= -uint32_t(flags[i]);
+    std::memcpy(out + i, &bits, sizeof bits);
+  }
+}
+
 void fill_rows(int64_t begin, int64_t end, void* context) {
   const Mask& mask = *static_cast<const Mask*>(context);
   uint8_t flags[kBatchOctets * 8];
@@ -73,18 +87,24 @@ void fill_rows(int64_t begin, int64_t end, void* context) {
     for (int64_t column = 0; column < mask.width; column += kBatchOctets * 8) {
       const int64_t columns = std::min(kBatchOctets * 8, mask.width - column);
       fill_octets(mask, mask.row_ids[row], uint32_t(column / 8), int((columns + 7) / 8), flags);
-      std::memcpy(mask.keep + row * mask.width + column, flags, columns);
+      const int64_t first = row * mask.width + column;
+      if (mask.values == nullptr) {
+        std::memcpy(static_cast<uint8_t*>(mask.out) + first, flags, columns);
+      } else {
+        drop(mask.values + first, flags, mask.scale, columns, static_cast<float*>(mask.out) + first);
+      }
     }
   }
 }
 
 }  // namespace
 
-// Fills `keep`, [rows, width], with 1 for a kept element. A null `parallel_for` means one thread.
-extern "C" EXPORT void dropout_mask(uint8_t* keep, const int64_t* row_ids, int64_t rows, int64_t width,
-                                    int64_t seed, int64_t stream, int64_t threshold,
-                                    ParallelFor parallel_for) {
-  Mask mask{keep, row_ids, width, uint64_t(seed), uint32_t(stream), uint32_t(threshold)};
+// Fills `out`, [rows, width], with a byte that is 1 for a kept element or, given `values`, with
+// those times `scale` where kept and 0 elsewhere. A null `parallel_for` means one thread.
+extern "C" EXPORT void dropout_mask(void* out, const float* values, float scale, const int64_t* row_ids,
+                                    int64_t rows, int64_t width, int64_t seed, int64_t stream,
+                                    int64_t threshold, ParallelFor parallel_for) {
+  Mask mask{out, values, scale, row_ids, width, uint64_t(seed), uint32_t(stream), uint32_t(threshold)};
   const int64_t grain = std::max<int64_t>(1, kElementsPerTask / width);
   if (parallel_for == nullptr || parallel_for(0, rows, grain, fill_rows, &mask) != 0) {
     fill_rows(0, rows, &mask);

@@ -97,9 +97,10 @@ def make_plan(a: Forward, tiling: AttentionTiling) -> Tensor:
     new = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
     slots = tokens // tiling.block + batch + 1 if new is None else batch * ceil_div(new, tiling.block)
     plan = a.q.new_empty((slots, FIELDS.value), dtype=torch.int64)
+    offsets = a.seq_offsets.contiguous()
     targets = None if a.num_targets is None else a.num_targets.contiguous()
     launcher.run(launcher.Launch(
-        attention_plan, a.q, (ceil_div(slots, _SLOTS_A_PROGRAM), 1), (a.seq_offsets.contiguous(), targets, plan),
+        attention_plan, a.q, (ceil_div(slots, _SLOTS_A_PROGRAM), 1), (offsets, targets, plan),
         (slots, batch, tokens, new), (), (tiling.block, tiling.step, _SLOTS_A_PROGRAM), warps=4,
     ))  # fmt: skip
     return plan

@@ -145,8 +145,8 @@ def _call(kernel: Any, a: meta.Forward, streamed: tuple[Tensor, ...], *saved: Te
     threshold, scale = rows.dropout_arguments(a.seed, a.p)
     u_block = ("silu" if a.silu_u else "none") if a.concat_u else None
     return rows.Call(
-        kernel, a.x, a.x.numel() // width, width, (2, 7), streamed, (a.weight, a.bias, a.seed, a.row_ids, *saved),
-        (threshold,), (scale, a.eps),
+        kernel, a.x, a.x.numel() // width, width, (2, 7), streamed,
+        (a.weight, a.bias, a.seed, a.row_ids, *saved), (threshold,), (scale, a.eps),
         (a.heads, u_block, a.concat_x, a.activation, row, row * (1 + a.concat_u + a.concat_x)), a.heads,
     )  # fmt: skip
 

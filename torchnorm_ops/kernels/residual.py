@@ -152,9 +152,10 @@ def _call(
     threshold, scale = rows.dropout_arguments(a.seed, a.p)
     small = (a.weight, a.weight1, a.layerscale, a.rowscale, a.x0_subset, a.out_subset, a.seed, a.row_ids)
     subset = a.x0_subset
+    lines = x0_rows if subset is None else subset.shape[0]
     arrays = (1, 5 + 3 * (a.weight1 is not None) + 3 * (a.layerscale is not None))
     return rows.Call(
-        kernel, a.x0, x0_rows if subset is None else subset.shape[0], width, arrays, streamed, (*small, *last),
+        kernel, a.x0, lines, width, arrays, streamed, (*small, *last),
         (None, None, threshold) if subset is None else (x0_rows, a.out_numrows, threshold),
         (scale, a.eps, None if subset is None else a.rowscale_const, a.weight_offset or None), (a.center,),
     )  # fmt: skip

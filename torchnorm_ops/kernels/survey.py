@@ -30,8 +30,8 @@ def read_survey(pointer, line, live):
 
 @triton.jit(do_not_specialize=["lines"])
 def merge_kernel(
-    chunks_ptr, merged_ptr, lines,
-    MOMENTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, LINES: tl.constexpr, CHUNKS: tl.constexpr,
+    chunks_ptr, merged_ptr, lines, MOMENTS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, LINES: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
     chunk = tl.arange(0, CHUNKS)[None, :]

@@ -134,9 +134,14 @@ def standardize_grad(
 
 
 @triton.jit
+def exp_minus(z):
+    return tl.exp2(z * -1.4426950408889634)
+
+
+@triton.jit
 def sigmoid(z):
     """Within 3 ulp like `tl.sigmoid`, in a third of the instructions."""
-    root = tl.rsqrt(1 + tl.exp2(z * -1.4426950408889634))
+    root = tl.rsqrt(1 + exp_minus(z))
     return root * root
 
 
@@ -153,5 +158,6 @@ def activate(z, ACTIVATION: tl.constexpr):
 def activate_grad(dy, z, ACTIVATION: tl.constexpr):
     if ACTIVATION != "none":
         sigma = sigmoid(z)
-        dy *= sigma * (1 + z * (1 - sigma) if ACTIVATION == "silu" else 1 - sigma)
+        rest = tl.where(z > 0, exp_minus(z) * sigma, 1 - sigma)  # 1 - σ, which near σ = 1 would cancel
+        dy *= sigma * (1 + z * rest if ACTIVATION == "silu" else rest)
     return dy

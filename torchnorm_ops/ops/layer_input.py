@@ -66,7 +66,7 @@ def _projection_gradient(a: meta.AttentionBackward, uvqk: Tensor) -> Tensor:
         torch.ops.aten.silu_backward.grad_input(a.du, u, grad_input=du)
     if a.dattn is not None:
         dout = _by_head(a, a.dattn)
-        arguments = (*_attention_arguments(a, qkv), dout, [True] * 3)
+        arguments: tuple[Any, ...] = (*_attention_arguments(a, qkv), dout, [True] * 3)
         attention.backward.execute_into(attention_meta.Backward(*arguments), tuple(dqkv))
         if a.silu_qkv:
             for grad, t in zip(dqkv, qkv, strict=True):

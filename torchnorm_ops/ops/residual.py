@@ -65,10 +65,10 @@ def basic(
 ) -> Results:  # fmt: skip
     check_probability("dropout_p", dropout_p)
     if rowscale is not None:
-        rows = x0.numel() // check_rows("x0", x0)
+        rows, shape = x0.numel() // check_rows("x0", x0), rowscale.shape
         require(
             rowscale.numel() == rows,
-            lambda: f"rowscale must have one value for each of the {rows} rows, got {list(rowscale.shape)}",
+            lambda: f"rowscale must have one value for each of the {rows} rows, got {list(shape)}",
         )
         rowscale = rowscale.detach().reshape(x0.shape[:-1])
     out, _, total, mask, _, _ = forward(
@@ -103,7 +103,8 @@ def subset(
     if x0_subset is None and out_subset is None:
         return basic(
             center, x0, residual, weight, bias, dropout_p, epsilon, None, layerscale, prenorm,
-            residual_in_fp32, return_dropout_mask, weight_offset=weight_offset, out_dtype=out_dtype, seed=seed,
+            residual_in_fp32, return_dropout_mask, weight_offset=weight_offset, out_dtype=out_dtype,
+            seed=seed,
         )  # fmt: skip
     if x0_subset is None or out_subset is None:
         given = "out_subset" if x0_subset is None else "x0_subset"

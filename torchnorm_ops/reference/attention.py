@@ -71,8 +71,8 @@ def _sequences(a: Forward, *per_query: Tensor) -> Iterator[tuple[Tensor, ...]]:
         return
     pieces = [split(a.k, lengths), split(a.v, lengths), *[split(t, queries) for t in (a.q, *per_query)]]
     for length, count, target, *tensors in zip(lengths, queries, targets, *pieces, strict=True):
-        index = torch.arange(length, device=a.q.device)
-        yield _allowed(a, index[length - count :, None], index, length - target), *tensors
+        keys = torch.arange(length, device=a.q.device)
+        yield _allowed(a, keys[length - count :, None], keys, length - target), *tensors
 
 
 def _join(pieces: list[Tensor], like: Tensor, size: int) -> Tensor:

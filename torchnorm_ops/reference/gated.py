@@ -5,15 +5,15 @@ from torch import Tensor
 
 from ..meta.common import Results
 from ..meta.gated import PRODUCT_STREAM, U_STREAM, X_STREAM, Backward, Forward
+from .mask import Dropout
 from .rows import (
-    Dropout,
     activate,
     activate_grad,
     affine,
-    affine_grads,
     arithmetic_dtype,
+    layer_norm_grads,
+    multiply_into,
     standardize,
-    standardize_grad,
 )
 
 
@@ -38,8 +38,9 @@ def forward(a: Forward) -> Results:
     dtype = arithmetic_dtype(a.x.dtype)
     x, u = a.x.to(dtype), a.u.to(dtype)
     weight, bias = _parameters(a)
-    xhat, stats = standardize(_by_head(a, x), a.eps, center=True)
-    blocks = [_drop(a, affine(xhat, weight, bias).flatten(-2) * activate(u, a.activation), PRODUCT_STREAM)]
+    normed, stats = standardize(_by_head(a, x), a.eps, center=True)
+    normed = affine(normed, weight, bias).flatten(-2)
+    blocks = [_drop(a, multiply_into(normed, activate(u, a.activation)), PRODUCT_STREAM)]
     if a.concat_x:
         blocks.insert(0, _drop(a, x, X_STREAM))
     if a.concat_u:
@@ -55,11 +56,13 @@ def backward(a: Backward) -> Results:
     blocks = a.dy.to(dtype).split(x.shape[-1], -1)
 
     dproduct = _drop(a, blocks[-1], PRODUCT_STREAM)
-    du = activate_grad(dproduct * affine(xhat, weight, bias).flatten(-2), u, a.activation)
     dnormed = _by_head(a, dproduct * activate(u, a.activation))
-    dx = standardize_grad(affine(dnormed, weight), xhat, stats, center=True).flatten(-2)
+    dx, parameter_grads = layer_norm_grads(dnormed, xhat, stats, weight, _parameter_shape(a), a.needs[2:])
+    del dnormed
+    dx = dx.flatten(-2)
+    du = activate_grad(multiply_into(affine(xhat, weight, bias).flatten(-2), dproduct), u, a.activation)
     if a.concat_x:
         dx = dx + _drop(a, blocks[-2], X_STREAM)
     if a.concat_u:
         du = du + activate_grad(_drop(a, blocks[0], U_STREAM), u, "silu" if a.silu_u else "none")
-    return dx, du, *affine_grads(dnormed, xhat, _parameter_shape(a), a.needs[2:])
+    return dx, du, *parameter_grads

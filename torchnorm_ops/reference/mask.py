@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import internals
+from ..meta.common import dropout_constants
 
 _WORD = 0xFFFFFFFF
 
@@ -41,7 +42,7 @@ def native_library() -> ctypes.CDLL | None:
         except OSError:  # built for another machine
             continue
         pointer, integer = ctypes.c_void_p, ctypes.c_int64
-        library.dropout_mask.argtypes = [pointer, pointer, *[integer] * 5, pointer]
+        library.dropout_mask.argtypes = [pointer, pointer, ctypes.c_float, pointer, *[integer] * 5, pointer]
         library.dropout_mask.restype = None
         return library
     return None
@@ -58,22 +59,44 @@ def torch_parallel_for() -> int | None:
     return None
 
 
-def native_mask(seed: Tensor, row_ids: Tensor, width: int, stream: int, threshold: int) -> Tensor:
+def native_mask(
+    seed: Tensor, row_ids: Tensor, width: int, stream: int, threshold: int, values: Tensor | None = None,
+    scale: float = 1.0,
+) -> Tensor:  # fmt: skip
+    """The mask or, given contiguous float32 `values`, those after dropout."""
     library = native_library()
     assert library is not None
     row_ids = row_ids.contiguous()
-    keep = row_ids.new_empty((len(row_ids), width), dtype=torch.bool)
-    arguments = (len(row_ids), width, int(seed), stream, threshold)
-    library.dropout_mask(keep.data_ptr(), row_ids.data_ptr(), *arguments, torch_parallel_for())
-    return keep
+    out = row_ids.new_empty((len(row_ids), width), dtype=torch.bool if values is None else torch.float32)
+    library.dropout_mask(
+        out.data_ptr(), None if values is None else values.data_ptr(), scale, row_ids.data_ptr(),
+        len(row_ids), width, int(seed), stream, threshold, torch_parallel_for(),
+    )  # fmt: skip
+    return out
 
 
-def keep_mask(like: Tensor, seed: Tensor, row_ids: Tensor | None, stream: int, threshold: int) -> Tensor:
-    """Which elements of `like` dropout keeps."""
-    width = like.shape[-1]
-    if row_ids is None:
-        row_ids = torch.arange(like.numel() // width, device=like.device)
-    native = like.is_cpu and internals.is_plain_eager((seed, row_ids)) and native_library() is not None
-    return (native_mask if native else torch_mask)(seed, row_ids, width, stream, threshold).reshape(
-        like.shape
-    )
+class Dropout:
+    """One stream of the mask, for tensors shaped like `like`. Applying it is its own gradient."""
+
+    def __init__(self, like: Tensor, seed: Tensor | None, row_ids: Tensor | None, p: float, stream: int):
+        threshold, self._scale = dropout_constants(p)
+        self._like, self._mask = like, None
+        if seed is None:
+            return
+        width = like.shape[-1]
+        if row_ids is None:
+            row_ids = torch.arange(like.numel() // width, device=like.device)
+        self._mask = (seed, row_ids, width, stream, threshold)
+        self._native = like.is_cpu and internals.is_plain_eager((seed, row_ids)) and native_library()
+
+    def keep(self) -> Tensor:
+        if self._mask is None:
+            return torch.ones_like(self._like, dtype=torch.bool)
+        return (native_mask if self._native else torch_mask)(*self._mask).reshape(self._like.shape)
+
+    def __call__(self, z: Tensor) -> Tensor:
+        if self._mask is None:
+            return z
+        if self._native and z.dtype == torch.float32 and internals.only_values_matter(z):
+            return native_mask(*self._mask, z.resolve_neg().contiguous(), self._scale).view(self._like.shape)
+        return torch.where(self.keep(), z * self._scale, 0)

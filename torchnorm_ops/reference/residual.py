@@ -1,4 +1,4 @@
-"""Dropout, add, norm: the basic, subset and parallel forms."""
+"""add, norm: the basic, subset and parallel forms."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,8 @@ from torch import Tensor
 from .. import internals
 from ..meta.common import Results
 from ..meta.residual import Backward, Forward
-from .rows import Dropout, affine, affine_grads, arithmetic_dtype, standardize, standardize_grad
+from .mask import Dropout
+from .rows import affine, affine_grads, arithmetic_dtype, standardize, standardize_grad
 
 
 def _check_subset(name: str, subset: Tensor | None, rows: int) -> None:
@@ -60,7 +61,7 @@ def forward(a: Forward) -> Results:
     drops = _dropouts(a, a.x0, second=a.x1 is not None)
     total = _sum(a, *drops, arithmetic_dtype(a.x0.dtype))
     xhat, stats = standardize(_compact(total, a.out_subset, a.out_numrows), a.eps, a.center)
-    masks = [torch.ones_like(a.x0) if a.return_masks and d.keep is None else d.keep for d in drops]
+    masks = [drop.keep() if a.return_masks else None for drop in drops]
     return (
         affine(xhat, a.weight, a.bias, a.weight_offset),
         None if a.weight1 is None else affine(xhat, a.weight1, a.bias1, a.weight_offset),

@@ -1,18 +1,32 @@
-"""Row arithmetic that the families share, each step beside its gradient."""
+"""Row arithmetic that the families share, each step beside its gradient.
+
+On the CPU each pass over memory counts, and new memory more so. Where only values matter, ATen's
+fused kernels serve, and memory is reused. Neither suits differentiation or vmap.
+"""
+
+import math
 
 import torch
 from torch import Tensor
 
-from ..meta.common import dropout_constants
-from .mask import keep_mask
+from .. import internals
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def multiply_into(scratch: Tensor, factor: Tensor) -> Tensor:
+    """The product, in the memory of `scratch` if it may be."""
+    writable = not torch.is_grad_enabled() and internals.only_values_matter(scratch, factor)
+    return scratch.mul_(factor) if writable else scratch * factor
+
+
 def standardize(z: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor]:
     """Normalize the last dimension. Also returns the statistics, [..., (1/σ, mean)]."""
+    if center and internals.only_values_matter(z):
+        xhat, mean, rstd = torch.native_layer_norm(z, z.shape[-1:], None, None, eps)
+        return xhat, torch.cat([rstd, mean], -1)
     if center:
         mean = z.mean(-1, keepdim=True)
         z = z - mean
@@ -24,19 +38,38 @@ def standardize_grad(dxhat: Tensor, xhat: Tensor, stats: Tensor, center: bool) -
     dx = torch.addcmul(dxhat, xhat, (dxhat * xhat).mean(-1, keepdim=True), value=-1)
     if center:
         dx = dx - dxhat.mean(-1, keepdim=True)
-    return dx * stats[..., :1]
+    return multiply_into(dx, stats[..., :1])
 
 
 def affine(z: Tensor, weight: Tensor | None, bias: Tensor | None = None, offset: float = 0.0) -> Tensor:
     """z·(weight + offset) + bias. Without the bias, it is its own gradient."""
-    if weight is not None:
-        z = z * (weight.to(z.dtype) + offset)
-    return z if bias is None else z + bias.to(z.dtype)
+    if weight is None:
+        return z if bias is None else z + bias.to(z.dtype)
+    weight = weight.to(z.dtype) + offset
+    return z * weight if bias is None else torch.addcmul(bias.to(z.dtype), z, weight)
 
 
 def affine_grads(dz: Tensor, z: Tensor, shape: tuple[int, ...], needs: list[bool]) -> list[Tensor | None]:
     """The gradients of a weight and a bias of this shape, where they are needed."""
     return [(dz * z).sum_to_size(shape) if needs[0] else None, dz.sum_to_size(shape) if needs[1] else None]
+
+
+def layer_norm_grads(
+    dnormed: Tensor, xhat: Tensor, stats: Tensor, weight: Tensor | None, shape: tuple[int, ...],
+    needs: list[bool],
+) -> tuple[Tensor, list[Tensor | None]]:  # fmt: skip
+    """`standardize_grad` and `affine_grads` together."""
+    by_column = xhat.shape[-1] == shape[-1] == math.prod(shape)
+    if weight is None or not by_column or not internals.only_values_matter(dnormed, xhat, weight):
+        dx = standardize_grad(affine(dnormed, weight), xhat, stats, center=True)
+        return dx, affine_grads(dnormed, xhat, shape, needs)
+    # Given xhat in place of x, since this kernel's formula cancels when the mean is large.
+    rstd, weight = stats[..., :1], weight.flatten().to(xhat.dtype)
+    dx, *parameter_grads = torch.ops.aten.native_layer_norm_backward(
+        dnormed, xhat, weight.shape, rstd.new_zeros(rstd.shape), rstd.new_ones(rstd.shape), weight, weight,
+        [True, *needs],
+    )  # fmt: skip
+    return dx.mul_(rstd), parameter_grads
 
 
 def activate(z: Tensor, activation: str) -> Tensor:
@@ -48,22 +81,5 @@ def activate(z: Tensor, activation: str) -> Tensor:
 def activate_grad(dy: Tensor, z: Tensor, activation: str) -> Tensor:
     if activation == "none":
         return dy
-    sigma = z.sigmoid()
-    return dy * sigma * (1 + z * (1 - sigma) if activation == "silu" else 1 - sigma)
-
-
-class Dropout:
-    """One stream of the mask, for tensors shaped like `like`. Applying it is its own gradient."""
-
-    def __init__(self, like: Tensor, seed: Tensor | None, row_ids: Tensor | None, p: float, stream: int):
-        threshold, self.scale = dropout_constants(p)
-        self.keep = (
-            None if seed is None else keep_mask(like, seed, row_ids, stream, threshold).to(torch.uint8)
-        )
-
-    def __call__(self, z: Tensor) -> Tensor:
-        if self.keep is None:
-            return z
-        # This is where(keep, z, 0), which on the CPU is not vectorized and takes five times as long.
-        kept: Tensor = torch.ops.aten.threshold_backward(z, self.keep.to(z.dtype), 0)
-        return kept * self.scale
+    rest = (-z).sigmoid()
+    return dy * z.sigmoid() * (1 + z * rest if activation == "silu" else rest)
