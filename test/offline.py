@@ -41,8 +41,7 @@ def recorded_launches(name):
 
 
 def compile_launch(launch):
-    options = {"num_warps": launch.warps, "num_stages": launch.stages}
-    return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **options)
+    return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
 
 
 def written_according_to_inductor(launch):

@@ -18,7 +18,17 @@ from ..meta.attention import Backward, Forward
 from ..meta.common import Results
 from . import jagged, launcher, settings
 from .attention_mask import all_allowed, allowed, walk_index, walk_keys, walk_queries
-from .attention_plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, QUERY_START, START, TARGETS, make_plan
+from .attention_plan import (
+    FIELDS,
+    FIRST_KEY,
+    FIRST_QUERY,
+    LENGTH,
+    MOVED,
+    QUERY_START,
+    START,
+    TARGETS,
+    make_plan,
+)
 from .jagged import head_rows, load_tile, store_tile, zero_tile
 
 _SIZES = ["max_seq_len", "scaling_seqlen", "context", "window", "full"]
@@ -77,9 +87,10 @@ def attention_forward(
     k_rows = head_rows(k_ptr, start, head, k_gap, K_ROW, A)
     v_rows = head_rows(v_ptr, start, head, v_gap, V_ROW, V)
 
-    q = load_tile(head_rows(q_ptr, q_start, head, q_gap, Q_ROW, A), first, length, BLOCK, Q_ROW, A)
+    moved = None if context is None else tl.load(entry + MOVED).to(tl.int32)
+    q = load_tile(head_rows(q_ptr, q_start, head, q_gap, Q_ROW, A), first, length, BLOCK, Q_ROW, A, moved)
     out = zero_tile(BLOCK, V)
-    walk = walk_keys(first, rule, BLOCK, STEP, CAUSAL)
+    walk = walk_keys(first, moved, rule, BLOCK, STEP, CAUSAL)
     for step in range(tl.where(targets >= 0, walk[0], 0)):
         j = walk_index(step, walk, STEP)
         k, v = load_tile(k_rows, j, length, STEP, K_ROW, A), load_tile(v_rows, j, length, STEP, V_ROW, V)
@@ -87,7 +98,7 @@ def attention_forward(
         weights, _ = weigh(scores, half_alpha, first, j, rule, False, CAUSAL, APPROXIMATE)
         out = tl.dot(weights.to(v.dtype), v, out, input_precision=PRECISION)
     out_rows = head_rows(out_ptr, q_start, head, out_gap, OUT_ROW, V)
-    store_tile(out_rows, first, length, out * output_scale(max_seq_len, scaling_seqlen), OUT_ROW, V)
+    store_tile(out_rows, first, length, out * output_scale(max_seq_len, scaling_seqlen), OUT_ROW, V, moved)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -141,10 +152,11 @@ def attention_backward(
 
     if dq_ptr is not None:
         first = first_query
-        own_q = load_tile(q_rows, first, length, BLOCK, Q_ROW, A)
-        own_dout = load_tile(dout_rows, first, length, BLOCK, DOUT_ROW, V)
+        moved = None if context is None else tl.load(entry + MOVED).to(tl.int32)
+        own_q = load_tile(q_rows, first, length, BLOCK, Q_ROW, A, moved)
+        own_dout = load_tile(dout_rows, first, length, BLOCK, DOUT_ROW, V, moved)
         dq = zero_tile(BLOCK, A)
-        walk = walk_keys(first, rule, BLOCK, STEP, CAUSAL)
+        walk = walk_keys(first, moved, rule, BLOCK, STEP, CAUSAL)
         for step in range(tl.where(targets >= 0, walk[0], 0)):
             j = walk_index(step, walk, STEP)
             k, v = load_tile(k_rows, j, length, STEP, K_ROW, A), load_tile(v_rows, j, length, STEP, V_ROW, V)
@@ -153,7 +165,7 @@ def attention_backward(
             _, slope = weigh(scores, half_alpha, first, j, rule, False, CAUSAL, APPROXIMATE)
             dq = tl.dot((dweights + dweights * slope).to(k.dtype), k, dq, input_precision=PRECISION)
         dq_rows = head_rows(dq_ptr, start, head, dq_gap, DQ_ROW, A)
-        store_tile(dq_rows, first, length, dq * (half_alpha * scale), DQ_ROW, A)
+        store_tile(dq_rows, first, length, dq * (half_alpha * scale), DQ_ROW, A, moved)
 
 
 def _launch(
@@ -172,7 +184,7 @@ def _launch(
         (*gaps, a.max_seq_len, a.scaling_seqlen, *mask), (a.alpha,),
         (*strides, a.causal, a.num_targets is not None, heads, attn_dim, hidden_dim, precision, approximate,
          tiling.block, tiling.step),
-        tiling.warps, tiling.stages,
+        tiling.warps, tiling.stages, tiling.registers,
     ))  # fmt: skip
 
 
@@ -193,7 +205,7 @@ def _workload(a: Forward) -> tuple[int, int, str, settings.Device]:
 
 
 def forward(a: Forward, results: Results) -> None:
-    tiling = settings.attention_forward(*_workload(a))
+    tiling = settings.attention_forward(*_workload(a), internals.is_traced(a.q))
     _launch(attention_forward, a, (a.q, a.k, a.v, *results), make_plan(a, tiling), tiling)
 
 

@@ -1,6 +1,7 @@
 """The attention mask of docs/hstu.md: for elements, for pairs of tiles, and as the tiles worth visiting.
 
 A sequence's `rule` is (length, targets, context, window, full). All but the length may be None, for off.
+A query at an index past the length is a context token that `attention_plan` has moved there.
 """
 
 import triton
@@ -57,14 +58,21 @@ def reach(query_pos, rule):
 
 @triton.jit
 def allowed(i, j, rule, CAUSAL: tl.constexpr):
-    pos_i, pos_j = position(i, rule), position(j, rule)
-    sees = pos_i > pos_j if CAUSAL else pos_i != pos_j
+    """Besides itself a query sees one run of keys, so the work for each element is a few comparisons."""
+    pos = position(i, rule)
+    start, end = 0, first_from(pos, rule)
     if rule[3] is not None:
-        sees &= pos_j >= pos_i - reach(pos_i, rule)
-        if not CAUSAL:
-            sees &= pos_j <= pos_i + reach(pos_i, rule)
+        start = first_from(pos - reach(pos, rule), rule)
+    if not CAUSAL:
+        furthest = rule[0] if rule[3] is None else end_through(pos + reach(pos, rule), rule)
+        end = tl.where(pos < target_position(rule), furthest, end)
     if rule[2] is not None:
-        sees |= pos_j < tl.where(pos_i == 0, target_position(rule), 0)
+        is_context = (pos == 0) | (i >= rule[0])
+        start = tl.where(is_context, 0, start)
+        end = tl.where(is_context, tl.maximum(end, first_from(target_position(rule), rule)), end)
+    sees = j < end
+    if rule[3] is not None:
+        sees &= j >= start
     return sees | (i == j)
 
 
@@ -103,7 +111,7 @@ def walk_index(step, walk, STEP: tl.constexpr):
 
 
 @triton.jit
-def walk_keys(first, rule, BLOCK: tl.constexpr, STEP: tl.constexpr, CAUSAL: tl.constexpr):
+def walk_keys(first, moved, rule, BLOCK: tl.constexpr, STEP: tl.constexpr, CAUSAL: tl.constexpr):
     """Visits every key that one of BLOCK queries from `first` may see."""
     after = tl.minimum(first + BLOCK, rule[0])
     low, high = position(first, rule), position(after - 1, rule)
@@ -113,7 +121,9 @@ def walk_keys(first, rule, BLOCK: tl.constexpr, STEP: tl.constexpr, CAUSAL: tl.c
         if not CAUSAL:
             end = end_through(high + reach(high, rule), rule)
     if rule[2] is not None:
-        end = tl.where(low == 0, tl.maximum(end, history_end(rule)), end)
+        has_context = tl.where(moved > 0, first + BLOCK > rule[0], low == 0)
+        start = tl.where(has_context, 0, start)
+        end = tl.where(has_context, tl.maximum(end, history_end(rule)), end)
     if rule[1] is not None:  # of the targets, a target sees only itself
         end = tl.where((first >= history_end(rule)) | CAUSAL, tl.minimum(end, history_end(rule)), end)
     return make_walk(0, start, end, first, after, STEP)

@@ -6,6 +6,9 @@ offsets are read, and clamped to lie inside the tensors.
 
 Sequence b's tiles take the slots from `seq_offsets[b] // BLOCK + b` on. That leaves room for them
 all, and at most one empty slot a sequence. The padding rows count as one more sequence.
+
+Under a causal mask, context tokens see the whole history. As queries they therefore move to the end
+of the sequence, at indices from its length on, into a tile that visits every key anyway.
 """
 
 import torch
@@ -25,7 +28,8 @@ LENGTH = tl.constexpr(2)
 TARGETS = tl.constexpr(3)
 FIRST_KEY = tl.constexpr(4)  # the tile's first index, when it is served as keys
 FIRST_QUERY = tl.constexpr(5)  # and as queries; may be negative
-FIELDS = tl.constexpr(6)
+MOVED = tl.constexpr(6)  # the context tokens that, as queries, come after the last token
+FIELDS = tl.constexpr(7)
 
 _SLOTS_A_PROGRAM = 128
 
@@ -43,9 +47,9 @@ def longest_first(work):
     return tl.sum((key[None, :] > key[:, None]).to(tl.int32), 1)
 
 
-@triton.jit(do_not_specialize=["slots", "batch", "tokens", "new"])
+@triton.jit(do_not_specialize=["slots", "batch", "tokens", "new", "context"])
 def attention_plan(
-    offsets_ptr, targets_ptr, plan_ptr, slots, batch, tokens, new,
+    offsets_ptr, targets_ptr, plan_ptr, slots, batch, tokens, new, context,
     BLOCK: tl.constexpr, STEP: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
     """`new` is the number of queries in each sequence if the rest are cached, else None."""
@@ -67,11 +71,14 @@ def attention_plan(
     length = tl.maximum(end - start, 0)
     targets = 0 if targets_ptr is None else clamp(tl.load(targets_ptr + sequence, real, other=0), length)
 
+    moved = tl.zeros((SLOTS,), tl.int64)
     if new is None:
+        if context is not None:
+            moved = tl.where(length - targets >= context, moved + context, 0)
         tiles, tile = tl.cdiv(length, BLOCK), slot - sequence - start // BLOCK
         query_start, first_key = start, (tiles - 1 - tile) * BLOCK
         # Shifted so that the part-empty tile is the sequence's first, whose queries see the fewest keys.
-        first_query = first_key - (tiles * BLOCK - tl.cdiv(length, STEP) * STEP)
+        first_query = first_key + tl.minimum(tl.cdiv(length + moved, STEP) * STEP - tiles * BLOCK, moved)
         length = tl.where((tile >= 0) & (tile < tiles), length, 0)
     else:
         query_start = (sequence + 1).to(tl.int64) * new - length
@@ -90,6 +97,7 @@ def attention_plan(
     tl.store(entry + TARGETS, tl.where(real, targets, -1), used)
     tl.store(entry + FIRST_KEY, first_key, used)
     tl.store(entry + FIRST_QUERY, first_query, used)
+    tl.store(entry + MOVED, moved, used)
 
 
 def make_plan(a: Forward, tiling: AttentionTiling) -> Tensor:
@@ -97,10 +105,12 @@ def make_plan(a: Forward, tiling: AttentionTiling) -> Tensor:
     new = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
     slots = tokens // tiling.block + batch + 1 if new is None else batch * ceil_div(new, tiling.block)
     plan = a.q.new_empty((slots, FIELDS.value), dtype=torch.int64)
+    context = min(a.contextual_seq_len, 2**30) if a.causal else 0
     offsets = a.seq_offsets.contiguous()
     targets = None if a.num_targets is None else a.num_targets.contiguous()
     launcher.run(launcher.Launch(
         attention_plan, a.q, (ceil_div(slots, _SLOTS_A_PROGRAM), 1), (offsets, targets, plan),
-        (slots, batch, tokens, new), (), (tiling.block, tiling.step, _SLOTS_A_PROGRAM), warps=4,
+        (slots, batch, tokens, new, context or None), (),
+        (tiling.block, tiling.step, _SLOTS_A_PROGRAM), warps=4,
     ))  # fmt: skip
     return plan

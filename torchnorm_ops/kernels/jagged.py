@@ -23,25 +23,31 @@ def head_rows(pointer, start, head, gap, STRIDE: tl.constexpr, SIZE: tl.constexp
 
 
 @triton.jit
-def tile_of(rows, first, length, ROWS: tl.constexpr, STRIDE: tl.constexpr, SIZE: tl.constexpr):
-    """The pointers and the mask of a tile, as wide as a matrix product needs."""
+def tile_of(rows, first, length, moved, ROWS: tl.constexpr, STRIDE: tl.constexpr, SIZE: tl.constexpr):
+    """The pointers and the mask of a tile, as wide as a matrix product needs.
+
+    Unless `moved` is None, that many of the sequence's first tokens count as coming after its last.
+    """
     LANES: tl.constexpr = 16 if SIZE < 16 else triton.next_power_of_2(SIZE)
     row, lane = tl.arange(0, ROWS)[:, None], tl.arange(0, LANES)[None, :]
-    inside = (first + row).to(tl.uint32) < length.to(tl.uint32)  # also false below zero
+    place = first + row
+    if moved is not None:
+        row, place = tl.where(place < length, row, row - length), place - moved
+    inside = place.to(tl.uint32) < length.to(tl.uint32)  # also false below zero
     pointers = rows + first.to(tl.int64) * STRIDE + (row.to(tl.int64) * STRIDE + lane)
     return pointers, inside & (lane < SIZE)
 
 
 @triton.jit
-def load_tile(rows, first, length, ROWS: tl.constexpr, STRIDE: tl.constexpr, SIZE: tl.constexpr):
+def load_tile(rows, first, length, ROWS: tl.constexpr, STRIDE: tl.constexpr, SIZE: tl.constexpr, moved=None):
     """Zero outside the sequence, so that nothing of its neighbors, NaN included, gets in."""
-    pointers, mask = tile_of(rows, first, length, ROWS, STRIDE, SIZE)
+    pointers, mask = tile_of(rows, first, length, moved, ROWS, STRIDE, SIZE)
     return tl.load(pointers, mask, other=0.0)
 
 
 @triton.jit
-def store_tile(rows, first, length, values, STRIDE: tl.constexpr, SIZE: tl.constexpr):
-    pointers, mask = tile_of(rows, first, length, values.shape[0], STRIDE, SIZE)
+def store_tile(rows, first, length, values, STRIDE: tl.constexpr, SIZE: tl.constexpr, moved=None):
+    pointers, mask = tile_of(rows, first, length, moved, values.shape[0], STRIDE, SIZE)
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
 
 

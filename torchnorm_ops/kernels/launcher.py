@@ -22,20 +22,26 @@ class Launch(NamedTuple):
     constants: tuple[Any, ...]
     warps: int
     stages: int = 1
+    registers: int | None = None  # a cap for each thread, which a traced launch cannot have
 
     @property
     def arguments(self) -> tuple[Any, ...]:
         return *self.tensors, *self.integers, *self.floats, *self.constants
+
+    @property
+    def options(self) -> dict[str, int]:
+        cap = {"maxnreg": self.registers} if self.registers else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, **cap}
 
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
 def run(launch: Launch) -> None:
-    kernel, like, grid, tensors, integers, floats, constants, warps, stages = launch
+    kernel, like, grid, tensors, integers, floats, constants, warps, stages, registers = launch
     if type(like) is not Tensor and internals.is_traced(like):
         named = dict(zip(kernel.arg_names, launch.arguments, strict=True))
-        torch.library.wrap_triton(kernel)[grid](**named, num_warps=warps, num_stages=stages)
+        torch.library.wrap_triton(kernel)[grid](**named, **launch.options)
         return
     if grid[0] == 0:
         return
@@ -50,7 +56,7 @@ def run(launch: Launch) -> None:
     # Triton's own lookup takes longer than a small kernel runs. This key has all that it specializes on.
     addresses = [None if t is None else t.data_ptr() for t in tensors]
     key = (
-        kernel.fn, device, constants, warps, stages,
+        kernel.fn, device, constants, warps, stages, registers,
         *[None if t is None else t.dtype for t in tensors],
         *[not address or address % 16 == 0 for address in addresses],
         *[value is None for value in floats],
@@ -58,7 +64,7 @@ def run(launch: Launch) -> None:
     )  # fmt: skip
     compiled = _compiled.get(key)
     if compiled is None:
-        _compiled[key] = kernel[grid](*launch.arguments, num_warps=warps, num_stages=stages)
+        _compiled[key] = kernel[grid](*launch.arguments, **launch.options)
         return
     compiled.run(
         *grid, 1, internals.current_cuda_stream(device), compiled.function, compiled.packed_metadata,

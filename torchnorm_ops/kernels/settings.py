@@ -77,6 +77,7 @@ class AttentionTiling(NamedTuple):
     step: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap for each thread
 
 
 def length_class(mean_length: int) -> str:
@@ -85,7 +86,7 @@ def length_class(mean_length: int) -> str:
 
 def _fit(tiling: AttentionTiling, owned: int, row_bytes: int, device: Device) -> AttentionTiling:
     """Shrink a tiling until shared memory holds its `owned` tiles and its two streams."""
-    block, step, warps, stages = tiling
+    block, step, stages = tiling.block, tiling.step, tiling.stages
     while (owned * block + 2 * stages * step) * row_bytes > device.shared_bytes:
         if stages > 2:
             stages -= 1
@@ -94,18 +95,26 @@ def _fit(tiling: AttentionTiling, owned: int, row_bytes: int, device: Device) ->
         elif block > 16:
             block //= 2
         else:
-            return AttentionTiling(block, step, warps, 1)
-    return AttentionTiling(block, step, warps, stages)
+            stages = 1
+            break
+    return tiling._replace(block=block, step=step, stages=stages)
 
 
 @functools.cache
-def attention_forward(head_size: int, item_bytes: int, lengths: str, device: Device) -> AttentionTiling:
+def attention_forward(
+    head_size: int, item_bytes: int, lengths: str, device: Device, traced: bool
+) -> AttentionTiling:
     if item_bytes == 4:
         tiling = AttentionTiling(32, 32, 4, 2)
     elif head_size <= 64 or not device.hopper:
         tiling = AttentionTiling(64, 32, 4, 4)
+    elif lengths == "short":
+        tiling = AttentionTiling(64, 16, 4, 4)
+    elif head_size > 128:
+        tiling = AttentionTiling(128, 32, 8, 3)
     else:
-        tiling = AttentionTiling(64, 16, 4, 4) if lengths == "short" else AttentionTiling(128, 32, 8, 3)
+        # The larger tile wins only if two fit a processor, and Inductor on torch 2.11 drops the cap.
+        tiling = AttentionTiling(64, 32, 4, 3) if traced else AttentionTiling(128, 32, 8, 3, registers=128)
     return _fit(tiling, 1, max(next_power_of_2(head_size), 16) * item_bytes, device)
 
 
