@@ -3,44 +3,16 @@
 import argparse
 import importlib.metadata
 import json
-import multiprocessing
-import os
 import platform
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from . import case, hstu_cases, liger, measure, model_cases, report, row_cases
-
-SUITES: dict[str, list[case.Case]] = {}
-for module in (row_cases, hstu_cases, model_cases):
-    for name, cases in module.SUITES.items():
-        SUITES.setdefault(name, []).extend(cases)
-GPU_BYTES_A_WORKER = 6e9
-
-
-def compile_ahead(job: tuple[str, int, str]) -> None:
-    """Fills the compilers' caches on disk."""
-    suite, index, contender = job
-    # Inductor must choose among its kernels later, when it has the GPU to itself.
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    try:
-        with torch._inductor.config.patch(autotune_local_cache=False):
-            case.prepare(SUITES[suite][index].make(), contender)
-    except torch.OutOfMemoryError:
-        pass  # the timed run will compile it
-    torch.cuda.empty_cache()
-
-
-def compile_in_parallel(jobs: list[tuple[str, int, str]]) -> None:
-    workers = min(os.cpu_count() or 1, int(torch.cuda.mem_get_info()[0] / GPU_BYTES_A_WORKER), len(jobs))
-    if workers > 1:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            list(tqdm(pool.map(compile_ahead, jobs), "compiling", len(jobs)))
+from . import case, liger, measure, report
+from .suites import SUITES, compile_in_parallel
 
 
 def describe_machine(bandwidth: float | None) -> dict[str, Any]:

@@ -57,7 +57,9 @@ def prepare(workload: Workload, contender: str) -> tuple[measure.Work, measure.W
 
     if contender.endswith("compiled"):
         torch.compiler.reset()
-        function = torch.compile(function, fullgraph=True, dynamic=False)  # type: ignore[assignment]
+        # Inductor must choose among its kernels in the timed run, when it has the GPU to itself.
+        options: Any = {"autotune_local_cache": False}
+        function = torch.compile(function, fullgraph=True, dynamic=False, options=options)  # type: ignore[assignment]
     inputs = [tensor.detach().requires_grad_(workload.trains) for tensor in workload.inputs]
     torch.manual_seed(0)
     cotangents = [

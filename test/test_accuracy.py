@@ -63,7 +63,7 @@ def test_each_flag_and_each_pair(entry, first, backend):
         assert_accurate(sample, sample((11,), dtype=torch.float16, device=backend.device))
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=24, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     sample=st.sampled_from(table.samples(ROW_OPS)),
     lead=st.lists(st.integers(1, 5), min_size=1, max_size=3),

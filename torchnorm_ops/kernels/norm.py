@@ -83,7 +83,8 @@ def norm_backward(
 
 def _call(kernel: Any, a: Forward, streamed: tuple[Tensor, ...], *saved: Tensor) -> rows.Call:
     width = int(a.x.shape[-1])
-    arrays = (1, 4 + (a.bias is not None) + 3 * (a.activation != "none"))
+    activated = a.activation != "none"
+    arrays = (1 + activated, 4 + (a.bias is not None) + 3 * activated)
     return rows.Call(
         kernel, a.x, a.x.numel() // width, width, arrays, streamed, (a.weight, a.bias, *saved), (),
         (a.eps, a.weight_offset or None), (a.center, a.activation, a.round_before_weight),

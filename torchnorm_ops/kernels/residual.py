@@ -158,6 +158,7 @@ def _call(
         kernel, a.x0, lines, width, arrays, streamed, (*small, *last),
         (None, None, threshold) if subset is None else (x0_rows, a.out_numrows, threshold),
         (scale, a.eps, None if subset is None else a.rowscale_const, a.weight_offset or None), (a.center,),
+        indirect=subset is not None,
     )  # fmt: skip
 
 

@@ -28,6 +28,7 @@ class Call(NamedTuple):
     floats: Sequence[float | None] = ()
     constants: tuple[Any, ...] = ()
     heads: int | None = None  # lines to a row, if parameters have one value a head
+    indirect: bool = False  # whether an index says which row to load
 
 
 def dropout_arguments(seed: Tensor | None, p: float) -> tuple[int | None, float | None]:
@@ -80,9 +81,8 @@ def forward(call: Call, outputs: Results) -> None:
 
 def backward(call: Call, outputs: Results, parameter_grads: Results) -> None:
     streamed, gaps, element_bytes = _stream(call)
-    tiling = settings.row_backward(
-        call.width, call.arrays[1], element_bytes, settings.describe(call.like.device)
-    )
+    device = settings.describe(call.like.device)
+    tiling = settings.row_backward(call.width, call.arrays[1], element_bytes, call.indirect, device)
     partial_rows = programs = torch.sym_min(ceil_div(call.lines, tiling.lines), tiling.programs)
     if (heads := call.heads) is not None:
         # Programs then step by whole rows, so each line of a tile keeps its head, and has its own sum.

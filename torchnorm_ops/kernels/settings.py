@@ -40,36 +40,47 @@ class RowTiling(NamedTuple):
     programs: int = 0  # that stay resident, for each chunk of a line
 
 
+def _warps(tile: int, lanes_a_thread: int, most: int) -> int:
+    return _clamp(tile // 32 // lanes_a_thread, 1, most)
+
+
 @functools.cache
 def row_forward(width: int, arrays: int, device: Device) -> RowTiling:
     """`arrays` is how many float32 values the kernel holds at once for each element."""
     block = max(next_power_of_2(width), 8)
     if width * arrays > 32768:
         return RowTiling(1, 4096, 8)
+    if width == block <= 256 and arrays == 1:
+        return RowTiling(2048 // block, block, 8)
     tile = max(block, 512)
     # With fewer warps, more of a padded line's overhang falls on whole vectors, which cost nothing.
-    lanes_a_thread = 32 if block > 8192 or 2048 <= block > width else 16
-    return RowTiling(tile // block, block, _clamp(tile // 32 // lanes_a_thread, 1, device.max_warps))
+    few_warps = block > 8192 or (block > width and block * arrays >= 2048)
+    return RowTiling(tile // block, block, _warps(tile, 32 if few_warps else 16, device.max_warps))
 
 
-_LOADED_BYTES = 17 * 1024  # by a processor's programs in one step: more lets some starve the others
+_LOADED_BYTES = 18 * 1024  # by a processor's programs in one step: more lets some starve the others
 
 
 @functools.cache
-def row_backward(width: int, arrays: int, element_bytes: int, device: Device) -> RowTiling:
-    """`element_bytes` is what the kernel loads for one element, over all its inputs."""
+def row_backward(width: int, arrays: int, element_bytes: int, indirect: bool, device: Device) -> RowTiling:
+    """`element_bytes` is what the kernel loads for one element. `indirect` loads wait for an index."""
     block = max(next_power_of_2(width), 8)
-    if block > 16384 or (block > 8192 and width * arrays > 65536):
+    if width > (16384 if arrays <= 4 else 12288 if arrays <= 7 else 8192):
         block = 4096
-    tile = max(block, 1024)
+    tile, padded = max(block, 1024), 4 * width <= 3 * block
+    few_warps = padded and (block > 1024 or 2 * arrays > 3 * element_bytes)
+    lanes_a_thread = 32 if few_warps else 16 if block > 1024 or indirect else 8
+    warps = _warps(tile, lanes_a_thread, 16 if element_bytes <= 8 or block > 8192 else 8)
+
     loaded = tile // block * min(width, block) * element_bytes
-    warps = 2 if 1024 == block > width else _clamp(tile // 512, 4, 16)
-    resident = _clamp(round(_LOADED_BYTES / loaded), 1, 16 // warps)
-    stages = 4 if resident * loaded < 21 * 1024 and resident == 1 else 3
-    if block > 8192 or (stages - 1) * tile * element_bytes > device.shared_bytes - 4 * block - 1024:
+    resident = _clamp(round(_LOADED_BYTES / loaded), 1, 24 // warps)
+    stages = 4 if indirect or resident * loaded < (19 if resident == 1 else 16) * 1024 else 3
+    spills = block > 8192 or (padded and block >= 4096 and arrays >= 8)
+    if spills or (stages - 1) * tile * element_bytes > device.shared_bytes - 4 * block - 1024:
         stages = 1
-    programs = max(device.processors * resident // -(-width // block), 1)
-    return RowTiling(tile // block, block, warps, stages, programs)
+    # Programs as large as a processor run best a few short of filling the GPU.
+    programs = device.processors * resident if resident > 1 else device.processors - device.processors // 32
+    return RowTiling(tile // block, block, warps, stages, max(programs // -(-width // block), 1))
 
 
 class AttentionTiling(NamedTuple):

@@ -13,13 +13,14 @@ from .rows import (
     arithmetic_dtype,
     layer_norm_grads,
     multiply_into,
+    restandardize,
     standardize,
 )
 
 
 def _by_head(a: Forward, z: Tensor) -> Tensor:
     heads = a.heads or 1
-    return z.unflatten(-1, (heads, z.shape[-1] // heads))
+    return z.reshape(*z.shape[:-1], heads, z.shape[-1] // heads)
 
 
 def _parameter_shape(a: Forward) -> tuple[int, int]:
@@ -39,7 +40,7 @@ def forward(a: Forward) -> Results:
     x, u = a.x.to(dtype), a.u.to(dtype)
     weight, bias = _parameters(a)
     normed, stats = standardize(_by_head(a, x), a.eps, center=True)
-    normed = affine(normed, weight, bias).flatten(-2)
+    normed = affine(normed, weight, bias).reshape(x.shape)
     blocks = [_drop(a, multiply_into(normed, activate(u, a.activation)), PRODUCT_STREAM)]
     if a.concat_x:
         blocks.insert(0, _drop(a, x, X_STREAM))
@@ -52,15 +53,15 @@ def backward(a: Backward) -> Results:
     dtype = arithmetic_dtype(a.x.dtype)
     x, u = a.x.to(dtype), a.u.to(dtype)
     weight, bias = _parameters(a)
-    xhat, stats = standardize(_by_head(a, x), a.eps, center=True)
+    xhat, stats = restandardize(_by_head(a, x), a.stats, a.eps)
     blocks = a.dy.to(dtype).split(x.shape[-1], -1)
 
     dproduct = _drop(a, blocks[-1], PRODUCT_STREAM)
     dnormed = _by_head(a, dproduct * activate(u, a.activation))
     dx, parameter_grads = layer_norm_grads(dnormed, xhat, stats, weight, _parameter_shape(a), a.needs[2:])
     del dnormed
-    dx = dx.flatten(-2)
-    du = activate_grad(multiply_into(affine(xhat, weight, bias).flatten(-2), dproduct), u, a.activation)
+    dx = dx.reshape(x.shape)
+    du = activate_grad(multiply_into(affine(xhat, weight, bias).reshape(x.shape), dproduct), u, a.activation)
     if a.concat_x:
         dx = dx + _drop(a, blocks[-2], X_STREAM)
     if a.concat_u:

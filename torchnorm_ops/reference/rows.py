@@ -1,7 +1,7 @@
 """Row arithmetic that the families share, each step beside its gradient.
 
-On the CPU each pass over memory counts, and new memory more so. Where only values matter, ATen's
-fused kernels serve, and memory is reused. Neither suits differentiation or vmap.
+On the CPU each pass over memory counts, and new memory more so. Where only values matter, memory is
+reused, and ATen's fused backward serves. Neither suits differentiation or vmap.
 """
 
 import math
@@ -24,14 +24,19 @@ def multiply_into(scratch: Tensor, factor: Tensor) -> Tensor:
 
 def standardize(z: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor]:
     """Normalize the last dimension. Also returns the statistics, [..., (1/σ, mean)]."""
-    if center and internals.only_values_matter(z):
-        xhat, mean, rstd = torch.native_layer_norm(z, z.shape[-1:], None, None, eps)
-        return xhat, torch.cat([rstd, mean], -1)
     if center:
         mean = z.mean(-1, keepdim=True)
         z = z - mean
     rstd = torch.rsqrt(z.square().mean(-1, keepdim=True) + eps)
-    return z * rstd, torch.cat([rstd, mean], -1) if center else rstd
+    return (multiply_into(z, rstd), torch.cat([rstd, mean], -1)) if center else (z * rstd, rstd)
+
+
+def restandardize(z: Tensor, saved: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """A centered `standardize`, from its saved statistics if those are precise enough and need no gradient."""
+    if z.dtype != saved.dtype or not internals.only_values_matter(z, saved):
+        return standardize(z, eps, center=True)
+    stats = saved.view(*z.shape[:-1], 2)
+    return (z - stats[..., 1:]).mul_(stats[..., :1]), stats
 
 
 def standardize_grad(dxhat: Tensor, xhat: Tensor, stats: Tensor, center: bool) -> Tensor:

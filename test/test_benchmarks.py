@@ -1,0 +1,29 @@
+"""The benchmark command. Its figures are not asserted: tests share the machine."""
+
+import json
+
+import pytest
+import torch
+from programs import ROOT, python
+
+from benchmarks import case, report
+
+
+def test_it_writes_a_table_and_json_and_overwrites_nothing(tmp_path):
+    printed = python("-m", "benchmarks", "cpu", "--out", tmp_path)
+    (record,) = json.loads((tmp_path / "results.json").read_text())["suites"]["cpu"]
+    assert list(record["times"]) == ["normops", "eager"]
+    assert record["error"] < 1e-6
+    assert printed.startswith((tmp_path / "results.md").read_text(encoding="utf-8"))
+    assert "new or empty folder" in python("-m", "benchmarks", "cpu", "--out", tmp_path, succeeds=False)
+
+
+def test_a_wrong_result_is_not_timed():
+    wrong = case.Workload(lambda ops, x: x + (x.dtype == torch.float32), [torch.randn(9)])
+    with pytest.raises(AssertionError, match="error against float64"):
+        case.run(case.Case("wrong", lambda: wrong), ["normops"], None)
+
+
+def test_the_plots_are_drawn_from_json(tmp_path):
+    report.draw_plots(json.loads((ROOT / "docs/figures/results.json").read_bytes()), tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["lengths.png", "widths.png"]
