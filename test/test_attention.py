@@ -143,7 +143,10 @@ def test_head_sizes(sizes, dtype, backend, poisoned):
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("lengths", [[100, 150], [700, 333], [2500, 2100]], ids=["short", "medium", "long"])
 @pytest.mark.parametrize("masked", [False, True])
-def test_every_shipped_tiling(size, lengths, masked, poisoned):
+@pytest.mark.parametrize("traced", [False, True])
+def test_every_shipped_tiling(size, lengths, masked, traced, monkeypatch, poisoned):
+    choose = launch_settings.attention_forward
+    monkeypatch.setattr(launch_settings, "attention_forward", lambda *args: choose(*args[:-1], traced))
     options = (
         dict(targets=[40, 3], max_attn_len=70, contextual_seq_len=5, min_full_attn_seq_len=9)
         if masked
