@@ -24,6 +24,14 @@ def event_time(work: Work, repeats: int = 25) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) * 1e3
 
 
+def _make_room() -> None:
+    """A graph allocates from a pool of its own, and cannot free other memory while it is captured."""
+    free, total = torch.cuda.mem_get_info()
+    if free < 0.6 * total:
+        torch.cuda.empty_cache()
+        time.sleep(1)  # memory-bound kernels run slower for a while after a large release
+
+
 def graph_time(work: Work, calls: int = 1) -> float:
     """GPU time with the host out of the way. A kernel shorter than a graph's launch needs several `calls`."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -31,7 +39,7 @@ def graph_time(work: Work, calls: int = 1) -> float:
     with torch.cuda.stream(stream):
         work()
         stream.synchronize()
-        torch.cuda.empty_cache()  # a graph allocates from a pool of its own
+        _make_room()
         graph.capture_begin()
         for _ in range(calls):
             work()

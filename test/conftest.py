@@ -15,6 +15,7 @@ if not HAS_CUDA:
 import hypothesis  # noqa: E402
 
 from torchnorm_ops.library import kernel_op  # noqa: E402
+from torchnorm_ops.ops import gated, norm, residual  # noqa: E402
 
 KERNELS = "cuda" if HAS_CUDA else "interpreter"
 kernel_op.INTERPRET = False  # until a test asks for the kernels
@@ -70,6 +71,9 @@ def pytest_runtest_setup(item):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    for family in (gated, norm, residual):
+        family.forward.replayer.recordings.clear()
+        family.backward.replayer.recordings.clear()
 
 
 @pytest.fixture

@@ -20,6 +20,12 @@ TARGETS = {
     "sm_90": (GPUTarget("cuda", 90, 32), settings.Device(132, 232448, 32, nvidia=True, hopper=True)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), settings.Device(304, 65536, 16, nvidia=False, hopper=False)),
 }
+# AOTInductor turns a kernel's arguments into C++ variables. These are the keywords that Python allows.
+CPP_KEYWORDS = {
+    "auto", "case", "char", "const", "default", "delete", "do", "double", "export", "extern", "float",
+    "inline", "int", "long", "new", "operator", "private", "public", "register", "short", "signed", "static",
+    "switch", "template", "this", "union", "unsigned", "virtual", "void",
+}  # fmt: skip
 
 
 @contextlib.contextmanager
@@ -91,6 +97,7 @@ def main(name):
         launches += launches_of(rich[2:3], name, (2,), 40000, dtype=torch.float16)
     for launch in launches:
         assert compile_launch(launch).metadata.shared <= TARGETS[name][1].shared_bytes, launch.constants
+        assert not CPP_KEYWORDS & {*launch.kernel.arg_names}, launch.kernel
         if name == "sm_90":  # an input that Inductor takes to be written is copied, or breaks the graph
             written = written_according_to_inductor(launch)
             assert written and not written & inputs_of(launch.kernel), (launch.kernel, written)

@@ -11,10 +11,11 @@ ROOT = Path(__file__).parent.parent
 def python(*arguments, cwd=ROOT, succeeds=True, **environment):
     """Returns what it printed."""
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    path = os.pathsep.join(filter(None, [str(cwd), str(ROOT / "test"), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env=inherited | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(cwd)} | environment,
+        env=inherited | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path} | environment,
         text=True,
         capture_output=True,
         timeout=900,

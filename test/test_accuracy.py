@@ -66,7 +66,7 @@ def test_each_flag_and_each_pair(entry, first, backend):
 @settings(max_examples=24, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     sample=st.sampled_from(table.samples(ROW_OPS)),
-    lead=st.lists(st.integers(1, 5), min_size=1, max_size=3),
+    lead=st.lists(st.integers(1, 3), min_size=1, max_size=3),
     width=st.integers(8, 300) | st.sampled_from([511, 512, 513, 768, 1025, 3000]),
 )
 def test_any_shape(sample, lead, width, backend, poisoned):

@@ -13,7 +13,7 @@ def test_it_writes_a_table_and_json_and_overwrites_nothing(tmp_path):
     printed = python("-m", "benchmarks", "cpu", "--out", tmp_path)
     (record,) = json.loads((tmp_path / "results.json").read_text())["suites"]["cpu"]
     assert list(record["times"]) == ["normops", "eager"]
-    assert record["error"] < 1e-6
+    assert 0 < record["error"] <= 1e-5  # the command's own limit for float32
     assert printed.startswith((tmp_path / "results.md").read_text(encoding="utf-8"))
     assert "new or empty folder" in python("-m", "benchmarks", "cpu", "--out", tmp_path, succeeds=False)
 

@@ -6,7 +6,7 @@ import pytest
 import table
 import torch
 from compare import Wrapped, assert_accurate, assert_same, call, run
-from programs import ROOT, python
+from programs import python
 from snapshot import assert_snapshot
 from table import OPS, each
 from torch._inductor import aoti_compile_and_package
@@ -95,9 +95,7 @@ def check_strict_export():
 
 def test_strict_export():
     # After opcheck and compile in one process, torch 2.11 can fail this even for a trivial op.
-    python(
-        "-c", "import test_export; test_export.check_strict_export()", PYTHONPATH=f"{ROOT}:{ROOT / 'test'}"
-    )
+    python("-c", "import test_export; test_export.check_strict_export()")
 
 
 WITHOUT_THE_PACKAGE = """

@@ -21,6 +21,9 @@ check = torch._check
 # A view that autograd takes for a new tensor, so that users may write to it in place.
 unsafe_view = torch.ops.aten._unsafe_view.default
 without_autocast = torch._C._DisableAutocast
+# These take sizes, strides and a dtype, and skip the dispatcher.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 FUNCTIONALIZATION = FunctionalTensorMode
 # torch.func, and the older vmap behind `is_grads_batched`.
 TRANSFORM_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched")

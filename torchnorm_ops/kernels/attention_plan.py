@@ -47,15 +47,15 @@ def longest_first(work):
     return tl.sum((key[None, :] > key[:, None]).to(tl.int32), 1)
 
 
-@triton.jit(do_not_specialize=["slots", "batch", "tokens", "new", "context"])
+@triton.jit(do_not_specialize=["slots", "batch", "tokens", "delta", "context"])
 def attention_plan(
-    offsets_ptr, targets_ptr, plan_ptr, slots, batch, tokens, new, context,
+    offsets_ptr, targets_ptr, plan_ptr, slots, batch, tokens, delta, context,
     BLOCK: tl.constexpr, STEP: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
-    """`new` is the number of queries in each sequence if the rest are cached, else None."""
+    """`delta` is the number of queries in each sequence if the rest are cached, else None."""
     first_slot = slots - (tl.program_id(0) + 1) * SLOTS  # program 0 has the last slots
     slot = first_slot + tl.arange(0, SLOTS)
-    if new is None:
+    if delta is None:
         sequence = tl.zeros((SLOTS,), tl.int32)
         span = tl.cast(batch + 1, tl.int32)
         while span > 1:  # binary search for the last sequence that starts at or before the slot
@@ -64,7 +64,7 @@ def attention_plan(
             sequence = tl.where(reached, middle, sequence)
             span -= span // 2
     else:
-        sequence = tl.maximum(slot, 0) // tl.cdiv(new, BLOCK)
+        sequence = tl.maximum(slot, 0) // tl.cdiv(delta, BLOCK)
     real = sequence < batch
     start = clamp(tl.load(offsets_ptr + sequence), tokens)
     end = tl.where(real, clamp(tl.load(offsets_ptr + sequence + 1, real, other=0), tokens), tokens)
@@ -72,7 +72,7 @@ def attention_plan(
     targets = 0 if targets_ptr is None else clamp(tl.load(targets_ptr + sequence, real, other=0), length)
 
     moved = tl.zeros((SLOTS,), tl.int64)
-    if new is None:
+    if delta is None:
         if context is not None:
             moved = tl.where(length - targets >= context, moved + context, 0)
         tiles, tile = tl.cdiv(length, BLOCK), slot - sequence - start // BLOCK
@@ -81,8 +81,8 @@ def attention_plan(
         first_query = first_key + tl.minimum(tl.cdiv(length + moved, STEP) * STEP - tiles * BLOCK, moved)
         length = tl.where((tile >= 0) & (tile < tiles), length, 0)
     else:
-        query_start = (sequence + 1).to(tl.int64) * new - length
-        first_key = length - new + slot % tl.cdiv(new, BLOCK) * BLOCK
+        query_start = (sequence + 1).to(tl.int64) * delta - length
+        first_key = length - delta + slot % tl.cdiv(delta, BLOCK) * BLOCK
         first_query = first_key
 
     # The last tiles to start are the shortest, so that no processor is left working alone.
@@ -102,15 +102,15 @@ def attention_plan(
 
 def make_plan(a: Forward, tiling: AttentionTiling) -> Tensor:
     tokens, batch = a.k.shape[0], a.seq_offsets.shape[0] - 1
-    new = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
-    slots = tokens // tiling.block + batch + 1 if new is None else batch * ceil_div(new, tiling.block)
+    delta = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
+    slots = tokens // tiling.block + batch + 1 if delta is None else batch * ceil_div(delta, tiling.block)
     plan = a.q.new_empty((slots, FIELDS.value), dtype=torch.int64)
     context = min(a.contextual_seq_len, 2**30) if a.causal else 0
     offsets = a.seq_offsets.contiguous()
     targets = None if a.num_targets is None else a.num_targets.contiguous()
     launcher.run(launcher.Launch(
         attention_plan, a.q, (ceil_div(slots, _SLOTS_A_PROGRAM), 1), (offsets, targets, plan),
-        (slots, batch, tokens, new, context or None), (),
+        (slots, batch, tokens, delta, context or None), (),
         (tiling.block, tiling.step, _SLOTS_A_PROGRAM), warps=4,
     ))  # fmt: skip
     return plan

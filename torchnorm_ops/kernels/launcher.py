@@ -1,6 +1,8 @@
 """Launching a kernel: traced for the compiler, or with as little host time as possible."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -34,24 +36,67 @@ class Launch(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages, **cap}
 
 
+Relaunch = Callable[[Sequence[Any]], Any]  # takes the tensors' addresses or, interpreted, the tensors
+
+
+class Log(NamedTuple):
+    scratch: list[Tensor]
+    launches: list[tuple[Relaunch, Sequence[Tensor | None]]]
+
+
+_log: ContextVar[Log | None] = ContextVar("log", default=None)
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
+@contextlib.contextmanager
+def logged() -> Iterator[Log]:
+    """What this thread allocates with `scratch`, and launches, in the block."""
+    token = _log.set(log := Log([], []))
+    try:
+        yield log
+    finally:
+        _log.reset(token)
+
+
+def scratch(like: Tensor, *shape: int) -> Tensor:
+    """Float32 memory that passes from one kernel of a call to the next."""
+    tensor = like.new_empty(shape, dtype=torch.float32)
+    if log := _log.get():
+        log.scratch.append(tensor)
+    return tensor
+
+
 def run(launch: Launch) -> None:
-    kernel, like, grid, tensors, integers, floats, constants, warps, stages, registers = launch
+    kernel, like, grid = launch[:3]
     if type(like) is not Tensor and internals.is_traced(like):
         named = dict(zip(kernel.arg_names, launch.arguments, strict=True))
         torch.library.wrap_triton(kernel)[grid](**named, **launch.options)
         return
     if grid[0] == 0:
         return
-    if INTERPRETED:
-        kernel[grid](*launch.arguments)
-        return
-    device = like.get_device()
-    if device != internals.current_cuda_device():
-        with torch.cuda.device(device):
+    if not INTERPRETED and like.get_device() != internals.current_cuda_device():
+        with torch.cuda.device(like.device):
             return run(launch)
+    again = _interpret(launch) if INTERPRETED else _run_on_gpu(launch)
+    if log := _log.get():
+        log.launches.append((again, launch.tensors))
+
+
+def _interpret(launch: Launch) -> Relaunch:
+    start, scalars = launch.kernel[launch.grid], launch.arguments[len(launch.tensors) :]
+    start(*launch.arguments)
+    return lambda tensors: start(*tensors, *scalars)
+
+
+def _run_on_gpu(launch: Launch) -> Relaunch:
+    kernel, like, grid, tensors, integers, floats, constants, warps, stages, registers = launch
+    device, scalars = like.get_device(), (*integers, *floats, *constants)
+
+    def again(addresses: Sequence[int | None]) -> None:
+        compiled.run(
+            *grid, 1, internals.current_cuda_stream(device), compiled.function, compiled.packed_metadata,
+            None, None, None, *addresses, *scalars,
+        )  # fmt: skip
 
     # Triton's own lookup takes longer than a small kernel runs. This key has all that it specializes on.
     addresses = [None if t is None else t.data_ptr() for t in tensors]
@@ -62,14 +107,12 @@ def run(launch: Launch) -> None:
         *[value is None for value in floats],
         *[i if i is None or i == 1 else (i % 16 == 0, -(2**31) <= i < 2**31) for i in integers],
     )  # fmt: skip
-    compiled = _compiled.get(key)
+    compiled: Any = _compiled.get(key)
     if compiled is None:
-        _compiled[key] = kernel[grid](*launch.arguments, **launch.options)
-        return
-    compiled.run(
-        *grid, 1, internals.current_cuda_stream(device), compiled.function, compiled.packed_metadata,
-        None, None, None, *addresses, *integers, *floats, *constants,
-    )  # fmt: skip
+        compiled = _compiled[key] = kernel[grid](*launch.arguments, **launch.options)
+    else:
+        again(addresses)
+    return again
 
 
 def as_rows(tensor: Tensor | None) -> tuple[Tensor | None, int | None]:

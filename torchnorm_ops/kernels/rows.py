@@ -62,7 +62,7 @@ def _run(
     )
     merged = None
     if chunks > 1:
-        sums = call.like.new_empty((call.lines, chunks, 2), dtype=torch.float32)
+        sums = launcher.scratch(call.like, call.lines, chunks, 2)
         tensors = (*inputs, *[None] * len(outputs), sums, None)
         launcher.run(launcher.Launch(call.kernel, call.like, (programs, chunks), tensors, *scalars))
         merged = survey.merge(sums, call.width, tiling.block, moments=not last_constants)
@@ -83,17 +83,16 @@ def backward(call: Call, outputs: Results, parameter_grads: Results) -> None:
     streamed, gaps, element_bytes = _stream(call)
     device = settings.describe(call.like.device)
     tiling = settings.row_backward(call.width, call.arrays[1], element_bytes, call.indirect, device)
-    partial_rows = programs = torch.sym_min(ceil_div(call.lines, tiling.lines), tiling.programs)
-    if (heads := call.heads) is not None:
-        # Programs then step by whole rows, so each line of a tile keeps its head, and has its own sum.
-        programs = torch.sym_min(ceil_div(call.lines, tiling.lines * heads), ceil_div(tiling.programs, heads))
-        partial_rows = programs * tiling.lines * ceil_div(call.width, tiling.block)
-        programs *= heads
+    # With a parameter a head, programs step by whole rows: each line of a tile keeps its head, and its sum.
+    heads = call.heads or 1
+    teams = torch.sym_min(ceil_div(call.lines, tiling.lines * heads), ceil_div(tiling.programs, heads))
+    teams = torch.sym_max(teams, 2)  # or a compiled graph would guard on whether it is 0, 1 or more
+    partial_rows = teams * (tiling.lines * ceil_div(call.width, tiling.block) if call.heads else 1)
     sums = [
-        None if grad is None else grad.new_empty((partial_rows, grad.shape[0]), dtype=torch.float32)
+        None if grad is None else launcher.scratch(grad, partial_rows, grad.shape[0])
         for grad in parameter_grads
     ]
-    _run(call, streamed, gaps, (*outputs, *sums), programs, tiling, tiling.stages)
+    _run(call, streamed, gaps, (*outputs, *sums), teams * heads, tiling, tiling.stages)
     partials.add_up(
         [(s, g) for s, g in zip(sums, parameter_grads, strict=True) if s is not None and g is not None]
     )

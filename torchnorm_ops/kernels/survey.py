@@ -5,7 +5,6 @@ the survey, has no outputs but two sums for each chunk, so the rest of it compil
 those into two sums for each line, which the second run reads in place of its own.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -51,7 +50,7 @@ def merge_kernel(
 def merge(chunks: Tensor, width: int, block: int, moments: bool) -> Tensor:
     """With `moments`, each pair is a mean and the sum of squares about it. Otherwise both are sums."""
     lines, padded = chunks.shape[0], triton.next_power_of_2(launcher.ceil_div(width, block))
-    merged = chunks.new_empty((lines, 2), dtype=torch.float32)
+    merged = launcher.scratch(chunks, lines, 2)
     tile_lines = max(_TILE_ELEMENTS // padded, 1)
     grid, constants = (launcher.ceil_div(lines, tile_lines), 1), (moments, width, block, tile_lines, padded)
     launcher.run(

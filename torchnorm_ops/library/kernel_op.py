@@ -84,6 +84,19 @@ class KernelOp(PrivateOp):
         return results
 
 
+class RowOp(KernelOp):
+    """A kernel op that no global setting affects, so that an eager call can replay an earlier one."""
+
+    @functools.cached_property
+    def replayer(self) -> Any:
+        from ..kernels.replay import Replayer
+
+        return Replayer(super()._execute, self.tensor_slots)
+
+    def _execute_plain(self, *args: Any) -> Results:
+        return self.replayer(*args) if uses_kernels(args[0]) else self._execute(*args)
+
+
 def _conform(value: Tensor, fake: Tensor | None) -> Tensor | None:
     if fake is None:
         return None

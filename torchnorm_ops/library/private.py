@@ -60,7 +60,7 @@ class PrivateOp:
     def __call__(self, *args: Any) -> Results:
         tensors = [args[slot] for slot in self.tensor_slots]
         if internals.is_plain_eager(tensors):
-            return self._differentiably(self._execute, args)
+            return self._differentiably(self._execute_plain, args)
         if sharding.any_dtensor(tensors):
             return sharding.run_on_shards(self, self.fake, self.shard, self.arguments(*args))
         return self._dispatch(*args)
@@ -89,6 +89,8 @@ class PrivateOp:
 
     def _execute(self, *args: Any) -> Results:
         return self.execute(self.arguments(*args))
+
+    _execute_plain = _execute  # for ordinary tensors that nothing is watching
 
     def _reference(self, *args: Any) -> Results:
         return self.reference(self.arguments(*args))

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..library.autograd import register_gradient
-from ..library.kernel_op import KernelOp
+from ..library.kernel_op import RowOp
 from ..library.public import public_op
 from ..library.seed import draw_seed
 from ..library.sharding import by_rows
@@ -11,10 +11,8 @@ from ..meta import gated as meta
 from ..meta.checks import check_probability
 from ..meta.common import SymInt
 
-forward = KernelOp(
-    "_gated_norm", meta.Forward, "(Tensor y, Tensor stats)", "gated.forward", by_rows("x", "u")
-)
-backward = KernelOp(
+forward = RowOp("_gated_norm", meta.Forward, "(Tensor y, Tensor stats)", "gated.forward", by_rows("x", "u"))
+backward = RowOp(
     "_gated_norm_backward",
     meta.Backward,
     "(Tensor? dx, Tensor? du, Tensor? dweight, Tensor? dbias)",

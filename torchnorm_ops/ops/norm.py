@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from ..library.autograd import register_gradient
-from ..library.kernel_op import KernelOp
+from ..library.kernel_op import RowOp
 from ..library.public import public_op
 from ..library.sharding import by_rows
 from ..meta import norm as meta
 
-forward = KernelOp("_norm", meta.Forward, "(Tensor y, Tensor stats)", "norm.forward", by_rows("x"))
-backward = KernelOp(
+forward = RowOp("_norm", meta.Forward, "(Tensor y, Tensor stats)", "norm.forward", by_rows("x"))
+backward = RowOp(
     "_norm_backward", meta.Backward, "(Tensor? dx, Tensor? dweight, Tensor? dbias)", "norm.backward"
 )
 register_gradient(forward, backward)

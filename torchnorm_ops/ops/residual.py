@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..library.autograd import register_gradient
-from ..library.kernel_op import KernelOp
+from ..library.kernel_op import RowOp
 from ..library.public import Composite, public_op
 from ..library.seed import draw_seed
 from ..library.sharding import Rule
@@ -17,7 +17,7 @@ from ..meta import residual as meta
 from ..meta.checks import check_at_least, check_probability, check_rows, check_vectors, require
 from ..meta.common import Results, SymInt
 
-forward = KernelOp(
+forward = RowOp(
     "_dropout_add_norm",
     meta.Forward,
     "(Tensor out, Tensor? out1, Tensor? total, Tensor? mask0, Tensor? mask1, Tensor stats)",
@@ -25,7 +25,7 @@ forward = KernelOp(
     # A subset names rows of the whole tensor, so that form is not split.
     Rule(("x0", "x1", "residual", "rowscale"), lambda a, dim: a.x0_subset is None and dim < a.x0.dim() - 1),
 )
-backward = KernelOp(
+backward = RowOp(
     "_dropout_add_norm_backward",
     meta.Backward,
     "(Tensor? dx0, Tensor? dx1, Tensor? dresidual, Tensor? dweight, Tensor? dbias, Tensor? dweight1, "

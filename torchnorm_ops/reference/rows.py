@@ -32,7 +32,7 @@ def standardize(z: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor]:
 
 
 def restandardize(z: Tensor, saved: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """A centered `standardize`, from its saved statistics if those are precise enough and need no gradient."""
+    """A centered `standardize`, from its saved statistics if they are precise and need no gradient."""
     if z.dtype != saved.dtype or not internals.only_values_matter(z, saved):
         return standardize(z, eps, center=True)
     stats = saved.view(*z.shape[:-1], 2)
