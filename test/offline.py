@@ -89,8 +89,11 @@ def main(name):
         "dropout_add_rms_norm_subset",
     )
     rich = table.samples([table.entry(entry) for entry in entries], ("rich",))
-    launches = large_attention_launches(name) + launches_of(rich[:1], name, (2,), 8192)
-    if name != "sm_86":  # sm_80's code, in less shared memory
+    # sm_80 and sm_86 get the same code, so the one with less shared memory takes the large tiles.
+    launches = []
+    if name != "sm_80":
+        launches += large_attention_launches(name) + launches_of(rich[:1], name, (2,), 8192)
+    if name != "sm_86":
         others = ("dropout_add_layer_norm_parallel_residual", "hstu_mha", "delta_hstu_mha")
         rich += table.samples([table.entry(entry) for entry in others], ("rich",))
         launches += launches_of(rich, name, (16,), 300, dtype=torch.bfloat16)

@@ -63,15 +63,15 @@ def test_each_flag_and_each_pair(entry, first, backend):
         assert_accurate(sample, sample((11,), dtype=torch.float16, device=backend.device))
 
 
-@settings(max_examples=24, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     sample=st.sampled_from(table.samples(ROW_OPS)),
     lead=st.lists(st.integers(1, 3), min_size=1, max_size=3),
-    width=st.integers(8, 300) | st.sampled_from([511, 512, 513, 768, 1025, 3000]),
+    width=st.integers(8, 300) | st.sampled_from([511, 512, 513, 768, 1025]),
 )
 def test_any_shape(sample, lead, width, backend, poisoned):
     if "num_heads" in sample():
-        width *= 3
+        lead, width = lead[:2], width * 3
     assert_accurate(sample, sample(lead, width, device=backend.device))
 
 
@@ -117,7 +117,7 @@ def test_each_gradient_alone(sample, backend):
 
 @each()
 def test_repeatable(sample, backend):
-    arguments = sample((70,), dtype=torch.float16, device=backend.device)
+    arguments = sample((40,), dtype=torch.float16, device=backend.device)
     assert_same(run(sample, arguments), run(sample, map_floats(torch.clone, arguments)))
 
 

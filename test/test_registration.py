@@ -127,7 +127,7 @@ def forward(self, x, u):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_torchscript_does_not_merge_two_calls():
-    @torch.jit.script
+    @torch.jit._script.script  # torch 2.16 has dropped the public name
     def twice(x):
         first = torch.ops.normops.layer_norm_mul_dropout(x, x, None, None, 1e-5, 0.5, True)
         return first, torch.ops.normops.layer_norm_mul_dropout(x, x, None, None, 1e-5, 0.5, True)

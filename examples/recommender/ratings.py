@@ -46,7 +46,8 @@ def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader((line.strip(" \x1a") for line in lines), delimiter=separator, skipinitialspace=True)
     for cells in reader:
         cells = [cell.strip() for cell in cells]
-        if any(cells) and not cells[0].startswith("#"):
+        # A spreadsheet's error, like #REF! or #N/A, is no comment.
+        if any(cells) and not re.match(r"#(?![A-Z/0]+[!?]?$)", cells[0]):
             yield reader.line_num, cells
 
 

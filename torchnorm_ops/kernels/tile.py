@@ -99,7 +99,7 @@ def standardize(
         mean, squares = read_survey(survey_in, line, live)
     rstd = tl.rsqrt(squares * (1.0 / WIDTH) + tl.cast(eps, tl.float32))
     if stats_ptr is not None:
-        writes = live & (first_lane(WIDTH, BLOCK) == 0)
+        writes = live & (tl.zeros_like(line) == first_lane(WIDTH, BLOCK))  # one chunk of each line
         tl.store(stats_ptr + line * (2 if CENTER else 1), rstd, writes)
         if CENTER:
             tl.store(stats_ptr + line * 2 + 1, mean, writes)
