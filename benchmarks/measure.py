@@ -27,9 +27,9 @@ def event_time(work: Work, repeats: int = 25) -> float:
 def _make_room() -> None:
     """A graph allocates from a pool of its own, and cannot free other memory while it is captured."""
     free, total = torch.cuda.mem_get_info()
-    if free < 0.6 * total:
+    if free < 0.35 * total:
         torch.cuda.empty_cache()
-        time.sleep(1)  # memory-bound kernels run slower for a while after a large release
+        time.sleep(0.5)  # memory-bound kernels run slower for a while after a large release
 
 
 def graph_time(work: Work, calls: int = 1) -> float:

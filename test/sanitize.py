@@ -1,0 +1,57 @@
+"""Launches every kernel setting that this GPU can get, for `compute-sanitizer` to watch.
+
+With the arguments INDEX COUNT, it does only that share of the work.
+"""
+
+import itertools
+import sys
+from unittest import mock
+
+import table
+import torch
+from compare import call, run
+
+from torchnorm_ops.kernels import settings
+
+MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
+LENGTHS = ([100, 0, 151], [701, 333], [2501, 2100])
+MASK = dict(max_attn_len=70, contextual_seq_len=5, min_full_attn_seq_len=9)
+WIDTHS = (3, 128, 300, 768, 2560, 4096, 5120, 8192, 12288, 40001)
+
+
+def attention(dtype, precision, size, masked):
+    torch.set_float32_matmul_precision(precision)
+    choose = settings.attention_forward
+    for lengths, traced in itertools.product(LENGTHS, (False, True)):
+        data, offsets = table.Data(dtype=dtype, device="cuda"), torch.tensor([0, *lengths]).cumsum(0).cuda()
+        arguments = {name: data.randn(sum(lengths), 2, size) for name in "qkv"}
+        arguments |= dict(max_seq_len=9, alpha=0.1, seq_offsets=offsets)
+        arguments |= MASK | dict(num_targets=torch.full_like(offsets[1:], 40)) if masked else {}
+        with mock.patch.object(settings, "attention_forward", lambda *a, t=traced: choose(*a[:-1], t)):
+            run(MHA, arguments)
+    call(DELTA.op, dict(delta_q=arguments.pop("q")[:6].clone(), **arguments))
+
+
+def rows(sample, width):
+    run(sample, sample((3001 if width < 1024 else 301,), width, dtype=torch.bfloat16, device="cuda"))
+
+
+def jobs():
+    for size in (50, 64, 128, 256):
+        yield attention, torch.bfloat16, "highest", size, False
+        for dtype in (torch.bfloat16, torch.float16):
+            yield attention, dtype, "highest", size, True
+        for precision in ("highest", "high"):
+            yield attention, torch.float32, precision, size, True
+    entries = [e for e in table.ROW_OPS if "add_rms" not in e.name and e.name != "norm_mul_dropout"]
+    for sample, width in itertools.product(table.samples(entries, ("rich",)), WIDTHS):
+        yield rows, sample, width
+
+
+if __name__ == "__main__":
+    index, count = map(int, sys.argv[1:] or (0, 1))
+    share = list(jobs())[index::count]
+    for function, *arguments in share:
+        function(*arguments)
+    torch.cuda.synchronize()
+    print(f"ran {len(share)} jobs")
