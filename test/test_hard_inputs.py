@@ -80,6 +80,13 @@ def test_a_constant_row_far_from_zero_stays_finite(sample, backend):
     assert all(value.isfinite().all() for value in run(sample, arguments).values() if is_float(value))
 
 
+@each_rich([table.entry(n) for n in ("layer_norm_mul_dropout", "group_norm_mul_dropout")])
+def test_saturated_activations(sample, backend):
+    arguments = sample(device=backend.device)
+    arguments["u"][0, 0, :6] = torch.tensor([-1e4, -100, -88, 20, 100, 1e4])
+    assert_accurate(sample, arguments)
+
+
 @each(ROW_OPS, ("base",))
 def test_sums_over_many_rows_are_float32(sample, device):
     arguments = sample(

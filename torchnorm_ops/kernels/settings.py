@@ -68,7 +68,8 @@ def row_backward(width: int, arrays: int, element_bytes: int, indirect: bool, de
     if width > (16384 if arrays <= 4 else 12288 if arrays <= 7 else 8192):
         block = 4096
     tile, padded = max(block, 1024), 4 * width <= 3 * block
-    few_warps = padded and (block > 1024 or 2 * arrays > 3 * element_bytes)
+    arithmetic_bound = 2 * arrays > 3 * element_bytes
+    few_warps = padded and (block > 1024 or arithmetic_bound)
     lanes_a_thread = 32 if few_warps else 16 if block > 1024 or indirect else 8
     warps = _warps(tile, lanes_a_thread, 16 if element_bytes <= 8 or block > 8192 else 8)
 
@@ -78,8 +79,9 @@ def row_backward(width: int, arrays: int, element_bytes: int, indirect: bool, de
     spills = block > 8192 or (padded and block >= 4096 and arrays >= 8)
     if spills or (stages - 1) * tile * element_bytes > device.shared_bytes - 4 * block - 1024:
         stages = 1
-    # Programs as large as a processor run best a few short of filling the GPU.
-    programs = device.processors * resident if resident > 1 else device.processors - device.processors // 32
+    programs = device.processors * resident
+    if resident == 1 and not arithmetic_bound:
+        programs -= programs // 32  # each loads more than its share, so a few less do better
     return RowTiling(tile // block, block, warps, stages, max(programs // -(-width // block), 1))
 
 

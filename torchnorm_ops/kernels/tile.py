@@ -158,6 +158,6 @@ def activate(z, ACTIVATION: tl.constexpr):
 def activate_grad(dy, z, ACTIVATION: tl.constexpr):
     if ACTIVATION != "none":
         sigma = sigmoid(z)
-        rest = tl.where(z > 0, exp_minus(z) * sigma, 1 - sigma)  # 1 - σ, which near σ = 1 would cancel
+        rest = tl.minimum(exp_minus(z), 3e38) * sigma  # 1 - σ, without its cancellation near σ = 1
         dy *= sigma * (1 + z * rest if ACTIVATION == "silu" else rest)
     return dy
