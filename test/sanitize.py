@@ -50,6 +50,8 @@ def jobs():
 
 if __name__ == "__main__":
     index, count = map(int, sys.argv[1:] or (0, 1))
+    # Python can abort if it exits while autograd's thread is still letting go of a graph.
+    torch.autograd.set_multithreading_enabled(False)
     share = list(jobs())[index::count]
     for function, *arguments in share:
         function(*arguments)
