@@ -44,7 +44,9 @@ def tables(results: dict[str, Any]) -> str:
     parts.append("Times are microseconds, forward / backward.")
     for suite, records in results["suites"].items():
         rows = [_row(record) for record in records]
-        parts += [f"## {suite}", tabulate(rows, "keys", "github", disable_numparse=True)]
+        columns = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
+        cells = [[row.get(name, "") for name in columns] for row in rows]
+        parts += [f"## {suite}", tabulate(cells, list(columns), "github", disable_numparse=True)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -99,6 +101,6 @@ def draw_plots(results: dict[str, Any], folder: Path) -> None:
             axis.xaxis.set_major_formatter("{x:.0f}")
             axis.grid(alpha=0.3)
             axis.title.set_fontsize(10)
-        max(figure.axes, key=lambda axis: len(axis.lines)).legend(fontsize=8, loc="lower left")
+        max(figure.axes, key=lambda axis: len(axis.lines)).legend(fontsize=8)
         figure.suptitle(results["machine"]["device"], fontsize=10)
         figure.savefig(folder / f"{suite}.png", dpi=100)
