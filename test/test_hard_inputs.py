@@ -207,6 +207,34 @@ def test_nothing_given_is_written_or_returned(sample, backend):
     assert not given & {value.untyped_storage().data_ptr() for value in got.values() if value is not None}
 
 
+@each([entry for entry in ROW_OPS if "subset" not in entry.name])
+def test_a_lone_rows_gradients_share_no_memory(sample, backend):
+    incoming = {}
+    got = run(
+        sample, sample((), device=backend.device), cotangent=lambda r, i: incoming.setdefault(i, cotangent(r))
+    )
+    addresses = [t.untyped_storage().data_ptr() for t in (*got.values(), *incoming.values()) if t is not None]
+    assert len(set(addresses)) == len(addresses)
+
+
+@each_rich(DIFFERENTIABLE)
+def test_a_gradient_that_is_lazily_zero(sample, backend):
+    """The backward of `sgn` gives a tensor of zeros that has no memory."""
+
+    def signs(**arguments):
+        return [result.sgn() for result in filter(is_float, call(sample.op, arguments))]
+
+    got = run(sample, sample(device=backend.device), signs)
+    assert not any(value.any() for name, value in got.items() if name.startswith("d"))
+
+
+@each_rich()
+def test_lazily_negated_inputs(sample, backend):
+    arguments = sample(device=backend.device)
+    lazy = map_floats(lambda tensor: torch._neg_view(-tensor), arguments)
+    torch.testing.assert_close(run(sample, lazy), run(sample, arguments))
+
+
 @pytest.mark.parametrize("norm", [ops.dropout_add_layer_norm, ops.dropout_add_rms_norm])
 def test_the_residual_never_aliases_an_input(norm, backend):
     x = torch.randn(2, 8, device=backend.device)

@@ -40,7 +40,11 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
     if _in_dynamo() or _dispatch_modes() or _transforms_active():
         return False
     for tensor in tensors:
-        if tensor is not None and not (type(tensor) in _PLAIN_TYPES and _has_storage(tensor)):
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN_TYPES or not _has_storage(tensor):
+            return False
+        if tensor.is_neg() or tensor._is_zerotensor():  # lazy values, which the dispatcher makes real
             return False
     return True
 

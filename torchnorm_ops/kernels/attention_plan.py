@@ -11,6 +11,8 @@ Under a causal mask, context tokens see the whole history. As queries they there
 of the sequence, at indices from its length on, into a tile that visits every key anyway.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -102,7 +104,7 @@ def attention_plan(
 
 def make_plan(a: Forward, tiling: AttentionTiling) -> Tensor:
     tokens, batch = a.k.shape[0], a.seq_offsets.shape[0] - 1
-    delta = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
+    delta: Any = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
     slots = tokens // tiling.block + batch + 1 if delta is None else batch * ceil_div(delta, tiling.block)
     plan = a.q.new_empty((slots, FIELDS.value), dtype=torch.int64)
     context = min(a.contextual_seq_len, 2**30) if a.causal else 0

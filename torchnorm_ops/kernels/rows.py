@@ -85,7 +85,7 @@ def backward(call: Call, outputs: Results, parameter_grads: Results) -> None:
     tiling = settings.row_backward(call.width, call.arrays[1], element_bytes, call.indirect, device)
     # With a parameter a head, programs step by whole rows: each line of a tile keeps its head, and its sum.
     heads = call.heads or 1
-    teams = torch.sym_min(ceil_div(call.lines, tiling.lines * heads), ceil_div(tiling.programs, heads))
+    teams: Any = torch.sym_min(ceil_div(call.lines, tiling.lines * heads), ceil_div(tiling.programs, heads))
     teams = torch.sym_max(teams, 2)  # or a compiled graph would guard on whether it is 0, 1 or more
     partial_rows = teams * (tiling.lines * ceil_div(call.width, tiling.block) if call.heads else 1)
     sums = [

@@ -98,5 +98,5 @@ class Dropout:
         if self._mask is None:
             return z
         if self._native and z.dtype == torch.float32 and internals.only_values_matter(z):
-            return native_mask(*self._mask, z.resolve_neg().contiguous(), self._scale).view(self._like.shape)
+            return native_mask(*self._mask, z.contiguous(), self._scale).view(self._like.shape)
         return torch.where(self.keep(), z * self._scale, 0)

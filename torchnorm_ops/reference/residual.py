@@ -1,4 +1,4 @@
-"""add, norm: the basic, subset and parallel forms."""
+"""Dropout, add, norm: the basic, subset and parallel forms."""
 
 import torch
 from torch import Tensor

@@ -56,6 +56,7 @@ def affine(z: Tensor, weight: Tensor | None, bias: Tensor | None = None, offset:
 
 def affine_grads(dz: Tensor, z: Tensor, shape: tuple[int, ...], needs: list[bool]) -> list[Tensor | None]:
     """The gradients of a weight and a bias of this shape, where they are needed."""
+    dz = dz[None]  # with nothing to sum, `sum_to_size` would return the incoming gradient itself
     return [(dz * z).sum_to_size(shape) if needs[0] else None, dz.sum_to_size(shape) if needs[1] else None]
 
 
