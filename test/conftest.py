@@ -38,14 +38,16 @@ class Backend:
 
 def speed_up_the_interpreter():
     """Skips two chores that take most of its time and change no result."""
+    from triton.language import core
     from triton.runtime import interpreter
 
     builder, call = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__
     builder.options = replace(builder.options, sanitize_overflow=False)  # computed, but only checked in debug
 
     def call_without_patching_again(function, *args, **kwargs):
-        ours = function.fn.__module__.startswith("torchnorm_ops")  # the launch has patched what these use
-        return function.rewrite()(*args, **kwargs) if ours else call(function, *args, **kwargs)
+        # The launch has patched what ours use. Triton's own use `core`, which the first of them patches.
+        patched = function.fn.__module__.startswith("torchnorm_ops") or not core.is_builtin(core.where)
+        return function.rewrite()(*args, **kwargs) if patched else call(function, *args, **kwargs)
 
     interpreter.InterpretedFunction.__call__ = call_without_patching_again
 

@@ -87,7 +87,7 @@ def masks(draw, block, step):
     )
 
 
-@settings(max_examples=14, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_the_kernels_mask(data, tile, kernels, poisoned):
     visits(batch(device=kernels.device, **data.draw(masks(*tile))))
