@@ -58,7 +58,7 @@ def row_forward(width: int, arrays: int, device: Device) -> RowTiling:
     return RowTiling(tile // block, block, _warps(tile, 32 if few_warps else 16, device.max_warps))
 
 
-_LOADED_BYTES = 18 * 1024  # by a processor's programs in one step: more lets some starve the others
+_LOADED_BYTES = 18 * 1024  # by a processor's programs in one step; both more and less measure slower
 
 
 @functools.cache
@@ -81,7 +81,7 @@ def row_backward(width: int, arrays: int, element_bytes: int, indirect: bool, de
         stages = 1
     programs = device.processors * resident
     if resident == 1 and not arithmetic_bound:
-        programs -= programs // 32  # each loads more than its share, so a few less do better
+        programs -= programs // 32  # each already loads more than a processor's share
     return RowTiling(tile // block, block, warps, stages, max(programs // -(-width // block), 1))
 
 
