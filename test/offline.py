@@ -115,9 +115,7 @@ def inputs_of(kernel):
     names, name = kernel.arg_names, kernel.fn.__name__
     if name in first_output:
         return {*names[: names.index(first_output[name])], "survey_in"}
-    outputs = (
-        {"plan_ptr"} if name == "attention_plan" else {"out_ptr", "dq_ptr", "dk_ptr", "dv_ptr", "merged_ptr"}
-    )
+    outputs = {"plan_ptr"} if name == "attention_plan" else {"out_ptr", "dq_ptr", "dk_ptr", "dv_ptr"}
     return set(names) - outputs - {"first_total", "second_total"}
 
 

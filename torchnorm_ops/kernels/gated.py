@@ -13,10 +13,11 @@ from .dropout import drop, keep_mask, load_seed, logical_rows
 from .tile import (
     activate,
     activate_grad,
-    first_lane,
     line_sum,
     load,
     load_parameter,
+    measure,
+    no_moments,
     restandardize,
     standardize,
     standardize_grad,
@@ -26,6 +27,7 @@ from .tile import (
     tile_lines,
     trim,
 )
+from .wide import forward_steps, in_order, own_chunk, visit
 
 PRODUCT_STREAM = tl.constexpr(meta.PRODUCT_STREAM)
 U_STREAM = tl.constexpr(meta.U_STREAM)
@@ -62,33 +64,39 @@ def store_affine_partial(pointer, sums, line, lane, HEADS: tl.constexpr, WIDTH: 
 
 @triton.jit(do_not_specialize=["lines", "threshold"])
 def gated_forward(
-    x_ptr, u_ptr, weight_ptr, bias_ptr, seed_ptr, row_ids_ptr, y_ptr, stats_ptr, survey_out, survey_in,
+    x_ptr, u_ptr, weight_ptr, bias_ptr, seed_ptr, row_ids_ptr, y_ptr, stats_ptr,
     lines, x_gap, u_gap, threshold, scale, eps,
     HEADS: tl.constexpr, U_BLOCK: tl.constexpr, X_BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,
     ROW: tl.constexpr, Y_ROW: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
-    line, lane = tile_lines(tl.program_id(0), LINES), tile_lanes(WIDTH, LINES, BLOCK)
-    live = line < lines
-    mask = live & (lane < WIDTH)
-    row, start = locate(line, HEADS, WIDTH)
-    column = start + lane
-    x = load(x_ptr, row, column, mask, ROW, x_gap)
-    u = load(u_ptr, row, column, mask, ROW, u_gap)
-
     ALIGNED: tl.constexpr = WIDTH % 8 == 0 or ROW == WIDTH
-    seed = load_seed(seed_ptr)
-    mask_row, mask_start = logical_rows(row_ids_ptr, row, live), start + first_lane(WIDTH, BLOCK)
-    if U_BLOCK is not None:
-        keep = keep_mask(seed, mask_row, mask_start, threshold, U_STREAM, BLOCK, ALIGNED)
-        store(y_ptr, row, column, mask, Y_ROW, drop(activate(u, U_BLOCK), keep, scale))
-    if X_BLOCK:
-        keep = keep_mask(seed, mask_row, mask_start, threshold, X_STREAM, BLOCK, ALIGNED)
-        store(y_ptr, row, Y_ROW - 2 * ROW + column, mask, Y_ROW, drop(x, keep, scale))
-    keep = keep_mask(seed, mask_row, mask_start, threshold, PRODUCT_STREAM, BLOCK, ALIGNED)
-    xhat = standardize(x, line, live, lane, eps, stats_ptr, survey_out, survey_in, True, WIDTH, BLOCK)
-    weight, bias = load_affine(weight_ptr, bias_ptr, line, lane, HEADS, WIDTH)
-    product = (xhat * weight + bias) * activate(u, ACTIVATION)
-    store(y_ptr, row, Y_ROW - ROW + column, mask, Y_ROW, drop(product, keep, scale))
+    line = tile_lines(tl.program_id(0), LINES)
+    live, moments = line < lines, no_moments(line, WIDTH, BLOCK)
+    row, start = locate(line, HEADS, WIDTH)
+    for step in tl.range(forward_steps(WIDTH, BLOCK), num_stages=STAGES):
+        first, measures, writes = visit(step, WIDTH, BLOCK)
+        lane = tile_lanes(first, LINES, BLOCK)
+        mask, column = live & (lane < WIDTH), start + lane
+        x = load(x_ptr, row, column, mask, ROW, x_gap)
+        u = load(u_ptr, row, column, mask & writes, ROW, u_gap)
+
+        seed, mask_row = load_seed(seed_ptr), logical_rows(row_ids_ptr, row, live)
+        if writes:
+            if U_BLOCK is not None:
+                keep_u = keep_mask(seed, mask_row, start + first, threshold, U_STREAM, BLOCK, ALIGNED)
+                store(y_ptr, row, column, mask, Y_ROW, drop(activate(u, U_BLOCK), keep_u, scale))
+            if X_BLOCK:
+                keep_x = keep_mask(seed, mask_row, start + first, threshold, X_STREAM, BLOCK, ALIGNED)
+                store(y_ptr, row, Y_ROW - 2 * ROW + column, mask, Y_ROW, drop(x, keep_x, scale))
+        keep = keep_mask(seed, mask_row, start + first, threshold, PRODUCT_STREAM, BLOCK, ALIGNED)
+        if measures:
+            moments = measure(x, first, moments, True, WIDTH)
+        if writes:
+            xhat = standardize(x, line, live, moments, eps, stats_ptr, True, WIDTH)
+            weight, bias = load_affine(weight_ptr, bias_ptr, line, lane, HEADS, WIDTH)
+            product = (xhat * weight + bias) * activate(u, ACTIVATION)
+            store(y_ptr, row, Y_ROW - ROW + column, mask, Y_ROW, drop(product, keep, scale))
 
 
 @triton.jit(do_not_specialize=["lines", "threshold"])
@@ -101,14 +109,16 @@ def gated_backward(
     STAGES: tl.constexpr,
 ):  # fmt: skip
     ALIGNED: tl.constexpr = WIDTH % 8 == 0 or ROW == WIDTH
-    first_line, lane = tile_lines(tl.program_id(0), LINES), tile_lanes(WIDTH, LINES, BLOCK)
+    first_line, first = tile_lines(tl.program_id(0), LINES), own_chunk(WIDTH, BLOCK)
+    lane = tile_lanes(first, LINES, BLOCK)
     _, start = locate(first_line, HEADS, WIDTH)
-    column, mask_start = start + lane, start + first_lane(WIDTH, BLOCK)
+    column, mask_start = start + lane, start + first
     weight, bias = load_affine(weight_ptr, bias_ptr, first_line, lane, HEADS, WIDTH)
     seed = load_seed(seed_ptr)
     dweight, dbias = tl.zeros((LINES, BLOCK), tl.float32), tl.zeros((LINES, BLOCK), tl.float32)
-    for tile in tl.range(tl.program_id(0), tl.cdiv(lines, LINES), tl.num_programs(0), num_stages=STAGES):
-        line = tile_lines(tile, LINES)
+    tiles = tl.cdiv(lines, LINES)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        line = tile_lines(in_order(tile, tiles, survey_out), LINES)
         live = line < lines
         mask = live & (lane < WIDTH)
         row = line // (ROW // WIDTH)

@@ -14,6 +14,8 @@ from .tile import (
     activate_grad,
     load,
     load_parameter,
+    measure,
+    no_moments,
     restandardize,
     sigmoid,
     standardize,
@@ -23,26 +25,32 @@ from .tile import (
     tile_lanes,
     tile_lines,
 )
+from .wide import forward_steps, in_order, own_chunk, visit
 
 
 @triton.jit(do_not_specialize=["lines"])
 def norm_forward(
-    x_ptr, weight_ptr, bias_ptr, y_ptr, stats_ptr, survey_out, survey_in,
-    lines, x_gap, eps, weight_offset,
+    x_ptr, weight_ptr, bias_ptr, y_ptr, stats_ptr, lines, x_gap, eps, weight_offset,
     CENTER: tl.constexpr, ACTIVATION: tl.constexpr, ROUND: tl.constexpr,
-    WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    row, lane = tile_lines(tl.program_id(0), LINES), tile_lanes(WIDTH, LINES, BLOCK)
-    live = row < lines
-    mask = live & (lane < WIDTH)
-    x = load(x_ptr, row, lane, mask, WIDTH, x_gap)
-    xhat = standardize(x, row, live, lane, eps, stats_ptr, survey_out, survey_in, CENTER, WIDTH, BLOCK)
-    if ROUND:
-        xhat = xhat.to(x_ptr.dtype.element_ty).to(tl.float32)
-    weight = load_parameter(weight_ptr, lane, lane < WIDTH, 1.0, weight_offset)
-    normed = xhat * weight + load_parameter(bias_ptr, lane, lane < WIDTH, 0.0)
-    y = x * sigmoid(normed) if ACTIVATION == "swish" else activate(normed, ACTIVATION)
-    store(y_ptr, row, lane, mask, WIDTH, y)
+    row = tile_lines(tl.program_id(0), LINES)
+    live, moments = row < lines, no_moments(row, WIDTH, BLOCK)
+    for step in tl.range(forward_steps(WIDTH, BLOCK), num_stages=STAGES):
+        first, measures, writes = visit(step, WIDTH, BLOCK)
+        lane = tile_lanes(first, LINES, BLOCK)
+        mask = live & (lane < WIDTH)
+        x = load(x_ptr, row, lane, mask, WIDTH, x_gap)
+        if measures:
+            moments = measure(x, first, moments, CENTER, WIDTH)
+        if writes:
+            xhat = standardize(x, row, live, moments, eps, stats_ptr, CENTER, WIDTH)
+            if ROUND:
+                xhat = xhat.to(x_ptr.dtype.element_ty).to(tl.float32)
+            weight = load_parameter(weight_ptr, lane, lane < WIDTH, 1.0, weight_offset)
+            normed = xhat * weight + load_parameter(bias_ptr, lane, lane < WIDTH, 0.0)
+            y = x * sigmoid(normed) if ACTIVATION == "swish" else activate(normed, ACTIVATION)
+            store(y_ptr, row, lane, mask, WIDTH, y)
 
 
 @triton.jit(do_not_specialize=["lines"])
@@ -52,12 +60,13 @@ def norm_backward(
     CENTER: tl.constexpr, ACTIVATION: tl.constexpr, ROUND: tl.constexpr,
     WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    lane = tile_lanes(WIDTH, LINES, BLOCK)
+    lane = tile_lanes(own_chunk(WIDTH, BLOCK), LINES, BLOCK)
     weight = load_parameter(weight_ptr, lane, lane < WIDTH, 1.0, weight_offset)
     bias = load_parameter(bias_ptr, lane, lane < WIDTH, 0.0)
     dweight, dbias = tl.zeros((LINES, BLOCK), tl.float32), tl.zeros((LINES, BLOCK), tl.float32)
-    for tile in tl.range(tl.program_id(0), tl.cdiv(lines, LINES), tl.num_programs(0), num_stages=STAGES):
-        row = tile_lines(tile, LINES)
+    tiles = tl.cdiv(lines, LINES)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        row = tile_lines(in_order(tile, tiles, survey_out), LINES)
         live = row < lines
         mask = live & (lane < WIDTH)
         x = load(x_ptr, row, lane, mask, WIDTH, x_gap)
@@ -71,11 +80,10 @@ def norm_backward(
             dnormed = activate_grad(dy, normed, ACTIVATION)
         dweight += dnormed * weighted
         dbias += dnormed
+        outer = dy * sigmoid(normed) if ACTIVATION == "swish" else None
         dx = standardize_grad(
-            dnormed * weight, xhat, rstd, row, live, lane, survey_out, survey_in, CENTER, WIDTH
+            dnormed * weight, xhat, rstd, row, live, lane, survey_out, survey_in, CENTER, WIDTH, outer
         )
-        if ACTIVATION == "swish":
-            dx += dy * sigmoid(normed)
         store(dx_ptr, row, lane, mask, WIDTH, dx)
     store_partial(dweight_ptr, dweight, WIDTH)
     store_partial(dbias_ptr, dbias, WIDTH)

@@ -13,9 +13,10 @@ from ..meta.residual import Backward, Forward
 from . import rows
 from .dropout import drop, keep_mask, load_seed, logical_rows
 from .tile import (
-    first_lane,
     load,
     load_parameter,
+    measure,
+    no_moments,
     restandardize,
     standardize,
     standardize_grad,
@@ -24,6 +25,7 @@ from .tile import (
     tile_lanes,
     tile_lines,
 )
+from .wide import forward_steps, in_order, own_chunk, visit
 
 
 @triton.jit
@@ -45,40 +47,47 @@ def residual_forward(
     x0_ptr, x1_ptr, residual_ptr,
     weight_ptr, weight1_ptr, layerscale_ptr, rowscale_ptr, x0_subset_ptr, out_subset_ptr, seed_ptr,
     row_ids_ptr, bias_ptr, bias1_ptr,
-    out_ptr, out1_ptr, total_ptr, mask0_ptr, mask1_ptr, stats_ptr, survey_out, survey_in,
+    out_ptr, out1_ptr, total_ptr, mask0_ptr, mask1_ptr, stats_ptr,
     lines, x0_gap, x1_gap, residual_gap, x0_rows, out_rows, threshold,
     scale, eps, rowscale_const, weight_offset,
-    CENTER: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
+    CENTER: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    row, lane = tile_lines(tl.program_id(0), LINES), tile_lanes(WIDTH, LINES, BLOCK)
-    live, in_row = row < lines, lane < WIDTH
-    mask = live & in_row
+    row = tile_lines(tl.program_id(0), LINES)
+    live, moments = row < lines, no_moments(row, WIDTH, BLOCK)
     x0_row, has_x0, out_row, has_out = row, live, row, live
     if x0_subset_ptr is not None:
         x0_row, has_x0 = compacted(tl.load(x0_subset_ptr + row, live, other=0), x0_rows)
         out_row, has_out = compacted(tl.load(out_subset_ptr + row, live, other=0), out_rows)
     seed, mask_row = load_seed(seed_ptr), logical_rows(row_ids_ptr, x0_row, live)
 
-    total = load(x0_ptr, x0_row, lane, has_x0 & in_row, WIDTH, x0_gap)
-    x1 = load(x1_ptr, row, lane, mask, WIDTH, x1_gap)
-    residual = load(residual_ptr, row, lane, mask, WIDTH, residual_gap)
-    keep = keep_mask(seed, mask_row, first_lane(WIDTH, BLOCK), threshold, 0, BLOCK)
-    store(mask0_ptr, x0_row, lane, has_x0 & in_row, WIDTH, keep)
-    total = drop(total * row_factor(rowscale_ptr, row, live, rowscale_const), keep, scale)
-    total *= load_parameter(layerscale_ptr, lane, in_row, 1.0)
-    if x1_ptr is not None:
-        keep = keep_mask(seed, mask_row, first_lane(WIDTH, BLOCK), threshold, 1, BLOCK)
-        store(mask1_ptr, row, lane, mask, WIDTH, keep)
-        total += drop(x1, keep, scale)
-    total += residual
-    store(total_ptr, row, lane, mask, WIDTH, total)
-
-    xhat = standardize(total, row, live, lane, eps, stats_ptr, survey_out, survey_in, CENTER, WIDTH, BLOCK)
-    weight = load_parameter(weight_ptr, lane, in_row, 1.0, weight_offset)
-    out = xhat * weight + load_parameter(bias_ptr, lane, in_row, 0.0)
-    store(out_ptr, out_row, lane, has_out & in_row, WIDTH, out)
-    weight1 = load_parameter(weight1_ptr, lane, in_row, 1.0, weight_offset)
-    store(out1_ptr, row, lane, mask, WIDTH, xhat * weight1 + load_parameter(bias1_ptr, lane, in_row, 0.0))
+    for step in tl.range(forward_steps(WIDTH, BLOCK), num_stages=STAGES):
+        first, measures, writes = visit(step, WIDTH, BLOCK)
+        lane = tile_lanes(first, LINES, BLOCK)
+        in_row = lane < WIDTH
+        mask = live & in_row
+        total = load(x0_ptr, x0_row, lane, has_x0 & in_row, WIDTH, x0_gap)
+        x1 = load(x1_ptr, row, lane, mask, WIDTH, x1_gap)
+        residual = load(residual_ptr, row, lane, mask, WIDTH, residual_gap)
+        keep = keep_mask(seed, mask_row, first, threshold, 0, BLOCK)
+        store(mask0_ptr, x0_row, lane, has_x0 & in_row & writes, WIDTH, keep)
+        total = drop(total * row_factor(rowscale_ptr, row, live, rowscale_const), keep, scale)
+        total *= load_parameter(layerscale_ptr, lane, in_row, 1.0)
+        if x1_ptr is not None:
+            keep = keep_mask(seed, mask_row, first, threshold, 1, BLOCK)
+            store(mask1_ptr, row, lane, mask & writes, WIDTH, keep)
+            total += drop(x1, keep, scale)
+        total += residual
+        store(total_ptr, row, lane, mask & writes, WIDTH, total)
+        if measures:
+            moments = measure(total, first, moments, CENTER, WIDTH)
+        if writes:
+            xhat = standardize(total, row, live, moments, eps, stats_ptr, CENTER, WIDTH)
+            weight = load_parameter(weight_ptr, lane, in_row, 1.0, weight_offset)
+            out = xhat * weight + load_parameter(bias_ptr, lane, in_row, 0.0)
+            store(out_ptr, out_row, lane, has_out & in_row, WIDTH, out)
+            weight1 = load_parameter(weight1_ptr, lane, in_row, 1.0, weight_offset)
+            out1 = xhat * weight1 + load_parameter(bias1_ptr, lane, in_row, 0.0)
+            store(out1_ptr, row, lane, mask, WIDTH, out1)
 
 
 @triton.jit(do_not_specialize=["lines", "x0_rows", "out_rows", "threshold"])
@@ -92,15 +101,17 @@ def residual_backward(
     threshold, scale, eps, rowscale_const, weight_offset,
     CENTER: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    lane = tile_lanes(WIDTH, LINES, BLOCK)
+    first = own_chunk(WIDTH, BLOCK)
+    lane = tile_lanes(first, LINES, BLOCK)
     in_row, seed = lane < WIDTH, load_seed(seed_ptr)
     weight = load_parameter(weight_ptr, lane, in_row, 1.0, weight_offset)
     weight1 = load_parameter(weight1_ptr, lane, in_row, 1.0, weight_offset)
     layerscale = load_parameter(layerscale_ptr, lane, in_row, 1.0)
     zeros = tl.zeros((LINES, BLOCK), tl.float32)
     dweight, dbias, dweight1, dbias1, dlayerscale = zeros, zeros, zeros, zeros, zeros
-    for tile in tl.range(tl.program_id(0), tl.cdiv(lines, LINES), tl.num_programs(0), num_stages=STAGES):
-        row = tile_lines(tile, LINES)
+    tiles = tl.cdiv(lines, LINES)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        row = tile_lines(in_order(tile, tiles, survey_out), LINES)
         live = row < lines
         mask = live & in_row
         x0_row, has_x0, out_row, has_out = row, live, row, live
@@ -108,8 +119,8 @@ def residual_backward(
             x0_row, has_x0 = compacted(tl.load(x0_subset_ptr + row, live, other=0), x0_rows)
             out_row, has_out = compacted(tl.load(out_subset_ptr + row, live, other=0), out_rows)
         mask_row = logical_rows(row_ids_ptr, x0_row, live)
-        keep0 = keep_mask(seed, mask_row, first_lane(WIDTH, BLOCK), threshold, 0, BLOCK)
-        keep1 = keep_mask(seed, mask_row, first_lane(WIDTH, BLOCK), threshold, 1, BLOCK)
+        keep0 = keep_mask(seed, mask_row, first, threshold, 0, BLOCK)
+        keep1 = keep_mask(seed, mask_row, first, threshold, 1, BLOCK)
         factor = row_factor(rowscale_ptr, row, live, rowscale_const)
         branch = drop(load(x0_ptr, x0_row, lane, has_x0 & in_row, WIDTH, x0_gap) * factor, keep0, scale)
         if total_ptr is not None:

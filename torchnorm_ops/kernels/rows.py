@@ -1,8 +1,7 @@
 """Launching a row kernel: its tiling, the survey of wide lines, and the parameters' gradients.
 
-A row kernel takes: inputs, outputs, survey_out, survey_in; the number of lines, other integers;
-floats; other constants, WIDTH, LINES, BLOCK. A backward one also takes partial sums after its
-outputs, and STAGES last.
+A row kernel takes: inputs, outputs; the number of lines, other integers; floats; other constants, WIDTH,
+LINES, BLOCK, STAGES. After its outputs, a backward one takes partial sums, survey_out and survey_in.
 """
 
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..meta.common import Results, dropout_constants
-from . import launcher, partials, settings, survey
+from . import launcher, partials, settings
 from .launcher import ceil_div
 
 
@@ -49,34 +48,20 @@ def _stream(call: Call) -> tuple[list[Tensor | None], list[int | None], int]:
 
 
 def _run(
-    call: Call, streamed: list[Any], gaps: list[int | None], outputs: Results, programs: int,
-    tiling: settings.RowTiling, *last_constants: int,
+    call: Call, streamed: list[Any], gaps: list[int | None], written: Results, grid: tuple[int, int],
+    tiling: settings.RowTiling,
 ) -> None:  # fmt: skip
-    chunks = ceil_div(call.width, tiling.block)
-    inputs = (*streamed, *[None if t is None else t.contiguous() for t in call.small])
-    scalars = (
-        (call.lines, *gaps, *call.integers),
-        call.floats,
-        (*call.constants, call.width, tiling.lines, tiling.block, *last_constants),
-        tiling.warps,
-    )
-    merged = None
-    if chunks > 1:
-        sums = launcher.scratch(call.like, call.lines, chunks, 2)
-        tensors = (*inputs, *[None] * len(outputs), sums, None)
-        launcher.run(launcher.Launch(call.kernel, call.like, (programs, chunks), tensors, *scalars))
-        merged = survey.merge(sums, call.width, tiling.block, moments=not last_constants)
-    launcher.run(
-        launcher.Launch(
-            call.kernel, call.like, (programs, chunks), (*inputs, *outputs, None, merged), *scalars
-        )
-    )
+    small = [None if t is None else t.contiguous() for t in call.small]
+    launcher.run(launcher.Launch(
+        call.kernel, call.like, grid, (*streamed, *small, *written), (call.lines, *gaps, *call.integers),
+        call.floats, (*call.constants, call.width, tiling.lines, tiling.block, tiling.stages), tiling.warps,
+    ))  # fmt: skip
 
 
 def forward(call: Call, outputs: Results) -> None:
     streamed, gaps, _ = _stream(call)
     tiling = settings.row_forward(call.width, call.arrays[0], settings.describe(call.like.device))
-    _run(call, streamed, gaps, outputs, ceil_div(call.lines, tiling.lines), tiling)
+    _run(call, streamed, gaps, outputs, (ceil_div(call.lines, tiling.lines), 1), tiling)
 
 
 def backward(call: Call, outputs: Results, parameter_grads: Results) -> None:
@@ -84,15 +69,19 @@ def backward(call: Call, outputs: Results, parameter_grads: Results) -> None:
     device = settings.describe(call.like.device)
     tiling = settings.row_backward(call.width, call.arrays[1], element_bytes, call.indirect, device)
     # With a parameter a head, programs step by whole rows: each line of a tile keeps its head, and its sum.
-    heads = call.heads or 1
+    heads, chunks = call.heads or 1, ceil_div(call.width, tiling.block)
     teams: Any = torch.sym_min(ceil_div(call.lines, tiling.lines * heads), ceil_div(tiling.programs, heads))
     teams = torch.sym_max(teams, 2)  # or a compiled graph would guard on whether it is 0, 1 or more
-    partial_rows = teams * (tiling.lines * ceil_div(call.width, tiling.block) if call.heads else 1)
+    partial_rows = teams * (tiling.lines * chunks if call.heads else 1)
     sums = [
         None if grad is None else launcher.scratch(grad, partial_rows, grad.shape[0])
         for grad in parameter_grads
     ]
-    _run(call, streamed, gaps, (*outputs, *sums), teams * heads, tiling, tiling.stages)
+    written, grid, survey = (*outputs, *sums), (teams * heads, chunks), None
+    if chunks > 1:
+        survey = launcher.scratch(call.like, call.lines, chunks, 2)
+        _run(call, streamed, gaps, (*[None] * len(written), survey, None), grid, tiling)
+    _run(call, streamed, gaps, (*written, None, survey), grid, tiling)
     partials.add_up(
         [(s, g) for s, g in zip(sums, parameter_grads, strict=True) if s is not None and g is not None]
     )

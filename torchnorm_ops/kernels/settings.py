@@ -36,8 +36,8 @@ class RowTiling(NamedTuple):
     lines: int
     block: int
     warps: int
-    stages: int = 1  # backward only, like `programs`
-    programs: int = 0  # that stay resident, for each chunk of a line
+    stages: int = 1
+    programs: int = 0  # that stay resident in backward, for each chunk of a line
 
 
 def _warps(tile: int, lanes_a_thread: int, most: int) -> int:
@@ -49,7 +49,7 @@ def row_forward(width: int, arrays: int, device: Device) -> RowTiling:
     """`arrays` is how many float32 values the kernel holds at once for each element."""
     block = max(next_power_of_2(width), 8)
     if width * arrays > 32768:
-        return RowTiling(1, 4096, 8)
+        return RowTiling(1, 8192, 16)
     if width == block <= 256 and arrays == 1:
         return RowTiling(2048 // block, block, 8)
     tile = max(block, 512)

@@ -2,13 +2,13 @@
 
 A *line* is a run of WIDTH columns that is normalized together: a row, or one head of a row. A
 program works on a float32 tile of LINES lines by BLOCK lanes, which is zero wherever it overhangs.
-`survey` explains lines that are wider than BLOCK.
+`wide` explains lines that are wider than BLOCK.
 """
 
 import triton
 import triton.language as tl
 
-from .survey import read_survey, write_survey
+from .wide import own_chunk, read_survey, write_survey
 
 
 @triton.jit
@@ -17,14 +17,9 @@ def tile_lines(tile, LINES: tl.constexpr):
 
 
 @triton.jit
-def first_lane(WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    return tl.program_id(1) * BLOCK if WIDTH > BLOCK else 0
-
-
-@triton.jit
-def tile_lanes(WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr):
+def tile_lanes(first, LINES: tl.constexpr, BLOCK: tl.constexpr):
     """As tall as the tile: a parameter loaded as a single line gets a layout that costs conversions."""
-    return tl.broadcast_to(first_lane(WIDTH, BLOCK) + tl.arange(0, BLOCK)[None, :], (LINES, BLOCK))
+    return tl.broadcast_to(first + tl.arange(0, BLOCK)[None, :], (LINES, BLOCK))
 
 
 @triton.jit
@@ -64,8 +59,9 @@ def load_parameter(pointer, index, mask, ABSENT: tl.constexpr, offset=None):
 @triton.jit
 def store_partial(pointer, sums, WIDTH: tl.constexpr):
     """This program's share of a parameter's gradient, for `partials.add_up`."""
-    sums = trim(sums, tile_lanes(WIDTH, sums.shape[0], sums.shape[1]), WIDTH)
-    lane = tile_lanes(WIDTH, 1, sums.shape[1])
+    first = own_chunk(WIDTH, sums.shape[1])
+    sums = trim(sums, tile_lanes(first, sums.shape[0], sums.shape[1]), WIDTH)
+    lane = tile_lanes(first, 1, sums.shape[1])
     store(pointer, tl.program_id(0).to(tl.int64), lane, lane < WIDTH, WIDTH, tl.sum(sums, 0, keep_dims=True))
 
 
@@ -83,27 +79,36 @@ def divide(total, count):
 
 
 @triton.jit
-def standardize(
-    z, line, live, lane, eps, stats_ptr, survey_out, survey_in,
-    CENTER: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+def no_moments(line, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """A mean, and the sum of squares about it. In float32, each chunk would add an error to a large mean."""
+    return tl.zeros(line.shape, tl.float64 if WIDTH > BLOCK else tl.float32), tl.zeros(line.shape, tl.float32)
+
+
+@triton.jit
+def measure(z, first, moments, CENTER: tl.constexpr, WIDTH: tl.constexpr):
+    """The moments of each line, up to the end of this tile."""
+    BLOCK: tl.constexpr = z.shape[1]
+    lanes = tl.minimum(WIDTH - first, BLOCK)
+    mean = divide(line_sum(z), lanes) if CENTER else tl.zeros(moments[0].shape, tl.float32)
+    deviation = trim(z - mean, tile_lanes(first, z.shape[0], BLOCK), WIDTH)
+    squares = line_sum(deviation * deviation)
+    if WIDTH > BLOCK:  # merged with the earlier chunks' by the formula of Chan, Golub and LeVeque
+        distance = (mean - moments[0]).to(tl.float32)
+        shift = distance * divide(lanes, first + lanes)
+        mean, squares = moments[0] + shift, moments[1] + squares + distance * first * shift
+    return mean, squares
+
+
+@triton.jit
+def standardize(z, line, live, moments, eps, stats_ptr, CENTER: tl.constexpr, WIDTH: tl.constexpr):
     """Normalize each line, and store its statistics. The result is not zero on overhanging lanes."""
-    mean = tl.zeros(line.shape, tl.float32)
-    if survey_in is None:
-        if CENTER:
-            mean = divide(line_sum(z), tl.minimum(WIDTH - first_lane(WIDTH, BLOCK), BLOCK))
-        deviation = trim(z - mean, lane, WIDTH)
-        squares = line_sum(deviation * deviation)
-        write_survey(survey_out, line, live, mean, squares)
-    else:
-        mean, squares = read_survey(survey_in, line, live)
-    rstd = tl.rsqrt(squares * (1.0 / WIDTH) + tl.cast(eps, tl.float32))
-    if stats_ptr is not None:
-        writes = live & (tl.zeros_like(line) == first_lane(WIDTH, BLOCK))  # one chunk of each line
-        tl.store(stats_ptr + line * (2 if CENTER else 1), rstd, writes)
-        if CENTER:
-            tl.store(stats_ptr + line * 2 + 1, mean, writes)
-    return (z - mean) * rstd
+    mean = moments[0].to(tl.float32)
+    rstd = tl.rsqrt(moments[1] * (1.0 / WIDTH) + tl.cast(eps, tl.float32))
+    tl.store(stats_ptr + line * (2 if CENTER else 1), rstd, live)
+    if CENTER:
+        tl.store(stats_ptr + line * 2 + 1, mean, live)
+        z -= mean
+    return z * rstd
 
 
 @triton.jit
@@ -117,10 +122,12 @@ def restandardize(z, line, live, stats_ptr, CENTER: tl.constexpr):
 
 @triton.jit
 def standardize_grad(
-    dxhat, xhat, rstd, line, live, lane, survey_out, survey_in, CENTER: tl.constexpr, WIDTH: tl.constexpr
-):
-    """Pull `dxhat` back through `standardize`."""
+    dxhat, xhat, rstd, line, live, lane, survey_out, survey_in,
+    CENTER: tl.constexpr, WIDTH: tl.constexpr, plus=None,
+):  # fmt: skip
+    """Pull `dxhat` back through `standardize`. Adding `plus` here frees its registers before the sums."""
     dxhat, xhat = trim(dxhat, lane, WIDTH), trim(xhat, lane, WIDTH)
+    direct = dxhat * rstd if plus is None else dxhat * rstd + trim(plus, lane, WIDTH)
     if survey_in is None:
         if CENTER:  # in one reduction, whose latency every row of a program's loop pays
             along_xhat, along_ones = line_sum(tl.join(dxhat * xhat, dxhat)).split()
@@ -128,9 +135,9 @@ def standardize_grad(
             along_xhat, along_ones = line_sum(dxhat * xhat), tl.zeros(line.shape, tl.float32)
         write_survey(survey_out, line, live, along_xhat, along_ones)
     else:
-        along_xhat, along_ones = read_survey(survey_in, line, live)
+        along_xhat, along_ones = read_survey(survey_in, line, live, WIDTH, xhat.shape[1])
     step = rstd * (-1.0 / WIDTH)
-    return dxhat * rstd + (xhat * (along_xhat * step) + along_ones * step)
+    return direct + (xhat * (along_xhat * step) + along_ones * step)
 
 
 @triton.jit
