@@ -105,6 +105,19 @@ def test_wide_rows(sample, width, dtype, backend, poisoned):
     assert_accurate(sample, sample((2,), width, dtype=dtype, device=backend.device))
 
 
+@each_rich([table.entry(n) for n in ("group_norm_mul_dropout", "rms_norm", "dropout_add_rms_norm_subset")])
+def test_more_wide_rows_than_programs(sample, kernels, poisoned):
+    rows = 101 if kernels.device == "cuda" else 3
+    assert_accurate(sample, sample((rows,), 2 * 16387, device=kernels.device))
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "layer_norm_mul_dropout", "dropout_add_layer_norm"])
+def test_a_wide_row_whose_mean_drifts(name, backend):
+    x = torch.arange(70000.0, device=backend.device)[None] + 1e6
+    want = torch.nn.functional.layer_norm(x.double(), x.shape[1:])
+    torch.testing.assert_close(as_plain_norm(name, x)[0], want.float(), rtol=0, atol=1e-5)
+
+
 def test_wide_heads(backend, poisoned):
     sample = table.Sample(table.entry("group_norm_mul_dropout"), ("concat_ux",))
     assert_accurate(sample, sample((2,), 2 * 16387, device=backend.device))

@@ -147,6 +147,24 @@ class TestInternals:
             assert not internals.is_plain_eager([x])
         assert not torch.vmap(lambda row: row * internals.is_plain_eager([x]))(x).any()
 
+    def test_layout_test(self):
+        x, y = torch.ones(2, 2), torch.ones(2, 2)
+        matches = internals.layout_test([x, y])
+        assert matches(y + 1, x)
+        subclass, lazy = y.as_subclass(type("Subclass", (torch.Tensor,), {})), y._neg_view()
+        for other in (
+            x,
+            y.T,
+            y[:1],
+            y[None],
+            y.half(),
+            y.to("meta"),
+            y.clone().requires_grad_(),
+            subclass,
+            lazy,
+        ):
+            assert not matches(x, other)
+
     def test_is_traced_and_is_vmapped(self):
         x, seen = torch.ones(2), []
         assert not internals.is_traced(x)

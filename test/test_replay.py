@@ -38,6 +38,13 @@ def test_each_layout_and_scalar_has_its_own_recording(kernels):
         buffer.normal_()
 
 
+def test_a_lazily_negated_tensor_is_not_taken_for_a_plain_one(kernels):
+    x, weight = torch.randn(2, 16, device=kernels.device)
+    want = -ops.rms_norm(x, weight)
+    assert_same(ops.rms_norm(x._neg_view(), weight), want)
+    assert_same(ops.rms_norm(x, weight._neg_view()), want)
+
+
 def test_inputs_that_were_one_tensor_may_later_differ(kernels):
     x, u = torch.randn(2, 4, 16, device=kernels.device)
     normed = ops.layer_norm_mul_dropout(x, x, None, None, 1e-5, 0.0, False) / x
@@ -53,7 +60,7 @@ def test_arguments_are_still_checked(kernels):
 
 
 def test_recordings_are_bounded(kernels, monkeypatch):
-    monkeypatch.setattr(replay, "_MOST_RECORDINGS", 3)
+    monkeypatch.setattr(replay, "_MOST_SIGNATURES", 3)
     for rows in range(1, 9):
         ops.rms_norm(torch.ones(rows, 8, device=kernels.device))
         assert 1 <= len(norm.forward.replayer.recordings) <= 3

@@ -27,26 +27,40 @@ empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: igno
 FUNCTIONALIZATION = FunctionalTensorMode
 # torch.func, and the older vmap behind `is_grads_batched`.
 TRANSFORM_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched")
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _has_storage = torch._C._has_storage
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _transforms_active = torch._C._are_functorch_transforms_active
 _in_dynamo = torch.compiler.is_dynamo_compiling
 
 
+def is_watched() -> bool:
+    """Whether a mode, a tracer or a transform has to see each op."""
+    return _in_dynamo() or _dispatch_modes() > 0 or _transforms_active()
+
+
 def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether these are ordinary tensors, and no mode, tracer or transform is watching."""
-    if _in_dynamo() or _dispatch_modes() or _transforms_active():
+    """Whether these are ordinary tensors, and nothing is watching."""
+    if is_watched():
         return False
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) not in _PLAIN_TYPES or not _has_storage(tensor):
+        if type(tensor) not in PLAIN_TYPES or not _has_storage(tensor):
             return False
         if tensor.is_neg() or tensor._is_zerotensor():  # lazy values, which the dispatcher makes real
             return False
     return True
+
+
+def layout_test(tensors: Iterable[Tensor]) -> Callable[..., bool]:
+    """A quick test that its arguments are distinct, and like these in all but their values and addresses.
+
+    It compares types, dispatch keys, dtypes, devices, shapes, strides and `requires_grad`.
+    """
+    guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_tracing() -> bool:

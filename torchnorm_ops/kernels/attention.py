@@ -17,7 +17,7 @@ from .. import internals
 from ..meta.attention import Backward, Forward
 from ..meta.common import Results
 from . import jagged, launcher, settings
-from .attention_mask import all_allowed, allowed, walk_index, walk_keys, walk_queries
+from .attention_mask import all_allowed, allowed, mask_sizes, walk_index, walk_keys, walk_queries
 from .attention_plan import (
     FIELDS,
     FIRST_KEY,
@@ -174,14 +174,12 @@ def _launch(
     laid_out = [(None, None, None) if t is None else jagged.as_heads(t) for t in tensors]
     operands, strides, gaps = zip(*laid_out, strict=True)
     heads, attn_dim, hidden_dim = int(a.q.shape[1]), int(a.q.shape[2]), int(a.v.shape[2])
-    full = a.min_full_attn_seq_len if a.max_attn_len else 0
-    mask = [min(size, 2**30) or None for size in (a.contextual_seq_len, a.max_attn_len, full)]
     device = settings.describe(a.q.device)
     precision = "tf32" if _uses_tf32(a.q, device) else "ieee"
     approximate = device.nvidia and a.q.dtype != torch.float32
     launcher.run(launcher.Launch(
         kernel, a.q, (plan.shape[0] * heads, 1), (*operands, plan),
-        (*gaps, a.max_seq_len, a.scaling_seqlen, *mask), (a.alpha,),
+        (*gaps, a.max_seq_len, a.scaling_seqlen, *mask_sizes(a)), (a.alpha,),
         (*strides, a.causal, a.num_targets is not None, heads, attn_dim, hidden_dim, precision, approximate,
          tiling.block, tiling.step),
         tiling.warps, tiling.stages, tiling.registers,

@@ -7,6 +7,14 @@ A query at an index past the length is a context token that `attention_plan` has
 import triton
 import triton.language as tl
 
+from ..meta.attention import Forward
+
+
+def mask_sizes(a: Forward) -> list[int | None]:
+    """A rule's context, window and full, capped so that sums with an index fit 32 bits."""
+    full = a.min_full_attn_seq_len if a.max_attn_len else 0
+    return [min(size, 2**30) or None for size in (a.contextual_seq_len, a.max_attn_len, full)]
+
 
 @triton.jit
 def merged_context(rule):

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..meta.attention import Forward
 from . import launcher
+from .attention_mask import mask_sizes
 from .launcher import ceil_div
 from .settings import AttentionTiling
 
@@ -107,12 +108,12 @@ def make_plan(a: Forward, tiling: AttentionTiling) -> Tensor:
     delta: Any = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
     slots = tokens // tiling.block + batch + 1 if delta is None else batch * ceil_div(delta, tiling.block)
     plan = a.q.new_empty((slots, FIELDS.value), dtype=torch.int64)
-    context = min(a.contextual_seq_len, 2**30) if a.causal else 0
+    context = mask_sizes(a)[0] if a.causal else None
     offsets = a.seq_offsets.contiguous()
     targets = None if a.num_targets is None else a.num_targets.contiguous()
     launcher.run(launcher.Launch(
         attention_plan, a.q, (ceil_div(slots, _SLOTS_A_PROGRAM), 1), (offsets, targets, plan),
-        (slots, batch, tokens, delta, context or None), (),
+        (slots, batch, tokens, delta, context), (),
         (tiling.block, tiling.step, _SLOTS_A_PROGRAM), warps=4,
     ))  # fmt: skip
     return plan

@@ -4,10 +4,13 @@ What a row op allocates and launches depends only on its scalars and on its tens
 first call with a signature is recorded, and later ones make the same allocations and launches.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
+from itertools import starmap
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .. import internals
@@ -15,73 +18,83 @@ from ..meta.common import Results
 from . import launcher
 from .interpreter import INTERPRETED
 
-_MOST_RECORDINGS = 256  # for each op; jagged batches bring a new signature at every step
+_MOST_SIGNATURES = 256  # for each op; jagged batches bring a new one at every step
 
 
 class Recording(NamedTuple):
-    """Its indices are into: None, the call's tensors, then the allocations."""
+    empty: Callable[..., Tensor]
+    allocations: list[tuple[Any, ...]]
+    launches: list[tuple[launcher.Relaunch, itemgetter]]  # picks from: None, the inputs, the allocations
+    results: itemgetter  # picks from: None, the allocations
 
-    allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
-    launches: list[tuple[launcher.Relaunch, list[int]]]
-    results: list[int]
+    def replay(self, inputs: list[Any], *_: Any) -> Results:
+        made = list(starmap(self.empty, self.allocations))
+        pointers = [None, *inputs, *(made if INTERPRETED else map(Tensor.data_ptr, made))]
+        for again, pick in self.launches:
+            again(pick(pointers))
+        return self.results([None, *made])
 
 
-def _record(tensors: list[Tensor | None], results: Results, log: launcher.Log) -> Recording | None:
+def _recording(inputs: list[Tensor], results: Results, log: launcher.Log) -> Recording | None:
     """None if the call copied an input, or if two tensors cannot be told apart by their addresses."""
     made = [*(result for result in results if result is not None), *log.scratch]
-    places: dict[int | None, int | None] = {None: 0}
-    for place, tensor in enumerate([*tensors, *made], 1):
-        if tensor is not None:
-            address = tensor.data_ptr()
-            places[address] = None if address in places else place
 
-    def find(wanted: Sequence[Tensor | None]) -> list[Any]:
-        return [places.get(None if tensor is None else tensor.data_ptr()) for tensor in wanted]
+    def picker(wanted: Sequence[Tensor | None], among: list[Tensor]) -> itemgetter:
+        addresses = [None, *map(Tensor.data_ptr, among)]
+        places = {address: i for i, address in enumerate(addresses) if addresses.count(address) == 1}
+        return itemgetter(*[places[None if tensor is None else tensor.data_ptr()] for tensor in wanted])
 
-    launches, returned = [(again, find(used)) for again, used in log.launches], find(results)
-    if None in returned or any(None in found for _, found in launches):
+    try:
+        return Recording(
+            internals.empty_on_cpu if inputs[0].is_cpu else internals.empty_on_current_gpu,
+            [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in made],
+            [(again, picker(used, inputs + made)) for again, used in log.launches],
+            picker(results, made),
+        )
+    except KeyError:
         return None
-    return Recording([(tuple(t.shape), t.stride(), t.dtype) for t in made], launches, returned)
 
 
 class Replayer:
-    """Stands in for `function`, which may only check its arguments, allocate and launch."""
+    """For a `function` that only checks its arguments, allocates and launches. Its scalars must hash."""
 
-    def __init__(self, function: Callable[..., Results], tensor_slots: Sequence[int]) -> None:
-        self._function, self._tensor_slots = function, tensor_slots
-        self.recordings: dict[tuple[Any, ...], Recording | None] = {}
+    def __init__(self, function: Callable[..., Results], tensor_slots: list[int], arguments: int) -> None:
+        self._function, self._tensors = function, itemgetter(*tensor_slots)
+        self._scalars = itemgetter(*(slot for slot in range(arguments) if slot not in tensor_slots))
+        # By what is quick to look up. The rest of a signature is tested for each candidate.
+        self.recordings: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Recording | None]]] = {}
 
-    def __call__(self, *args: Any) -> Results:
-        lead = args[0]
-        if lead.is_cuda and (INTERPRETED or lead.get_device() != internals.current_cuda_device()):
-            return self._function(*args)
-        signature = [tuple(value) if type(value) is list else value for value in args]
-        tensors: list[Any] = [None]
-        pointers: list[Any] = [None]
-        for slot in self._tensor_slots:
-            tensors.append(tensor := args[slot])
-            pointers.append(address := None if tensor is None else tensor.data_ptr())
-            if address is not None:
-                signature[slot] = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % 16)
-        key = tuple(signature)
-        recording = self.recordings.get(key)
-        if recording is None:
-            return self._function(*args) if key in self.recordings else self._first(key, args, tensors[1:])
+    def _key_and_inputs(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Tensor]]:
+        tensors, lead = self._tensors(args), args[0]
+        device = lead.is_cuda and internals.current_cuda_device()
+        key = (self._scalars(args), lead.shape, device, *map(type, tensors))
+        return key, [tensor for tensor in tensors if tensor is not None]
 
-        empty = internals.empty_on_cpu if lead.is_cpu else internals.empty_on_current_gpu
-        for allocation in recording.allocations:
-            tensors.append(tensor := empty(*allocation))
-            pointers.append(tensor.data_ptr())
-        if INTERPRETED:
-            pointers = tensors
-        for again, places in recording.launches:
-            again([pointers[place] for place in places])
-        return tuple([tensors[place] for place in recording.results])
+    def find(self, args: tuple[Any, ...]) -> Callable[..., Results] | None:
+        """What to call with `args`, if `record` has seen their like."""
+        key, inputs = self._key_and_inputs(args)
+        for matches, recording in self.recordings.get(key, ()):
+            if matches(*inputs):
+                addresses = list(map(Tensor.data_ptr, inputs))
+                if recording is None or not _aligned(addresses):
+                    return self._function
+                return functools.partial(recording.replay, inputs if INTERPRETED else addresses)
+        return None
 
-    def _first(self, key: tuple[Any, ...], args: tuple[Any, ...], tensors: list[Tensor | None]) -> Results:
+    def record(self, *args: Any) -> Results:
         with launcher.logged() as log:
             results = self._function(*args)
-        if len(self.recordings) >= _MOST_RECORDINGS:
-            self.recordings.clear()
-        self.recordings[key] = _record(tensors, results, log)
+        (key, inputs), lead = self._key_and_inputs(args), args[0]
+        at_home = lead.is_cpu or (not INTERPRETED and lead.get_device() == internals.current_cuda_device())
+        matches = internals.layout_test(inputs)
+        if at_home and _aligned(list(map(Tensor.data_ptr, inputs))) and matches(*inputs):
+            if len(self.recordings) >= _MOST_SIGNATURES:
+                self.recordings.clear()
+            candidates = self.recordings.setdefault(key, [])
+            candidates[:] = (matches, _recording(inputs, results, log)), *candidates[:7]
         return results
+
+
+def _aligned(addresses: list[int]) -> bool:
+    """Triton compiles another kernel for each pointer that is not."""
+    return math.gcd(16, *addresses) == 16

@@ -1,9 +1,11 @@
 """One autograd formula for every forward op: save its arguments, and call its backward op."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import internals
 from ..meta.common import Results
@@ -30,29 +32,35 @@ def register_gradient(
     gradient itself, which an op could only return as a copy.
     """
     saved_slots = backward_op.tensor_slots[:-differentiable]
-    inputs = backward_op.result_count
+    pick_saved, served = itemgetter(*saved_slots), backward_op.result_count
+    inputs = served + skip_connection
 
-    def forward(ctx: Any, run: Callable[..., Results], *args: Any) -> Results:
+    # Autograd is shown only what can have a gradient, since each argument and result costs host time.
+    def record(run: Callable[..., Results], args: tuple[Any, ...]) -> Results:
+        others: list[Tensor | None] = []
+        return *apply(*args[:inputs], (run, args, others)), *others
+
+    def forward(ctx: Any, *shown: Any) -> Results:
+        run, args, others = shown[-1]
         results = run(*args)
+        others += results[differentiable:]
         ctx.values = values = list(save(args, results))
-        ctx.save_for_backward(*[values[slot] for slot in saved_slots])
+        ctx.save_for_backward(*pick_saved(values))
         for slot in saved_slots:
             values[slot] = None
-        ctx.mark_non_differentiable(*[t for t in results[differentiable:] if t is not None])
         ctx.set_materialize_grads(False)
-        return results
+        return results[:differentiable]
 
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> Results:
-        needs, grads = ctx.needs_input_grad, grads[:differentiable]
-        if all(grad is None for grad in grads):
-            return (None,) * len(needs)
-        values = list(ctx.values)
+    def backward(ctx: Any, *grads: Tensor | None) -> Results:
+        if grads[0] is None and all(grad is None for grad in grads):
+            return (None,) * (inputs + 1)
+        values = ctx.values.copy()
         for slot, tensor in zip(saved_slots, ctx.saved_tensors, strict=True):
             values[slot] = tensor
-        found = backward_op(*values, *grads, list(needs[1 : 1 + inputs]))
-        found = (None, *found, grads[0] if skip_connection else None)
-        return found + (None,) * (len(needs) - len(found))
+        found = backward_op(*values, *grads, ctx.needs_input_grad[:served])
+        return *found, *grads[:skip_connection], None
 
     name = forward_op.name.title().replace("_", "")
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    forward_op.record = internals.bare_apply(type(name, (torch.autograd.Function,), methods))
+    apply = internals.bare_apply(type(name, (torch.autograd.Function,), methods))
+    forward_op.record = record

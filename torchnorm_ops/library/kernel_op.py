@@ -1,5 +1,6 @@
 """A private op that is one Triton kernel on the GPU, and its reference everywhere else."""
 
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -91,10 +92,18 @@ class RowOp(KernelOp):
     def replayer(self) -> Any:
         from ..kernels.replay import Replayer
 
-        return Replayer(super()._execute, self.tensor_slots)
+        return Replayer(self._execute, self.tensor_slots, len(dataclasses.fields(self.arguments)))
+
+    def __call__(self, *args: Any) -> Results:
+        lead = args[0]
+        if type(lead) in internals.PLAIN_TYPES and not internals.is_watched() and uses_kernels(lead):
+            replay = self.replayer.find(args)
+            if replay is not None:
+                return self._differentiably(replay, args)
+        return super().__call__(*args)
 
     def _execute_plain(self, *args: Any) -> Results:
-        return self.replayer(*args) if uses_kernels(args[0]) else self._execute(*args)
+        return self.replayer.record(*args) if uses_kernels(args[0]) else self._execute(*args)
 
 
 def _conform(value: Tensor, fake: Tensor | None) -> Tensor | None:

@@ -69,7 +69,7 @@ class PrivateOp:
         if internals.forward_ad_active():
             return self._reference(*args)
         if torch.is_grad_enabled() and internals.any_requires_grad(*args):
-            return self._reference(*args) if self.record is None else self.record(run, *args)
+            return self._reference(*args) if self.record is None else self.record(run, args)
         return run(*args)
 
     def _dispatch(self, *args: Any) -> Results:

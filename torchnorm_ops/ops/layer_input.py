@@ -81,7 +81,7 @@ def _backward(a: meta.AttentionBackward) -> Results:
     duvqk = _projection_gradient(a, _project(a, normed_x) if a.uvqk is None else a.uvqk)
     norm_grads: Results = (None, None, None)
     if any(a.needs[:3]):
-        norm_grads = norm.backward(*_norm_arguments(a), a.stats, duvqk @ a.uvqk_weight.T, a.needs[:3])
+        norm_grads = norm.backward(*_norm_arguments(a), a.stats, duvqk @ a.uvqk_weight.T, tuple(a.needs[:3]))
     return *norm_grads, normed_x.T @ duvqk if a.needs[3] else None, duvqk.sum(0) if a.needs[4] else None
 
 

@@ -43,7 +43,8 @@ def _backward(a: meta.OutputBackward) -> Results:
     dout = a.dout.to(y.dtype)
     doutput_weight = y.T @ dout if a.needs[4] else None
     del y  # dy takes its place
-    return *gated.backward(*_gate_arguments(a), stats, dout @ a.output_weight.T, a.needs[:4]), doutput_weight
+    dy = dout @ a.output_weight.T
+    return *gated.backward(*_gate_arguments(a), stats, dy, tuple(a.needs[:4])), doutput_weight
 
 
 def _differentiable_backward(a: meta.OutputBackward) -> Results:

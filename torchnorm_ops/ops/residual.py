@@ -39,7 +39,7 @@ def _save_sum_or_terms(args: tuple[Any, ...], results: Results) -> Sequence[Any]
     a, total, stats = meta.Forward(*args), results[2], results[5]
     if total is not None:
         args = (a.x0.new_empty(0) if a.layerscale is None else a.x0, None, None, *args[3:])
-    return *args, list(a.x0.shape), total, stats
+    return *args, a.x0.shape, total, stats
 
 
 register_gradient(forward, backward, differentiable=3, save=_save_sum_or_terms)
