@@ -57,7 +57,7 @@ def test_the_mask_never_changes(backend):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(("width", "heads"), [(48, 1), (48, 3), (45, 1), (45, 3)])
+@pytest.mark.parametrize(("width", "heads"), [(48, 1), (48, 3), (36, 3), (30, 3), (45, 1), (45, 3)])
 def test_ops_follow_the_definition(seed, width, heads, backend):
     want = [oracle.keep_mask(seed, range(5), width, 0.3, stream) for stream in (1, 2, 0)]
     assert_same(list(blocks(5, width, 0.3, backend.device, seed, heads, torch.float16)), want)

@@ -24,17 +24,23 @@ def philox_words(seed, octet, row, STREAM: tl.constexpr):
 
 
 @triton.jit
-def random_bits(seed, row, first_column, STREAM: tl.constexpr, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):
-    """16 bits for each of BLOCK columns of each row. ALIGNED says that they start on a whole octet."""
-    if ALIGNED:
-        a, b, c, d = philox_words(seed, first_column // 8 + tl.arange(0, BLOCK // 8)[None, :], row, STREAM)
-        words = tl.join(tl.join(a, c), tl.join(b, d)).reshape(row.shape[0], BLOCK // 2)
-        bits = tl.join(words & 0xFFFF, words >> 16).reshape(row.shape[0], BLOCK)
+def random_bits(seed, row, first_column, STREAM: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr):
+    """16 bits for each of BLOCK columns of each row. A Philox call serves RUN columns: 8, 4, 2 or 1."""
+    octet = first_column // 8 + tl.arange(0, BLOCK // 8)[None, :]
+    if RUN < 8:
+        column = first_column + tl.arange(0, BLOCK // RUN)[None, :] * RUN
+        octet = column // 8
+    a, b, c, d = philox_words(seed, octet, row, STREAM)
+    if RUN == 8:
+        words = tl.join(tl.join(a, c), tl.join(b, d))
     else:
-        column = first_column + tl.arange(0, BLOCK)[None, :]
-        a, b, c, d = philox_words(seed, column // 8, row, STREAM)
-        word = tl.where(column & 4 == 0, tl.where(column & 2 == 0, a, b), tl.where(column & 2 == 0, c, d))
-        bits = tl.where(column & 1 == 0, word & 0xFFFF, word >> 16)
+        a, b = tl.where(column & 4 == 0, a, c), tl.where(column & 4 == 0, b, d)
+        words = tl.join(a, b) if RUN == 4 else tl.where(column & 2 == 0, a, b)
+    if RUN == 1:
+        bits = tl.where(column & 1 == 0, words & 0xFFFF, words >> 16)
+    else:
+        words = words.reshape(row.shape[0], BLOCK // 2)
+        bits = tl.join(words & 0xFFFF, words >> 16).reshape(row.shape[0], BLOCK)
     return bits
 
 
@@ -46,13 +52,13 @@ def logical_rows(row_ids_ptr, row, live):
 
 @triton.jit
 def keep_mask(
-    seed, row, first_column, threshold,
-    STREAM: tl.constexpr, BLOCK: tl.constexpr, ALIGNED: tl.constexpr = True,
-):  # fmt: skip
+    seed, row, first_column, threshold, STREAM: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr = 8
+):
+    """RUN is a divisor of 8 that divides `first_column`."""
     if threshold is None:
         keep = tl.full((row.shape[0], BLOCK), True, tl.int1)
     else:
-        bits = random_bits(seed, row, first_column, STREAM, BLOCK, ALIGNED)
+        bits = random_bits(seed, row, first_column, STREAM, BLOCK, RUN)
         keep = bits >= tl.cast(threshold, tl.uint32)
     return keep
 

@@ -1,5 +1,6 @@
 """Norm, multiply, dropout. HEADS is None in the layer form, where a line is a whole row."""
 
+import math
 from typing import Any
 
 import triton
@@ -10,6 +11,7 @@ from ..meta import gated as meta
 from ..meta.common import Results
 from . import rows
 from .dropout import drop, keep_mask, load_seed, logical_rows
+from .partials import let_next_kernel_start
 from .tile import (
     activate,
     activate_grad,
@@ -67,10 +69,9 @@ def gated_forward(
     x_ptr, u_ptr, weight_ptr, bias_ptr, seed_ptr, row_ids_ptr, y_ptr, stats_ptr,
     lines, x_gap, u_gap, threshold, scale, eps,
     HEADS: tl.constexpr, U_BLOCK: tl.constexpr, X_BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,
-    ROW: tl.constexpr, Y_ROW: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
+    RUN: tl.constexpr, ROW: tl.constexpr, Y_ROW: tl.constexpr,
+    WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    ALIGNED: tl.constexpr = WIDTH % 8 == 0 or ROW == WIDTH
     line = tile_lines(tl.program_id(0), LINES)
     live, moments = line < lines, no_moments(line, WIDTH, BLOCK)
     row, start = locate(line, HEADS, WIDTH)
@@ -84,12 +85,12 @@ def gated_forward(
         seed, mask_row = load_seed(seed_ptr), logical_rows(row_ids_ptr, row, live)
         if writes:
             if U_BLOCK is not None:
-                keep_u = keep_mask(seed, mask_row, start + first, threshold, U_STREAM, BLOCK, ALIGNED)
+                keep_u = keep_mask(seed, mask_row, start + first, threshold, U_STREAM, BLOCK, RUN)
                 store(y_ptr, row, column, mask, Y_ROW, drop(activate(u, U_BLOCK), keep_u, scale))
             if X_BLOCK:
-                keep_x = keep_mask(seed, mask_row, start + first, threshold, X_STREAM, BLOCK, ALIGNED)
+                keep_x = keep_mask(seed, mask_row, start + first, threshold, X_STREAM, BLOCK, RUN)
                 store(y_ptr, row, Y_ROW - 2 * ROW + column, mask, Y_ROW, drop(x, keep_x, scale))
-        keep = keep_mask(seed, mask_row, start + first, threshold, PRODUCT_STREAM, BLOCK, ALIGNED)
+        keep = keep_mask(seed, mask_row, start + first, threshold, PRODUCT_STREAM, BLOCK, RUN)
         if measures:
             moments = measure(x, first, moments, True, WIDTH)
         if writes:
@@ -105,10 +106,11 @@ def gated_backward(
     dx_ptr, du_ptr, dweight_ptr, dbias_ptr, survey_out, survey_in,
     lines, x_gap, u_gap, dy_gap, threshold, scale, eps,
     HEADS: tl.constexpr, U_BLOCK: tl.constexpr, X_BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,
-    ROW: tl.constexpr, Y_ROW: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
+    RUN: tl.constexpr, ROW: tl.constexpr, Y_ROW: tl.constexpr,
+    WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    RELOAD: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    ALIGNED: tl.constexpr = WIDTH % 8 == 0 or ROW == WIDTH
+    let_next_kernel_start(OVERLAP)
     first_line, first = tile_lines(tl.program_id(0), LINES), own_chunk(WIDTH, BLOCK)
     lane = tile_lanes(first, LINES, BLOCK)
     _, start = locate(first_line, HEADS, WIDTH)
@@ -125,13 +127,15 @@ def gated_backward(
         mask_row = logical_rows(row_ids_ptr, row, live)
         x = load(x_ptr, row, column, mask, ROW, x_gap)
         u = load(u_ptr, row, column, mask, ROW, u_gap)
+        if RELOAD:
+            weight, bias = load_affine(weight_ptr, bias_ptr, first_line, lane, HEADS, WIDTH)
         xhat, rstd = restandardize(x, line, live, stats_ptr, True)
 
-        keep = keep_mask(seed, mask_row, mask_start, threshold, PRODUCT_STREAM, BLOCK, ALIGNED)
+        keep = keep_mask(seed, mask_row, mask_start, threshold, PRODUCT_STREAM, BLOCK, RUN)
         dproduct = drop(load(dy_ptr, row, Y_ROW - ROW + column, mask, Y_ROW, dy_gap), keep, scale)
         du = activate_grad(dproduct * (xhat * weight + bias), u, ACTIVATION)
         if U_BLOCK is not None:
-            keep = keep_mask(seed, mask_row, mask_start, threshold, U_STREAM, BLOCK, ALIGNED)
+            keep = keep_mask(seed, mask_row, mask_start, threshold, U_STREAM, BLOCK, RUN)
             du += activate_grad(drop(load(dy_ptr, row, column, mask, Y_ROW, dy_gap), keep, scale), u, U_BLOCK)
         store(du_ptr, row, column, mask, ROW, du)
 
@@ -142,7 +146,7 @@ def gated_backward(
             dnormed * weight, xhat, rstd, line, live, lane, survey_out, survey_in, True, WIDTH
         )
         if X_BLOCK:
-            keep = keep_mask(seed, mask_row, mask_start, threshold, X_STREAM, BLOCK, ALIGNED)
+            keep = keep_mask(seed, mask_row, mask_start, threshold, X_STREAM, BLOCK, RUN)
             dx += drop(load(dy_ptr, row, Y_ROW - 2 * ROW + column, mask, Y_ROW, dy_gap), keep, scale)
         store(dx_ptr, row, column, mask, ROW, dx)
     store_affine_partial(dweight_ptr, dweight, first_line, lane, HEADS, WIDTH)
@@ -154,10 +158,11 @@ def _call(kernel: Any, a: meta.Forward, streamed: tuple[Tensor, ...], *saved: Te
     width = row // (a.heads or 1)
     threshold, scale = rows.dropout_arguments(a.seed, a.p)
     u_block = ("silu" if a.silu_u else "none") if a.concat_u else None
+    run = 8 if width == row else math.gcd(width, 8)  # a head need not start on a whole octet
     return rows.Call(
         kernel, a.x, a.x.numel() // width, width, (2, 7), streamed,
         (a.weight, a.bias, a.seed, a.row_ids, *saved), (threshold,), (scale, a.eps),
-        (a.heads, u_block, a.concat_x, a.activation, row, row * (1 + a.concat_u + a.concat_x)), a.heads,
+        (a.heads, u_block, a.concat_x, a.activation, run, row, row * (1 + a.concat_u + a.concat_x)), a.heads,
     )  # fmt: skip
 
 

@@ -25,6 +25,7 @@ class Launch(NamedTuple):
     warps: int
     stages: int = 1
     registers: int | None = None  # a cap for each thread, which a traced launch cannot have
+    overlaps: bool = False  # whether it may start before the kernel ahead of it ends; nor can it have this
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -32,8 +33,9 @@ class Launch(NamedTuple):
 
     @property
     def options(self) -> dict[str, int]:
-        cap = {"maxnreg": self.registers} if self.registers else {}
-        return {"num_warps": self.warps, "num_stages": self.stages, **cap}
+        nvidia_only = {"maxnreg": self.registers, "launch_pdl": self.overlaps}
+        given = {name: value for name, value in nvidia_only.items() if value}
+        return {"num_warps": self.warps, "num_stages": self.stages, **given}
 
 
 Relaunch = Callable[[Sequence[Any]], Any]  # takes the tensors' addresses or, interpreted, the tensors
@@ -89,7 +91,7 @@ def _interpret(launch: Launch) -> Relaunch:
 
 
 def _run_on_gpu(launch: Launch) -> Relaunch:
-    kernel, like, grid, tensors, integers, floats, constants, warps, stages, registers = launch
+    kernel, like, grid, tensors, integers, floats, constants, *options = launch
     device, scalars = like.get_device(), (*integers, *floats, *constants)
 
     def again(addresses: Sequence[int | None]) -> None:
@@ -101,7 +103,7 @@ def _run_on_gpu(launch: Launch) -> Relaunch:
     # Triton's own lookup takes longer than a small kernel runs. This key has all that it specializes on.
     addresses = [None if t is None else t.data_ptr() for t in tensors]
     key = (
-        kernel.fn, device, constants, warps, stages, registers,
+        kernel.fn, device, constants, *options,
         *[None if t is None else t.dtype for t in tensors],
         *[not address or address % 16 == 0 for address in addresses],
         *[value is None for value in floats],

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..meta.common import Results
 from ..meta.norm import Backward, Forward
 from . import rows
+from .partials import let_next_kernel_start
 from .tile import (
     activate,
     activate_grad,
@@ -59,7 +60,9 @@ def norm_backward(
     lines, x_gap, dy_gap, eps, weight_offset,
     CENTER: tl.constexpr, ACTIVATION: tl.constexpr, ROUND: tl.constexpr,
     WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    RELOAD: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    let_next_kernel_start(OVERLAP)
     lane = tile_lanes(own_chunk(WIDTH, BLOCK), LINES, BLOCK)
     weight = load_parameter(weight_ptr, lane, lane < WIDTH, 1.0, weight_offset)
     bias = load_parameter(bias_ptr, lane, lane < WIDTH, 0.0)
@@ -71,6 +74,9 @@ def norm_backward(
         mask = live & (lane < WIDTH)
         x = load(x_ptr, row, lane, mask, WIDTH, x_gap)
         dy = load(dy_ptr, row, lane, mask, WIDTH, dy_gap)
+        if RELOAD:
+            weight = load_parameter(weight_ptr, lane, lane < WIDTH, 1.0, weight_offset)
+            bias = load_parameter(bias_ptr, lane, lane < WIDTH, 0.0)
         xhat, rstd = restandardize(x, row, live, stats_ptr, CENTER)
         weighted = xhat.to(x_ptr.dtype.element_ty).to(tl.float32) if ROUND else xhat
         normed = weighted * weight + bias

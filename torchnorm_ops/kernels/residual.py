@@ -12,6 +12,7 @@ from ..meta.common import Results
 from ..meta.residual import Backward, Forward
 from . import rows
 from .dropout import drop, keep_mask, load_seed, logical_rows
+from .partials import let_next_kernel_start
 from .tile import (
     load,
     load_parameter,
@@ -100,7 +101,9 @@ def residual_backward(
     lines, x0_gap, x1_gap, residual_gap, total_gap, dout_gap, dout1_gap, dtotal_gap, x0_rows, out_rows,
     threshold, scale, eps, rowscale_const, weight_offset,
     CENTER: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    RELOAD: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    let_next_kernel_start(OVERLAP)
     first = own_chunk(WIDTH, BLOCK)
     lane = tile_lanes(first, LINES, BLOCK)
     in_row, seed = lane < WIDTH, load_seed(seed_ptr)
@@ -134,6 +137,9 @@ def residual_backward(
                 total = tl.where(has_out, total, 0.0)
         xhat, rstd = restandardize(total, row, has_out, stats_ptr, CENTER)
 
+        if RELOAD:
+            weight = load_parameter(weight_ptr, lane, in_row, 1.0, weight_offset)
+            weight1 = load_parameter(weight1_ptr, lane, in_row, 1.0, weight_offset)
         dout = load(dout_ptr, out_row, lane, has_out & in_row, WIDTH, dout_gap)
         dweight += dout * xhat
         dbias += dout

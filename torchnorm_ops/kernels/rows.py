@@ -1,7 +1,8 @@
 """Launching a row kernel: its tiling, the survey of wide lines, and the parameters' gradients.
 
 A row kernel takes: inputs, outputs; the number of lines, other integers; floats; other constants, WIDTH,
-LINES, BLOCK, STAGES. After its outputs, a backward one takes partial sums, survey_out and survey_in.
+LINES, BLOCK, STAGES. A backward one takes partial sums, survey_out and survey_in after its outputs, and
+RELOAD and OVERLAP last.
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import internals
 from ..meta.common import Results, dropout_constants
 from . import launcher, partials, settings
 from .launcher import ceil_div
@@ -49,12 +51,13 @@ def _stream(call: Call) -> tuple[list[Tensor | None], list[int | None], int]:
 
 def _run(
     call: Call, streamed: list[Any], gaps: list[int | None], written: Results, grid: tuple[int, int],
-    tiling: settings.RowTiling,
+    tiling: settings.RowTiling, *switches: bool,
 ) -> None:  # fmt: skip
     small = [None if t is None else t.contiguous() for t in call.small]
     launcher.run(launcher.Launch(
         call.kernel, call.like, grid, (*streamed, *small, *written), (call.lines, *gaps, *call.integers),
-        call.floats, (*call.constants, call.width, tiling.lines, tiling.block, tiling.stages), tiling.warps,
+        call.floats, (*call.constants, call.width, tiling.lines, tiling.block, tiling.stages, *switches),
+        tiling.warps,
     ))  # fmt: skip
 
 
@@ -78,10 +81,10 @@ def backward(call: Call, outputs: Results, parameter_grads: Results) -> None:
         for grad in parameter_grads
     ]
     written, grid, survey = (*outputs, *sums), (teams * heads, chunks), None
+    overlap = device.nvidia and device.hopper and not internals.is_traced(call.like)
     if chunks > 1:
         survey = launcher.scratch(call.like, call.lines, chunks, 2)
-        _run(call, streamed, gaps, (*[None] * len(written), survey, None), grid, tiling)
-    _run(call, streamed, gaps, (*written, None, survey), grid, tiling)
-    partials.add_up(
-        [(s, g) for s, g in zip(sums, parameter_grads, strict=True) if s is not None and g is not None]
-    )
+        _run(call, streamed, gaps, (*[None] * len(written), survey, None), grid, tiling, tiling.reload, False)
+    _run(call, streamed, gaps, (*written, None, survey), grid, tiling, tiling.reload, overlap)
+    pairs = [(s, g) for s, g in zip(sums, parameter_grads, strict=True) if s is not None and g is not None]
+    partials.add_up(pairs, overlap)

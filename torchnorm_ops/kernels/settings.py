@@ -38,6 +38,7 @@ class RowTiling(NamedTuple):
     warps: int
     stages: int = 1
     programs: int = 0  # that stay resident in backward, for each chunk of a line
+    reload: bool = False  # whether backward loads the parameters at every step, to spare their registers
 
 
 def _warps(tile: int, lanes_a_thread: int, most: int) -> int:
