@@ -11,14 +11,14 @@ import triton
 from compare import run
 from triton.backends.compiler import GPUTarget
 
-from torchnorm_ops.kernels import launcher, settings
+from torchnorm_ops.kernels import device, launcher
 from torchnorm_ops.library import kernel_op
 
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), settings.Device(108, 166912, 32, nvidia=True, hopper=False)),
-    "sm_86": (GPUTarget("cuda", 86, 32), settings.Device(84, 101376, 32, nvidia=True, hopper=False)),
-    "sm_90": (GPUTarget("cuda", 90, 32), settings.Device(132, 232448, 32, nvidia=True, hopper=True)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), settings.Device(304, 65536, 16, nvidia=False, hopper=False)),
+    "sm_80": (GPUTarget("cuda", 80, 32), device.Device(108, 166912, 32, nvidia=True, hopper=False)),
+    "sm_86": (GPUTarget("cuda", 86, 32), device.Device(84, 101376, 32, nvidia=True, hopper=False)),
+    "sm_90": (GPUTarget("cuda", 90, 32), device.Device(132, 232448, 32, nvidia=True, hopper=True)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), device.Device(304, 65536, 16, nvidia=False, hopper=False)),
 }
 # AOTInductor turns a kernel's arguments into C++ variables. These are the keywords that Python allows.
 CPP_KEYWORDS = {
@@ -31,7 +31,7 @@ CPP_KEYWORDS = {
 @contextlib.contextmanager
 def recorded_launches(name):
     """Send CPU tensors to the kernels as if they were on that GPU, and list the launches instead."""
-    target, device = TARGETS[name]
+    target, gpu = TARGETS[name]
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: target, get_current_device=lambda: name, get_current_stream=lambda _: 0
@@ -40,7 +40,7 @@ def recorded_launches(name):
     launches = []
     with (
         mock.patch.object(launcher, "run", launches.append),
-        mock.patch.object(settings, "describe", lambda _: device),
+        mock.patch.object(device, "describe", lambda _: gpu),
         mock.patch.object(kernel_op, "uses_kernels", lambda _: True),
     ):
         yield launches

@@ -11,7 +11,7 @@ import table
 import torch
 from compare import call, run
 
-from torchnorm_ops.kernels import settings
+from torchnorm_ops.kernels import attention_tiling
 
 MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
 LENGTHS = ([100, 0, 151], [701, 333], [2501, 2100])
@@ -21,13 +21,13 @@ WIDTHS = (3, 128, 300, 768, 2560, 4096, 5120, 8192, 12288, 40001)
 
 def attention(dtype, precision, size, masked):
     torch.set_float32_matmul_precision(precision)
-    choose = settings.attention_forward
+    choose = attention_tiling.forward
     for lengths, traced in itertools.product(LENGTHS, (False, True)):
         data, offsets = table.Data(dtype=dtype, device="cuda"), torch.tensor([0, *lengths]).cumsum(0).cuda()
         arguments = {name: data.randn(sum(lengths), 2, size) for name in "qkv"}
         arguments |= dict(max_seq_len=9, alpha=0.1, seq_offsets=offsets)
         arguments |= MASK | dict(num_targets=torch.full_like(offsets[1:], 40)) if masked else {}
-        with mock.patch.object(settings, "attention_forward", lambda *a, t=traced: choose(*a[:-1], t)):
+        with mock.patch.object(attention_tiling, "forward", lambda *a, t=traced: choose(*a[:-1], t)):
             run(MHA, arguments)
     call(DELTA.op, dict(delta_q=arguments.pop("q")[:6].clone(), **arguments))
 

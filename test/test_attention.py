@@ -10,12 +10,11 @@ import torch
 from compare import assert_accurate, assert_same, call, run
 from hypothesis import HealthCheck, given, settings
 
-from torchnorm_ops.kernels import settings as launch_settings
-from torchnorm_ops.kernels.settings import AttentionTiling
+from torchnorm_ops.kernels import attention_tiling
 
 ops = torch.ops.normops
 MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
-# Every (block, step) that the launch settings choose on some GPU.
+# Every (block, step) that the tilings have on some GPU.
 TILES = [(16, 16), (32, 16), (32, 32), (64, 16), (64, 32), (128, 32), (128, 64)]
 
 
@@ -39,9 +38,9 @@ def batch(lengths, device, targets=None, padding=0, heads=1, sizes=(16, 16), dty
 @pytest.fixture(params=TILES, ids=str)
 def tile(request, monkeypatch):
     block, step = request.param
-    tiling = AttentionTiling(block, step, 8 if block == 128 else 4, 3)
-    monkeypatch.setattr(launch_settings, "attention_forward", lambda *_: tiling)
-    monkeypatch.setattr(launch_settings, "attention_backward", lambda *_: (tiling, ("qkv",)))
+    tiling = attention_tiling.Tiling(block, step, 8 if block == 128 else 4, 3)
+    monkeypatch.setattr(attention_tiling, "forward", lambda *_: tiling)
+    monkeypatch.setattr(attention_tiling, "backward", lambda *_: (tiling, ("qkv",)))
     return request.param
 
 
@@ -145,8 +144,8 @@ def test_head_sizes(sizes, dtype, backend, poisoned):
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("traced", [False, True])
 def test_every_shipped_tiling(size, lengths, masked, traced, monkeypatch, poisoned):
-    choose = launch_settings.attention_forward
-    monkeypatch.setattr(launch_settings, "attention_forward", lambda *args: choose(*args[:-1], traced))
+    choose = attention_tiling.forward
+    monkeypatch.setattr(attention_tiling, "forward", lambda *args: choose(*args[:-1], traced))
     options = (
         dict(targets=[40, 3], max_attn_len=70, contextual_seq_len=5, min_full_attn_seq_len=9)
         if masked

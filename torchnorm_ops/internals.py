@@ -24,6 +24,9 @@ without_autocast = torch._C._DisableAutocast
 # These take sizes, strides and a dtype, and skip the dispatcher.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+# Builds without CUDA lack these.
+current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 FUNCTIONALIZATION = FunctionalTensorMode
 # torch.func, and the older vmap behind `is_grads_batched`.
 TRANSFORM_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched")
@@ -109,14 +112,6 @@ def only_values_matter(*tensors: Tensor) -> bool:
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble, which only serves torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
-def current_cuda_device() -> int:
-    return torch._C._cuda_getDevice()
-
-
-def current_cuda_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def export_keeps_custom_ops() -> bool:

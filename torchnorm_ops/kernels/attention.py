@@ -16,7 +16,7 @@ from torch import Tensor
 from .. import internals
 from ..meta.attention import Backward, Forward
 from ..meta.common import Results
-from . import jagged, launcher, settings
+from . import attention_tiling, device, jagged, launcher
 from .attention_mask import all_allowed, allowed, mask_sizes, walk_index, walk_keys, walk_queries
 from .attention_plan import (
     FIELDS,
@@ -168,15 +168,13 @@ def attention_backward(
         store_tile(dq_rows, first, length, dq * (half_alpha * scale), DQ_ROW, A, moved)
 
 
-def _launch(
-    kernel: Any, a: Forward, tensors: Results, plan: Tensor, tiling: settings.AttentionTiling
-) -> None:
+def _launch(kernel: Any, a: Forward, tensors: Results, plan: Tensor, tiling: attention_tiling.Tiling) -> None:
     laid_out = [(None, None, None) if t is None else jagged.as_heads(t) for t in tensors]
     operands, strides, gaps = zip(*laid_out, strict=True)
     heads, attn_dim, hidden_dim = int(a.q.shape[1]), int(a.q.shape[2]), int(a.v.shape[2])
-    device = settings.describe(a.q.device)
-    precision = "tf32" if _uses_tf32(a.q, device) else "ieee"
-    approximate = device.nvidia and a.q.dtype != torch.float32
+    gpu = device.describe(a.q.device)
+    precision = "tf32" if _uses_tf32(a.q, gpu) else "ieee"
+    approximate = gpu.nvidia and a.q.dtype != torch.float32
     launcher.run(launcher.Launch(
         kernel, a.q, (plan.shape[0] * heads, 1), (*operands, plan),
         (*gaps, a.max_seq_len, a.scaling_seqlen, *mask_sizes(a)), (a.alpha,),
@@ -186,29 +184,29 @@ def _launch(
     ))  # fmt: skip
 
 
-def _uses_tf32(q: Tensor, device: settings.Device) -> bool:
-    return q.dtype == torch.float32 and device.nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32"
+def _uses_tf32(q: Tensor, gpu: device.Device) -> bool:
+    return q.dtype == torch.float32 and gpu.nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def _workload(a: Forward) -> tuple[int, int, str, settings.Device]:
+def _workload(a: Forward) -> tuple[int, int, str, device.Device]:
     # Only a guess at the lengths, so a compiled graph keeps its first tiling and does not recompile.
     batch = max(internals.size_hint(a.seq_offsets.shape[0]) - 1, 1)
-    lengths = settings.length_class(internals.size_hint(a.q.shape[0]) // batch)
+    lengths = attention_tiling.length_class(internals.size_hint(a.q.shape[0]) // batch)
     return (
         max(int(a.q.shape[2]), int(a.v.shape[2])),
         a.q.element_size(),
         lengths,
-        settings.describe(a.q.device),
+        device.describe(a.q.device),
     )
 
 
 def forward(a: Forward, results: Results) -> None:
-    tiling = settings.attention_forward(*_workload(a), internals.is_traced(a.q))
+    tiling = attention_tiling.forward(*_workload(a), internals.is_traced(a.q))
     _launch(attention_forward, a, (a.q, a.k, a.v, *results), make_plan(a, tiling), tiling)
 
 
 def backward(a: Backward, results: Results) -> None:
-    tiling, launches = settings.attention_backward(*_workload(a))
+    tiling, launches = attention_tiling.backward(*_workload(a))
     plan = make_plan(a, tiling)
     for served in launches:
         grads = [grad if name in served else None for name, grad in zip("qkv", results, strict=True)]

@@ -21,8 +21,8 @@ from torch import Tensor
 from ..meta.attention import Forward
 from . import launcher
 from .attention_mask import mask_sizes
+from .attention_tiling import Tiling
 from .launcher import ceil_div
-from .settings import AttentionTiling
 
 # A slot's entry. LENGTH is 0 if the slot is empty, and TARGETS is -1 for the padding.
 START = tl.constexpr(0)  # the sequence's first row of k and v
@@ -103,7 +103,7 @@ def attention_plan(
     tl.store(entry + MOVED, moved, used)
 
 
-def make_plan(a: Forward, tiling: AttentionTiling) -> Tensor:
+def make_plan(a: Forward, tiling: Tiling) -> Tensor:
     tokens, batch = a.k.shape[0], a.seq_offsets.shape[0] - 1
     delta: Any = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
     slots = tokens // tiling.block + batch + 1 if delta is None else batch * ceil_div(delta, tiling.block)

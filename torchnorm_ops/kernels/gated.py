@@ -70,12 +70,12 @@ def gated_forward(
     lines, x_gap, u_gap, threshold, scale, eps,
     HEADS: tl.constexpr, U_BLOCK: tl.constexpr, X_BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,
     RUN: tl.constexpr, ROW: tl.constexpr, Y_ROW: tl.constexpr,
-    WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     line = tile_lines(tl.program_id(0), LINES)
     live, moments = line < lines, no_moments(line, WIDTH, BLOCK)
     row, start = locate(line, HEADS, WIDTH)
-    for step in tl.range(forward_steps(WIDTH, BLOCK), num_stages=STAGES):
+    for step in range(forward_steps(WIDTH, BLOCK)):
         first, measures, writes = visit(step, WIDTH, BLOCK)
         lane = tile_lanes(first, LINES, BLOCK)
         mask, column = live & (lane < WIDTH), start + lane
@@ -159,10 +159,12 @@ def _call(kernel: Any, a: meta.Forward, streamed: tuple[Tensor, ...], *saved: Te
     threshold, scale = rows.dropout_arguments(a.seed, a.p)
     u_block = ("silu" if a.silu_u else "none") if a.concat_u else None
     run = 8 if width == row else math.gcd(width, 8)  # a head need not start on a whole octet
+    blocks = 1 + a.concat_u + a.concat_x
     return rows.Call(
         kernel, a.x, a.x.numel() // width, width, (2, 7), streamed,
         (a.weight, a.bias, a.seed, a.row_ids, *saved), (threshold,), (scale, a.eps),
-        (a.heads, u_block, a.concat_x, a.activation, run, row, row * (1 + a.concat_u + a.concat_x)), a.heads,
+        (a.heads, u_block, a.concat_x, a.activation, run, row, row * blocks), a.heads,
+        masks=0 if a.seed is None else blocks, held=() if a.heads else (a.weight, a.bias),
     )  # fmt: skip
 
 

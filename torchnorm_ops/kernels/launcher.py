@@ -92,16 +92,8 @@ def _interpret(launch: Launch) -> Relaunch:
 
 def _run_on_gpu(launch: Launch) -> Relaunch:
     kernel, like, grid, tensors, integers, floats, constants, *options = launch
-    device, scalars = like.get_device(), (*integers, *floats, *constants)
-
-    def again(addresses: Sequence[int | None]) -> None:
-        compiled.run(
-            *grid, 1, internals.current_cuda_stream(device), compiled.function, compiled.packed_metadata,
-            None, None, None, *addresses, *scalars,
-        )  # fmt: skip
-
     # Triton's own lookup takes longer than a small kernel runs. This key has all that it specializes on.
-    addresses = [None if t is None else t.data_ptr() for t in tensors]
+    device, addresses = like.get_device(), [None if t is None else t.data_ptr() for t in tensors]
     key = (
         kernel.fn, device, constants, *options,
         *[None if t is None else t.dtype for t in tensors],
@@ -109,10 +101,16 @@ def _run_on_gpu(launch: Launch) -> Relaunch:
         *[value is None for value in floats],
         *[i if i is None or i == 1 else (i % 16 == 0, -(2**31) <= i < 2**31) for i in integers],
     )  # fmt: skip
-    compiled: Any = _compiled.get(key)
-    if compiled is None:
-        compiled = _compiled[key] = kernel[grid](*launch.arguments, **launch.options)
-    else:
+    known = key in _compiled
+    if not known:
+        _compiled[key] = kernel[grid](*launch.arguments, **launch.options)
+    compiled, scalars = _compiled[key], (*integers, *floats, *constants)
+    start, handles = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+    def again(addresses: Sequence[int | None]) -> None:
+        start(*grid, 1, internals.current_cuda_stream(device), *handles, *addresses, *scalars)
+
+    if known:
         again(addresses)
     return again
 

@@ -33,11 +33,11 @@ from .wide import forward_steps, in_order, own_chunk, visit
 def norm_forward(
     x_ptr, weight_ptr, bias_ptr, y_ptr, stats_ptr, lines, x_gap, eps, weight_offset,
     CENTER: tl.constexpr, ACTIVATION: tl.constexpr, ROUND: tl.constexpr,
-    WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tile_lines(tl.program_id(0), LINES)
     live, moments = row < lines, no_moments(row, WIDTH, BLOCK)
-    for step in tl.range(forward_steps(WIDTH, BLOCK), num_stages=STAGES):
+    for step in range(forward_steps(WIDTH, BLOCK)):
         first, measures, writes = visit(step, WIDTH, BLOCK)
         lane = tile_lanes(first, LINES, BLOCK)
         mask = live & (lane < WIDTH)
@@ -98,10 +98,11 @@ def norm_backward(
 def _call(kernel: Any, a: Forward, streamed: tuple[Tensor, ...], *saved: Tensor) -> rows.Call:
     width = int(a.x.shape[-1])
     activated = a.activation != "none"
-    arrays = (1 + activated, 4 + (a.bias is not None) + 3 * activated)
+    arrays = (1 + activated, 6 if activated else 4 + (a.bias is not None))
     return rows.Call(
         kernel, a.x, a.x.numel() // width, width, arrays, streamed, (a.weight, a.bias, *saved), (),
         (a.eps, a.weight_offset or None), (a.center, a.activation, a.round_before_weight),
+        held=(a.weight, a.bias),
     )  # fmt: skip
 
 

@@ -51,7 +51,7 @@ def residual_forward(
     out_ptr, out1_ptr, total_ptr, mask0_ptr, mask1_ptr, stats_ptr,
     lines, x0_gap, x1_gap, residual_gap, x0_rows, out_rows, threshold,
     scale, eps, rowscale_const, weight_offset,
-    CENTER: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    CENTER: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tile_lines(tl.program_id(0), LINES)
     live, moments = row < lines, no_moments(row, WIDTH, BLOCK)
@@ -61,7 +61,7 @@ def residual_forward(
         out_row, has_out = compacted(tl.load(out_subset_ptr + row, live, other=0), out_rows)
     seed, mask_row = load_seed(seed_ptr), logical_rows(row_ids_ptr, x0_row, live)
 
-    for step in tl.range(forward_steps(WIDTH, BLOCK), num_stages=STAGES):
+    for step in range(forward_steps(WIDTH, BLOCK)):
         first, measures, writes = visit(step, WIDTH, BLOCK)
         lane = tile_lanes(first, LINES, BLOCK)
         in_row = lane < WIDTH
@@ -170,12 +170,13 @@ def _call(
     small = (a.weight, a.weight1, a.layerscale, a.rowscale, a.x0_subset, a.out_subset, a.seed, a.row_ids)
     subset = a.x0_subset
     lines = x0_rows if subset is None else subset.shape[0]
-    arrays = (1, 5 + 3 * (a.weight1 is not None) + 3 * (a.layerscale is not None))
+    arrays = (1, 5 + 4 * (a.weight1 is not None) + 3 * (a.layerscale is not None))
     return rows.Call(
         kernel, a.x0, lines, width, arrays, streamed, (*small, *last),
         (None, None, threshold) if subset is None else (x0_rows, a.out_numrows, threshold),
         (scale, a.eps, None if subset is None else a.rowscale_const, a.weight_offset or None), (a.center,),
-        indirect=subset is not None,
+        masks=0 if a.seed is None else 1 + (a.x1 is not None),
+        indirect=subset is not None, held=(a.weight, a.weight1),
     )  # fmt: skip
 
 

@@ -1,0 +1,67 @@
+"""How the attention kernels are tiled: short rules on the head size, the lengths and the device."""
+
+import functools
+from typing import NamedTuple
+
+from triton import next_power_of_2
+
+from .device import Device
+
+
+class Tiling(NamedTuple):
+    block: int
+    step: int
+    warps: int
+    stages: int
+    registers: int | None = None  # a cap for each thread
+
+
+def length_class(mean_length: int) -> str:
+    return "short" if mean_length < 192 else "medium" if mean_length < 2048 else "long"
+
+
+def _fit(tiling: Tiling, owned: int, row_bytes: int, device: Device) -> Tiling:
+    """Shrink a tiling until shared memory holds its `owned` tiles and its two streams."""
+    block, step, stages = tiling.block, tiling.step, tiling.stages
+    while (owned * block + 2 * stages * step) * row_bytes > device.shared_bytes:
+        if stages > 2:
+            stages -= 1
+        elif step > 16:
+            step //= 2
+        elif block > 16:
+            block //= 2
+        else:
+            stages = 1
+            break
+    return tiling._replace(block=block, step=step, stages=stages)
+
+
+@functools.cache
+def forward(head_size: int, item_bytes: int, lengths: str, device: Device, traced: bool) -> Tiling:
+    if item_bytes == 4:
+        tiling = Tiling(32, 32, 4, 2)
+    elif head_size <= 64 or not device.hopper:
+        tiling = Tiling(64, 32, 4, 4)
+    elif lengths == "short":
+        tiling = Tiling(64, 16, 4, 4)
+    elif head_size > 128:
+        tiling = Tiling(128, 32, 8, 3)
+    else:
+        # The larger tile wins only if two fit a processor, and Inductor on torch 2.11 drops the cap.
+        tiling = Tiling(64, 32, 4, 3) if traced else Tiling(128, 32, 8, 3, registers=128)
+    return _fit(tiling, 1, max(next_power_of_2(head_size), 16) * item_bytes, device)
+
+
+@functools.cache
+def backward(head_size: int, item_bytes: int, lengths: str, device: Device) -> tuple[Tiling, tuple[str, ...]]:
+    """Also the launches to make, each named by the inputs whose gradients it serves."""
+    if item_bytes == 4:
+        tiling = Tiling(32, 16, 4, 2)
+    elif device.hopper and head_size > 128:
+        tiling = Tiling(128, 32, 8, 3)
+    elif device.hopper and head_size > 64 and lengths == "long":
+        tiling = Tiling(128, 64, 8, 3)
+    else:
+        tiling = Tiling(64, 32, 4, 4)
+    launches = ("q", "k", "v") if head_size > 128 else ("qkv",)  # registers cannot hold dk and dv of 256
+    return _fit(tiling, 2, max(next_power_of_2(head_size), 16) * item_bytes, device), launches
