@@ -90,8 +90,8 @@ def case(
 
 
 def across_widths(family: str, width: int, dtype: str) -> Case:
-    rows = 2**28 // DTYPES[dtype].itemsize // width  # 268 MB a tensor
-    peers = ("compiled", *(["Liger"] if family in PLAIN else []))
+    rows = 2**28 // DTYPES[dtype].itemsize // width // 1024 * 1024  # 268 MB a tensor, or a little less
+    peers = ("compiled", *(["Liger"] if family in PLAIN else [])) if family in ONE_OF_EACH else ()
     return case(family, rows, width, dtype, peers=peers, series=(f"{family} {dtype}", width))
 
 
@@ -103,6 +103,13 @@ SUITES = {
     ],
     "widths": [
         across_widths(family, width, dtype) for family in ONE_OF_EACH for dtype in DTYPES for width in WIDTHS
+    ],
+    "forms": [
+        across_widths(family, width, dtype)
+        for family in FAMILIES
+        for dtype in DTYPES
+        for width in WIDTHS
+        if family not in ONE_OF_EACH and dtype not in family  # in float32, every residual is
     ],
     "small": [
         case(family, rows, width, peers=("eager",), clock="short graph")

@@ -62,6 +62,13 @@ def test_common_widths_with_many_tiles_a_program(sample, width, poisoned):
     assert_accurate(sample, sample((1_500_000 // width + 300,), width, dtype=torch.bfloat16, device="cuda"))
 
 
+@each_rich([entry for entry in ROW_OPS if "add_layer" not in entry.name])
+def test_float32_parameters_that_pass_through_shared_memory(sample, poisoned):
+    arguments = sample((300,), 7168, dtype=torch.bfloat16, device="cuda")
+    parameters = {name: v.float() for name, v in arguments.items() if is_float(v) and v.dim() == 1}
+    assert_accurate(sample, arguments | parameters)
+
+
 @each(ROW_OPS, ("base",))
 def test_one_pass_each_way(sample, monkeypatch):
     launches, launch = [], launcher.run

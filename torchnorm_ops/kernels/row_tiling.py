@@ -43,7 +43,7 @@ def forward(width: int, work: Work, device: Device) -> Tiling:
     if work.arrays > 1 and not work.float32 and width >= 8192 and width > 2048 * work.loaded_bytes:
         return Tiling(1, 4096, 8)  # much arithmetic: one program should compute while another loads
     if block > (widest := 32768 if work.arrays == 1 and work.loaded_bytes <= 4 else 16384):
-        return Tiling(1, widest, device.max_warps)
+        return Tiling(1, widest if work.loaded_bytes <= 8 else 8192, device.max_warps)
     if width == block <= 256 and work.arrays == 1:
         return Tiling(2048 // block, block, 8)
     tile, lanes_a_thread = max(block, 1024 if work.loaded_bytes == 2 else 512), 32 if block > 8192 else 16
@@ -55,7 +55,7 @@ def forward(width: int, work: Work, device: Device) -> Tiling:
 @functools.cache
 def backward(width: int, work: Work, device: Device) -> Tiling:
     block = max(next_power_of_2(width), 8)
-    if width > 8192 and width * (2 * work.arrays + work.loaded_bytes) > 288 * 1024:
+    if width > 8192 and width * (2 * work.arrays + work.masks + work.loaded_bytes) > 288 * 1024:
         block = 4096  # reading it twice costs less than spilling it
     tiling = (_sharing_a_processor if block <= 4096 else _filling_a_processor)(min(width, block), block, work)
     stage_bytes = tiling.lines * block * (work.loaded_bytes + tiling.reload * work.parameter_bytes)
@@ -80,9 +80,9 @@ def _sharing_a_processor(width: int, block: int, work: Work) -> Tiling:
     few_warps = light and (block <= 1024 or _much_padding(width, block))
     warps = _warps(tile, (16 if block > 1024 else 8) * (2 if few_warps else 1), 8)
     loaded = tile // block * width * work.loaded_bytes
-    slow_steps = work.indirect or (work.masks > 2 and width < block)
-    programs = _clamp(round((27 if slow_steps else 18) * 1024 / loaded), 1, 24 // warps)
-    deep = _much_arithmetic(work) or programs * loaded < (21 if programs == 1 else 16) * 1024
+    busy, slow_steps = _much_arithmetic(work), work.indirect or (work.masks > 2 and width < block)
+    programs = _clamp(round((27 if slow_steps else 18) * 1024 / loaded), 1 + busy, 24 // warps)
+    deep = programs * loaded < (21 if programs == 1 or busy else 16) * 1024
     return Tiling(tile // block, block, warps, 4 if deep else 3, programs)
 
 
@@ -93,4 +93,5 @@ def _filling_a_processor(width: int, block: int, work: Work) -> Tiling:
     stages = 3 if block == 8192 else 2 if work.loaded_bytes > 4 or _much_arithmetic(work) else 1
     if work.arrays >= 7 and warps == 16 and width < block:
         stages = 1  # it spills anyway, and a pipeline's buffers would take the cache that holds the spills
-    return Tiling(1, block, warps, stages, reload=work.arrays > (6 if roomy else 7 if width == 8192 else 0))
+    reload = work.arrays + work.masks > (6 if roomy else 8 if width == 8192 else 0)
+    return Tiling(1, block, warps, stages, reload=reload)

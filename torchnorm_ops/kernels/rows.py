@@ -48,9 +48,9 @@ def _stream(
     row = call.width * (call.heads or 1)
     work = row_tiling.Work(
         arrays,
-        sum([tensor.element_size() * (int(tensor.shape[-1]) // row) for tensor in streamed]),
-        sum([tensor.element_size() for tensor in parameters]),
-        any([tensor.element_size() > 2 for tensor in streamed + parameters]),
+        sum(tensor.element_size() * (int(tensor.shape[-1]) // row) for tensor in streamed),
+        sum(tensor.element_size() for tensor in parameters),
+        any(tensor.element_size() > 2 for tensor in streamed + parameters),
         call.masks,
         call.indirect,
     )
@@ -80,7 +80,7 @@ def backward(call: Call, outputs: Results, parameter_grads: Results) -> None:
     tiling = row_tiling.backward(call.width, work, gpu)
     # With a parameter a head, programs step by whole rows: each line of a tile keeps its head, and its sum.
     heads, chunks = call.heads or 1, ceil_div(call.width, tiling.block)
-    teams: Any = torch.sym_min(ceil_div(call.lines, tiling.lines * heads), ceil_div(tiling.programs, heads))
+    teams: Any = torch.sym_min(ceil_div(call.lines, tiling.lines * heads), tiling.programs // heads)
     teams = torch.sym_max(teams, 2)  # or a compiled graph would guard on whether it is 0, 1 or more
     partial_rows = teams * (tiling.lines * chunks if call.heads else 1)
     sums = [
