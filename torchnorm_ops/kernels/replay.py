@@ -58,9 +58,11 @@ def _recording(inputs: list[Tensor], results: Results, log: launcher.Log) -> Rec
 class Replayer:
     """For a `function` that only checks its arguments, allocates and launches. Its scalars must hash."""
 
-    def __init__(self, function: Callable[..., Results], tensor_slots: list[int], arguments: int) -> None:
-        self._function, self._tensors = function, itemgetter(*tensor_slots)
-        self._scalars = itemgetter(*(slot for slot in range(arguments) if slot not in tensor_slots))
+    def __init__(
+        self, function: Callable[..., Results], tensor_slots: list[int], scalar_slots: list[int]
+    ) -> None:
+        self._function = function
+        self._tensors, self._scalars = itemgetter(*tensor_slots), itemgetter(*scalar_slots)
         # By what is quick to look up. The rest of a signature is tested for each candidate.
         self.recordings: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Recording | None]]] = {}
 

@@ -16,7 +16,7 @@ Saver = Callable[[tuple[Any, ...], Results], Sequence[Any]]
 
 
 def _arguments_and_stats(args: tuple[Any, ...], results: Results) -> Sequence[Any]:
-    return *args, *results[1:]
+    return args + results[1:]
 
 
 def register_gradient(
@@ -31,8 +31,11 @@ def register_gradient(
     With `skip_connection`, the input after those that the backward op serves gets the incoming
     gradient itself, which an op could only return as a copy.
     """
-    saved_slots = backward_op.tensor_slots[:-differentiable]
-    pick_saved, served = itemgetter(*saved_slots), backward_op.result_count
+    tensor_slots, scalar_slots = backward_op.tensor_slots[:-differentiable], backward_op.scalar_slots[:-1]
+    tensors_of, scalars_of = itemgetter(*tensor_slots), itemgetter(*scalar_slots)
+    slots = tensor_slots + scalar_slots
+    in_order = itemgetter(*map(slots.index, sorted(slots)))
+    served = backward_op.result_count
     inputs = served + skip_connection
 
     # Autograd is shown only what can have a gradient, since each argument and result costs host time.
@@ -44,20 +47,16 @@ def register_gradient(
         run, args, others = shown[-1]
         results = run(*args)
         others += results[differentiable:]
-        ctx.values = values = list(save(args, results))
-        ctx.save_for_backward(*pick_saved(values))
-        for slot in saved_slots:
-            values[slot] = None
+        values = save(args, results)
+        ctx.save_for_backward(*tensors_of(values))
+        ctx.scalars = scalars_of(values)
         ctx.set_materialize_grads(False)
         return results[:differentiable]
 
     def backward(ctx: Any, *grads: Tensor | None) -> Results:
         if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * (inputs + 1)
-        values = ctx.values.copy()
-        for slot, tensor in zip(saved_slots, ctx.saved_tensors, strict=True):
-            values[slot] = tensor
-        found = backward_op(*values, *grads, ctx.needs_input_grad[:served])
+        found = backward_op(*in_order(ctx.saved_tensors + ctx.scalars), *grads, ctx.needs_input_grad[:served])
         return *found, *grads[:skip_connection], None
 
     name = forward_op.name.title().replace("_", "")

@@ -1,6 +1,5 @@
 """A private op that is one Triton kernel on the GPU, and its reference everywhere else."""
 
-import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -92,7 +91,7 @@ class RowOp(KernelOp):
     def replayer(self) -> Any:
         from ..kernels.replay import Replayer
 
-        return Replayer(self._execute, self.tensor_slots, len(dataclasses.fields(self.arguments)))
+        return Replayer(self._execute, self.tensor_slots, self.scalar_slots)
 
     def __call__(self, *args: Any) -> Results:
         lead = args[0]

@@ -29,6 +29,7 @@ class PrivateOp:
         self.result_count = returns.count("Tensor")
         fields = dataclasses.fields(arguments)
         self.tensor_slots = [i for i, field in enumerate(fields) if field.type in (Tensor, Tensor | None)]
+        self.scalar_slots = [i for i in range(len(fields)) if i not in self.tensor_slots]
         # Set by `register_gradient`. Without it, autograd differentiates the reference.
         self.record: Callable[..., Results] | None = None
 
