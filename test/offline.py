@@ -54,6 +54,8 @@ def written_according_to_inductor(launch):
     from torch._higher_order_ops import triton_kernel_wrap as wrap
 
     named = dict(zip(launch.kernel.arg_names, launch.arguments, strict=True))
+    if "OVERLAP" in named:
+        named["OVERLAP"] = False  # as in any traced launch
     if hasattr(wrap, "identify_mutated_tensors"):
         return set(wrap.identify_mutated_tensors(launch.kernel, named, {}))
     return {

@@ -89,6 +89,7 @@ def backward(call: Call, outputs: Results, parameter_grads: Results) -> None:
     ]
     written, grid, survey = (*outputs, *sums), (teams * heads, chunks), None
     pipeline = (tiling.stages, tiling.reload)
+    # Inductor cannot analyze the instructions that an overlap needs.
     overlap = gpu.nvidia and gpu.hopper and not internals.is_traced(call.like)
     if chunks > 1:
         survey = launcher.scratch(call.like, call.lines, chunks, 2)
