@@ -8,7 +8,7 @@ program works on a float32 tile of LINES lines by BLOCK lanes, which is zero whe
 import triton
 import triton.language as tl
 
-from .wide import own_chunk, read_survey, write_survey
+from .wide import merge_chunk, own_chunk, read_survey, write_survey
 
 
 @triton.jit
@@ -91,12 +91,12 @@ def measure(z, first, moments, CENTER: tl.constexpr, WIDTH: tl.constexpr):
     lanes = tl.minimum(WIDTH - first, BLOCK)
     mean = divide(line_sum(z), lanes) if CENTER else tl.zeros(moments[0].shape, tl.float32)
     deviation = trim(z - mean, tile_lanes(first, z.shape[0], BLOCK), WIDTH)
-    squares = line_sum(deviation * deviation)
-    if WIDTH > BLOCK:  # merged with the earlier chunks' by the formula of Chan, Golub and LeVeque
-        distance = (mean - moments[0]).to(tl.float32)
-        shift = distance * divide(lanes, first + lanes)
-        mean, squares = moments[0] + shift, moments[1] + squares + distance * first * shift
-    return mean, squares
+    if WIDTH > BLOCK:
+        share = divide(lanes, first + lanes)
+        moments = merge_chunk(moments, first, mean, deviation, lanes, share, CENTER)
+    else:
+        moments = mean, line_sum(deviation * deviation)
+    return moments
 
 
 @triton.jit

@@ -55,3 +55,17 @@ def read_survey(pointer, line, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     pointer += (line * CHUNKS + chunk) * 2
     mask = live & (chunk < CHUNKS)
     return tl.sum(tl.load(pointer, mask, other=0.0)), tl.sum(tl.load(pointer + 1, mask, other=0.0))
+
+
+@triton.jit
+def merge_chunk(moments, count, mean, deviation, lanes, share, CENTER: tl.constexpr):
+    """Add a chunk to the moments of `count` lanes, by the formula of Chan, Golub and LeVeque.
+
+    Its `lanes` are that `share` of them all. What its deviations add up to is the error of its mean.
+    """
+    squares, residue = tl.sum(tl.join(deviation * deviation, deviation), 1, keep_dims=True).split()
+    distance = (mean - moments[0]).to(tl.float32)
+    if CENTER:
+        distance += residue / lanes
+    shift = distance * share
+    return moments[0] + shift, moments[1] + squares + distance * count * shift
