@@ -60,7 +60,7 @@ def _lines(records: list[Record]) -> dict[str, list[Record]]:
 def _plot_widths(figure: Any, records: list[Record]) -> None:
     lines = _lines(records)
     families = list(dict.fromkeys(name.split()[0] for name in lines))
-    figure.set_size_inches(3.4 * len(families), 6)
+    figure.set_size_inches(3.4 * len(families) + 2, 6)
     axes = figure.subplots(2, len(families), sharex=True, sharey=True, squeeze=False)
     for name, points in lines.items():
         family, dtype = name.split()
@@ -78,7 +78,7 @@ def _plot_widths(figure: Any, records: list[Record]) -> None:
 
 
 def _plot_lengths(figure: Any, records: list[Record]) -> None:
-    figure.set_size_inches(9, 3.6)
+    figure.set_size_inches(10.5, 3.6)
     for way, axis in enumerate(figure.subplots(1, 2, sharey=True)):
         for name, points in _lines(records).items():
             axis.plot([p["series"][1] for p in points], [teraflops(p)[way] for p in points], ".-", label=name)
@@ -101,6 +101,6 @@ def draw_plots(results: dict[str, Any], folder: Path) -> None:
             axis.xaxis.set_major_formatter("{x:.0f}")
             axis.grid(alpha=0.3)
             axis.title.set_fontsize(10)
-        max(figure.axes, key=lambda axis: len(axis.lines)).legend(fontsize=8)
+        figure.legend(handles=max((axis.lines for axis in figure.axes), key=len), loc="outside right center")
         figure.suptitle(results["machine"]["device"], fontsize=10)
         figure.savefig(folder / f"{suite}.png", dpi=100)

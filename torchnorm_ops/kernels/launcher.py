@@ -24,8 +24,9 @@ class Launch(NamedTuple):
     constants: tuple[Any, ...]
     warps: int
     stages: int = 1
-    registers: int | None = None  # a cap for each thread, which a traced launch cannot have
-    overlaps: bool = False  # whether it may start before the kernel ahead of it ends; nor can it have this
+    # A traced launch can have neither of these.
+    registers: int | None = None  # a cap for each thread
+    overlaps: bool = False  # whether it may start before the kernel ahead of it ends
 
     @property
     def arguments(self) -> tuple[Any, ...]:
