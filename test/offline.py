@@ -95,6 +95,8 @@ def main(name):
     launches = []
     if name != "sm_80":
         launches += large_attention_launches(name) + launches_of(rich[:1], name, (2,), 8192)
+    if name == "sm_90":  # narrow vectors need shared memory of their own, beside a pipeline that fills it
+        launches += launches_of(rich[:1], name, (2,), 5004, dtype=torch.bfloat16)
     if name != "sm_86":
         others = ("dropout_add_layer_norm_parallel_residual", "hstu_mha", "delta_hstu_mha")
         rich += table.samples([table.entry(entry) for entry in others], ("rich",))

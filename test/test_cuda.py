@@ -69,6 +69,12 @@ def test_float32_parameters_that_pass_through_shared_memory(sample, poisoned):
     assert_accurate(sample, arguments | parameters)
 
 
+@each_rich(ROW_OPS[:1])
+@pytest.mark.parametrize("width", [5002, 5004])
+def test_narrow_vectors_beside_a_full_pipeline(sample, width, poisoned):
+    assert_accurate(sample, sample((300,), width, dtype=torch.bfloat16, device="cuda"))
+
+
 @each(ROW_OPS, ("base",))
 def test_one_pass_each_way(sample, monkeypatch):
     launches, launch = [], launcher.run

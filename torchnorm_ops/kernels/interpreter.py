@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy
 import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -20,5 +21,20 @@ def _allow_run_time_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch_with_index
 
 
-if INTERPRETED and triton.__version__.startswith("3.6"):
-    _allow_run_time_loop_bounds()
+def _add_in_a_tree() -> None:
+    """As a GPU does. Except along a dense axis, NumPy adds in sequence, which errs far more."""
+    from triton.runtime import interpreter
+
+    def add(reduction: Any, tensor: Any) -> Any:
+        values, axis = tensor.handle.data, reduction.axis
+        if axis is not None:
+            values = values.swapaxes(axis, -1).copy().swapaxes(axis, -1)
+        return reduction.to_tensor(numpy.sum(values, axis, keepdims=reduction.keep_dims), tensor.dtype)
+
+    interpreter.ReduceOps.sum = add
+
+
+if INTERPRETED:
+    _add_in_a_tree()
+    if triton.__version__.startswith("3.6"):
+        _allow_run_time_loop_bounds()

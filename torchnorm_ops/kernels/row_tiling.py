@@ -59,7 +59,8 @@ def backward(width: int, work: Work, device: Device) -> Tiling:
         block = 4096  # reading it twice costs less than spilling it
     tiling = (_sharing_a_processor if block <= 4096 else _filling_a_processor)(min(width, block), block, work)
     stage_bytes = tiling.lines * block * (work.loaded_bytes + tiling.reload * work.parameter_bytes)
-    room = device.shared_bytes - 2048 - 4 * block * work.float32  # float32 needs some to change layouts
+    changes_layout = work.float32 or width % 8 > 0  # its loads are not vectors of eight, like its masks
+    room = device.shared_bytes - 2048 - 4 * block * changes_layout
     return tiling._replace(
         stages=_clamp(1 + room // stage_bytes, 1, tiling.stages),
         programs=max(device.processors * tiling.programs // -(-width // block), 1),
