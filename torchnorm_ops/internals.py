@@ -4,7 +4,7 @@ The compiler's modules are imported where they are needed: loading them takes se
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,9 +21,6 @@ check = torch._check
 # A view that autograd takes for a new tensor, so that users may write to it in place.
 unsafe_view = torch.ops.aten._unsafe_view.default
 without_autocast = torch._C._DisableAutocast
-# These take sizes, strides and a dtype, and skip the dispatcher.
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 # Builds without CUDA lack these.
 current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -32,38 +29,36 @@ FUNCTIONALIZATION = FunctionalTensorMode
 TRANSFORM_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-_has_storage = torch._C._has_storage
+_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _transforms_active = torch._C._are_functorch_transforms_active
 _in_dynamo = torch.compiler.is_dynamo_compiling
 
 
-def is_watched() -> bool:
-    """Whether a mode, a tracer or a transform has to see each op."""
-    return _in_dynamo() or _dispatch_modes() > 0 or _transforms_active()
-
-
 def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether these are ordinary tensors, and nothing is watching."""
-    if is_watched():
+    """Whether these are ordinary tensors, and no mode, tracer or transform has to see each op."""
+    if _in_dynamo() or _dispatch_modes() or _transforms_active():
         return False
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) not in PLAIN_TYPES or not _has_storage(tensor):
+        # The last two are lazy values, which the dispatcher makes real.
+        if type(tensor) not in PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor():
             return False
-        if tensor.is_neg() or tensor._is_zerotensor():  # lazy values, which the dispatcher makes real
+        try:
+            tensor.data_ptr()
+        except RuntimeError:  # it has no storage, like a gradient under `is_grads_batched`
             return False
     return True
 
 
-def layout_test(tensors: Iterable[Tensor]) -> Callable[..., bool]:
-    """A quick test that its arguments are distinct, and like these in all but their values and addresses.
-
-    It compares types, dispatch keys, dtypes, devices, shapes, strides and `requires_grad`.
-    """
-    guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def empty_on_current_gpu(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`torch.empty` for a shape of one or more dimensions, in half the time: it skips the dispatcher."""
+    shape, rank = tuple(shape), len(shape)
+    strides: tuple[int, ...] = (1,) if rank == 1 else (shape[-1], 1)
+    while len(strides) < rank:
+        strides = (strides[0] * (shape[-len(strides)] or 1), *strides)
+    return _empty_strided_cuda(shape, strides, dtype)
 
 
 def is_tracing() -> bool:
@@ -107,6 +102,11 @@ def only_values_matter(*tensors: Tensor) -> bool:
     """Whether nothing will differentiate, batch or trace what is computed from these."""
     recorded = torch.is_grad_enabled() and any_requires_grad(*tensors)
     return is_plain_eager(tensors) and not recorded and not forward_ad_active()
+
+
+def name_backward_node(function: type[torch.autograd.Function], name: str) -> None:
+    """Set what `grad_fn`, the profiler and anomaly detection call this function's backward."""
+    function._backward_cls.__name__ = name
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

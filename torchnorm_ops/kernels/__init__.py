@@ -1,8 +1,13 @@
-"""The Triton kernels, and functions that launch them to fill results allocated by `meta`.
-
-Inductor copies a kernel's source, which sets three rules. Import device functions by their own
-name. Cast float arguments, since it passes them as float64. Load any index that a store's address
-depends on in the kernel itself, because it takes a helper that is given a pointer to write through it.
+"""The Triton kernels. A family's `prepare_forward` and `prepare_backward` return what launches them.
 
 An absent operand is a None pointer, and the code that only it needs is not compiled.
+
+Inductor copies a kernel's source, with the jit functions, constexpr functions and constants that it names,
+into one file. That sets these rules:
+
+- Import helpers by their own names, and give no two of one kernel the same name.
+- Make a named tuple's type in a constexpr function.
+- Pass flat arguments, and cast the floats, which arrive as float64.
+- Load any index that a store's address depends on in the kernel itself. Inductor takes a helper's result to
+  depend on all the pointers that it was given, and would count those as written.
 """

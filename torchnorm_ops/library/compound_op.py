@@ -1,73 +1,80 @@
 """A private op built from other ops, for the sake of a backward that chooses what is saved."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import internals
-from ..meta.common import Results
+from ..meta.common import allocate_gradients, empty_on
 from . import sharding
-from .private import Implementation, PrivateOp
+from .private import Arguments, PrivateOp, Results
 
 
-class CompoundForward(PrivateOp):
+class CompoundForward(PrivateOp[Arguments, Results]):
     def __init__(
-        self, name: str, arguments: type, returns: str, compose: Implementation, shard: sharding.Rule | None
+        self,
+        name: str,
+        arguments: type[Arguments],
+        results: type[Results],
+        *,
+        compose: Callable[[Arguments], Results],
+        shard: sharding.Rule | None = None,
     ) -> None:
-        self.compose = compose
-        super().__init__(name, arguments, returns, shard)
+        super().__init__(name, arguments, results, shard)
+        self._compose = compose
 
-    def execute(self, a: Any) -> Results:
+    def execute(self, a: Arguments) -> Results:
         with internals.without_autocast():
-            return self.compose(a)
+            return self._compose(a)
 
     fake = reference = execute
 
-    def for_compiler(self, a: Any) -> Implementation | None:
+    def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results]:
         return self.execute
 
 
-class CompoundBackward(PrivateOp):
-    """`execute` may write in place. `reference` differentiates the forward instead."""
+class CompoundBackward(PrivateOp[Arguments, Results]):
+    """`compose` may write in place. `formula` may not, so that it can be differentiated again."""
 
     def __init__(
         self,
         name: str,
-        arguments: type,
-        returns: str,
-        fake: Implementation,
-        execute: Implementation,
-        reference: Implementation,
+        arguments: type[Arguments],
+        results: type[Results],
+        *,
+        compose: Callable[[Arguments], Results],
+        formula: Callable[[Arguments], Results],
     ) -> None:
-        self._allocate, self._compute, self._formula = fake, execute, reference
-        super().__init__(name, arguments, returns, None)
+        super().__init__(name, arguments, results, shard=None)
+        self._compose, self._formula = compose, formula
 
-    def fake(self, a: Any) -> Results:
-        return self._allocate(a)
+    def fake(self, a: Arguments) -> Results:
+        return allocate_gradients(a, empty_on(self.first_input(a).device))
 
-    def execute(self, a: Any) -> Results:
+    def execute(self, a: Arguments) -> Results:
         with internals.without_autocast():
-            return self.fake(a) if a.lead.is_meta else self._compute(a)
+            return self.fake(a) if self.first_input(a).is_meta else self._compose(a)
 
-    def reference(self, a: Any) -> Results:
+    def reference(self, a: Arguments) -> Results:
         with internals.without_autocast():
             return self._formula(a)
 
-    def for_compiler(self, a: Any) -> Implementation | None:
-        # Inlined, a recomputation would be merged with the forward's, and its result saved after all.
-        return None
+    def for_compiler(self, a: Arguments) -> None:
+        """Inlined, a recomputation would be merged with the forward's, and its result saved after all."""
 
 
-def pull_back(compose: Implementation, a: Any, grads: Results) -> Results:
-    """Gradients of `compose(a)` for the leading fields of `a`, themselves differentiable."""
-    fields = [field.name for field in dataclasses.fields(a)[: len(a.needs)]]
-    wanted = {name: getattr(a, name) for name, need in zip(fields, a.needs, strict=True) if need}
+def pull_back(compose: Callable[[Any], Any], a: Any, **incoming: Tensor | None) -> Any:
+    """The gradients that `a` needs, given those of the named results of `compose(a)`. All differentiable."""
+    inputs = {name: getattr(a, name) for name, needed in a.needs._asdict().items() if needed}
+    given = {name: grad for name, grad in incoming.items() if grad is not None}
 
-    def run(inputs: dict[str, Tensor]) -> list[Tensor | None]:
+    def run(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         results = compose(dataclasses.replace(a, **inputs))
-        return [result for result, grad in zip(results, grads, strict=False) if grad is not None]
+        return {name: getattr(results, name) for name in given}
 
-    (found,) = torch.func.vjp(run, wanted)[1]([grad for grad in grads if grad is not None])
-    return tuple(found.get(name) for name in fields)
+    _, vjp, *_ = torch.func.vjp(run, inputs)
+    (found,) = vjp(given)
+    return a.needs._make(map(found.get, a.needs._fields))

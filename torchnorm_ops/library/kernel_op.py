@@ -1,23 +1,39 @@
-"""A private op that is one Triton kernel on the GPU, and its reference everywhere else."""
+"""A private op that is Triton kernels on the GPU, and its reference everywhere else.
+
+A call reaches its kernels in two stages. The first checks the arguments and prepares the launches. It may
+depend only on the call's signature, by which it is cached. The second checks the remaining sizes, allocates
+the results and launches, and is all that a new row count costs.
+"""
 
 import functools
-import importlib
 import importlib.util
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import internals
-from ..meta.common import Results
-from . import sharding
-from .private import Implementation, PrivateOp
+from .. import fields, internals
+from ..meta.common import Empty, Launch, empty_on
+from . import schema, sharding
+from .private import Arguments, PrivateOp, Results
 
 INTERPRET = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INTERPRETER_DTYPES = (torch.float32, torch.float16)  # its bfloat16 arithmetic is wrong
+MOST_SIGNATURES = 1024  # for each op; a schedule for a float option brings a new one at every step
+
+
+class Prepared(NamedTuple):
+    launch: Launch
+    empty: Empty
+    gpu: int | None  # the CUDA device that must be current
+
+
+class ShapeAndDtype(NamedTuple):
+    shape: Sequence[int]
+    dtype: torch.dtype
 
 
 @functools.cache
@@ -25,87 +41,104 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-def uses_kernels(lead: Tensor) -> bool:
+def uses_kernels(first_input: Tensor) -> bool:
     if INTERPRET:
-        return (lead.is_cpu or lead.is_cuda) and lead.dtype in INTERPRETER_DTYPES
-    return lead.is_cuda and lead.dtype in KERNEL_DTYPES and _has_triton()
+        return (first_input.is_cpu or first_input.is_cuda) and first_input.dtype in INTERPRETER_DTYPES
+    return first_input.is_cuda and first_input.dtype in KERNEL_DTYPES and _has_triton()
 
 
-class KernelOp(PrivateOp):
-    """`function`, like "norm.forward", names what `meta`, `reference` and `kernels` each implement."""
+class KernelOp(PrivateOp[Arguments, Results]):
+    """`check` and `allocate` come from `meta`, `formula` from `reference`, and `prepare` from `kernels`."""
 
     def __init__(
-        self, name: str, arguments: type, returns: str, function: str, shard: sharding.Rule | None = None
+        self,
+        name: str,
+        arguments: type[Arguments],
+        results: type[Results],
+        *,
+        check: Callable[[Arguments], None] = lambda a: None,
+        allocate: Callable[[Arguments, Any], Results],
+        formula: Callable[[Arguments], Results],
+        prepare: Callable[[Arguments], Launch],
+        shard: sharding.Rule | None = None,
     ) -> None:
-        self._function = function
-        self._allocate, self._formula = self._find("meta"), self._find("reference")
-        super().__init__(name, arguments, returns, shard)
+        super().__init__(name, arguments, results, shard)
+        self._check, self._allocate, self._formula, self._prepare = check, allocate, formula, prepare
+        options = [p.name for p in self.parameters if not schema.is_tensor(p) and not schema.is_symbolic(p)]
+        self._options_of = fields.attributes(options)
+        self._have_widths = [schema.has_width(p) for p in self.parameters if schema.is_tensor(p)]
+        self.prepared: dict[tuple[Any, ...], Prepared] = {}
 
-    def _find(self, package: str) -> Any:
-        module, function = self._function.split(".")
-        return getattr(importlib.import_module(f"..{package}.{module}", __package__), function)
+    def signature(self, a: Arguments) -> tuple[Any, ...]:
+        """The options, and each tensor's dtype, device, rank and width, and whether it is contiguous."""
+        signature: list[Any] = [self._options_of(a)]
+        for tensor, has_width in zip(self._tensors_of(a), self._have_widths):
+            if tensor is None:
+                signature.append(None)
+            else:
+                shape = tensor.shape
+                width = has_width and shape and shape[-1]
+                signature += tensor.dtype, tensor.device, len(shape), width, tensor.is_contiguous()
+        return tuple(signature)
 
-    @functools.cached_property
-    def _launch(self) -> Callable[[Any, Results], None]:
-        return self._find("kernels")
+    def execute(self, a: Arguments, into: Results | None = None) -> Results:
+        """With `into`, the results are written to those tensors, and no size is checked."""
+        signature = self.signature(a)
+        prepared = self.prepared.get(signature)
+        if prepared is None:
+            if not uses_kernels(self.first_input(a)):
+                return self._execute_without_kernels(a, into)
+            if len(self.prepared) >= MOST_SIGNATURES:
+                self.prepared.clear()
+            prepared = self.prepared[signature] = self._check_and_prepare(a)
+        launch, empty, gpu = prepared
+        if gpu is not None and gpu != internals.current_cuda_device():
+            with torch.cuda.device(gpu):
+                return self.execute(a, into)
+        results = into or self._allocate(a, empty)
+        launch(a, results, empty)
+        return results
 
-    def fake(self, a: Any) -> Results:
-        return self._allocate(a)
+    def fake(self, a: Arguments) -> Results:
+        self._check(a)
+        return self._allocate(a, empty_on(self.first_input(a).device))
 
-    def execute(self, a: Any) -> Results:
-        if uses_kernels(a.lead):
-            return self._run_kernels(a)
-        return self.fake(a) if a.lead.is_meta else self.reference(a)
-
-    def execute_into(self, a: Any, results: Results) -> None:
-        """Write the results into tensors that the caller provides."""
-        if uses_kernels(a.lead):
-            self._launch(a, results)
-            return
-        for result, value in zip(results, self.reference(a), strict=True):
-            if result is not None and value is not None:
-                result.copy_(value)
-
-    def reference(self, a: Any) -> Results:
-        fakes = self.fake(a)
+    def reference(self, a: Arguments) -> Results:
+        self._check(a)
+        wanted = self._allocate(a, ShapeAndDtype)
         with internals.without_autocast():
-            values = self._formula(a)
-        return tuple(_conform(value, fake) for value, fake in zip(values, fakes, strict=True))
+            return self.results._make(map(_conform, self._formula(a), wanted))
 
-    def for_compiler(self, a: Any) -> Implementation | None:
-        if uses_kernels(a.lead) and not INTERPRET:
-            return self._run_kernels
+    def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results] | None:
+        if uses_kernels(self.first_input(a)) and not INTERPRET:
+            return self._trace_kernels
         # A package has to run where this op is not registered. Otherwise calling it keeps eager's bits.
         return self.reference if internals.building_aot_package() else None
 
-    def _run_kernels(self, a: Any) -> Results:
-        results = self._allocate(a)
-        self._launch(a, results)
+    def _check_and_prepare(self, a: Arguments) -> Prepared:
+        self._check(a)
+        device = self.first_input(a).device
+        if device.type == "cuda":
+            return Prepared(self._prepare(a), internals.empty_on_current_gpu, device.index)
+        return Prepared(self._prepare(a), empty_on(device), gpu=None)
+
+    def _execute_without_kernels(self, a: Arguments, into: Results | None) -> Results:
+        results = self.fake(a) if self.first_input(a).is_meta else self.reference(a)
+        if into is None:
+            return results
+        for target, result in zip(into, results, strict=True):
+            if target is not None:
+                target.copy_(result)
+        return into
+
+    def _trace_kernels(self, a: Arguments) -> Results:
+        """Both stages, with nothing cached."""
+        results = self.fake(a)
+        self._prepare(a)(a, results, empty_on(self.first_input(a).device))
         return results
 
 
-class RowOp(KernelOp):
-    """A kernel op that no global setting affects, so that an eager call can replay an earlier one."""
-
-    @functools.cached_property
-    def replayer(self) -> Any:
-        from ..kernels.replay import Replayer
-
-        return Replayer(self._execute, self.tensor_slots, self.scalar_slots)
-
-    def __call__(self, *args: Any) -> Results:
-        lead = args[0]
-        if type(lead) in internals.PLAIN_TYPES and not internals.is_watched() and uses_kernels(lead):
-            replay = self.replayer.find(args)
-            if replay is not None:
-                return self._differentiably(replay, args)
-        return super().__call__(*args)
-
-    def _execute_plain(self, *args: Any) -> Results:
-        return self.replayer.record(*args) if uses_kernels(args[0]) else self._execute(*args)
-
-
-def _conform(value: Tensor, fake: Tensor | None) -> Tensor | None:
-    if fake is None:
+def _conform(value: Tensor, wanted: ShapeAndDtype | None) -> Tensor | None:
+    if wanted is None:
         return None
-    return internals.unsafe_view(value.to(fake.dtype).contiguous(), fake.shape)
+    return internals.unsafe_view(value.to(wanted.dtype).contiguous(), wanted.shape)

@@ -1,111 +1,123 @@
 """Private ops: deterministic functions with a fake, a reference and, going forward, a gradient."""
 
-import dataclasses
+import abc
 from collections.abc import Callable
-from typing import Any
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
 
-from .. import internals
-from ..meta.common import Results
-from . import sharding
+from .. import fields, internals
+from . import schema, sharding
 from .compile_cache import tag_compile_cache
-from .schema import LIBRARY, define
+from .schema import LIBRARY
 
-Implementation = Callable[[Any], Results]  # takes an instance of the op's argument class
+Arguments = TypeVar("Arguments")  # a dataclass whose first field is the tensor that chooses the backend
+Results = TypeVar("Results", bound=tuple[Any, ...])  # a named tuple
 
 
-class PrivateOp:
-    """An op in `torch.ops.normops` whose schema is the fields of a dataclass.
+class PrivateOp(abc.ABC, Generic[Arguments, Results]):
+    """An op in `torch.ops.normops` whose schema is the fields of those two classes.
 
-    Calling this object gives what calling the op would, as a tuple. For plain eager tensors it goes
-    around the dispatcher, which would double the host time.
+    Calling this object gives what calling the op would. For plain eager tensors it goes around the
+    dispatcher, which would double the host time.
     """
 
-    def __init__(self, name: str, arguments: type, returns: str, shard: sharding.Rule | None) -> None:
+    def __init__(
+        self, name: str, arguments: type[Arguments], results: type[Results], shard: sharding.Rule | None
+    ) -> None:
         self.name, self.arguments, self.shard = name, arguments, shard
-        self.overload = define(name, arguments, returns)
-        self.result_count = returns.count("Tensor")
-        fields = dataclasses.fields(arguments)
-        self.tensor_slots = [i for i, field in enumerate(fields) if field.type in (Tensor, Tensor | None)]
-        self.scalar_slots = [i for i in range(len(fields)) if i not in self.tensor_slots]
+        self.results: Any = results
+        self._has_one_result = len(self.results._fields) == 1
+        # A backward's own fields are keyword-only and required. A schema wants them ahead of any default.
+        parameters = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) for p in schema.parameters_of(arguments)]
+        self.parameters = sorted(parameters, key=lambda p: p.default is not p.empty)
+        self.overload = schema.define(name, self.parameters, schema.returns_of(results))
+        self.names = [p.name for p in self.parameters]
+        self.tensor_names = [p.name for p in self.parameters if schema.is_tensor(p)]
+        self.first_input = attrgetter(self.names[0])
+        self._tensors_of = fields.attributes(self.tensor_names)
         # Set by `register_gradient`. Without it, autograd differentiates the reference.
-        self.record: Callable[..., Results] | None = None
+        self.with_gradient: Callable[[Callable[[Arguments], Results], Arguments], Results] | None = None
 
-        LIBRARY.impl(name, self._as_kernel(self._execute), "CompositeExplicitAutograd")
-        LIBRARY.impl(name, self._as_kernel(self._at_autograd_key), "Autograd")
+        LIBRARY.impl(name, self._for_dispatcher(self.execute), "CompositeExplicitAutograd")
+        LIBRARY.impl(name, self._for_dispatcher(self._at_autograd_key), "Autograd")
         for key in internals.TRANSFORM_KEYS:
-            LIBRARY.impl(name, self._as_kernel(self._reference), key)
-        torch.library.register_fake(self.overload, self._as_kernel(self._fake), lib=LIBRARY)
+            LIBRARY.impl(name, self._for_dispatcher(self.reference), key)
+        torch.library.register_fake(self.overload, self._for_dispatcher(self._at_fake_key), lib=LIBRARY)
         torch.library.register_torch_dispatch(
             self.overload, internals.FUNCTIONALIZATION, self._functionalize, lib=LIBRARY
         )
 
-    def fake(self, a: Any) -> Results:
+    @abc.abstractmethod
+    def fake(self, a: Arguments) -> Results:
         """Check the arguments, and return results that have everything but values."""
-        raise NotImplementedError
 
-    def execute(self, a: Any) -> Results:
+    @abc.abstractmethod
+    def execute(self, a: Arguments) -> Results:
         """Compute the results the fastest way."""
-        raise NotImplementedError
 
-    def reference(self, a: Any) -> Results:
+    @abc.abstractmethod
+    def reference(self, a: Arguments) -> Results:
         """Compute the results with PyTorch ops that can be differentiated and transformed."""
-        raise NotImplementedError
 
-    def for_compiler(self, a: Any) -> Implementation | None:
+    @abc.abstractmethod
+    def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results] | None:
         """What Inductor should trace in place of this op, or None to have it call the op."""
-        raise NotImplementedError
 
-    def __call__(self, *args: Any) -> Results:
-        tensors = [args[slot] for slot in self.tensor_slots]
+    def __call__(self, a: Arguments) -> Results:
+        tensors = self._tensors_of(a)
         if internals.is_plain_eager(tensors):
-            return self._differentiably(self._execute_plain, args)
+            return self._differentiably(self.execute, a, tensors)
         if sharding.any_dtensor(tensors):
-            return sharding.run_on_shards(self, self.fake, self.shard, self.arguments(*args))
-        return self._dispatch(*args)
+            return sharding.run_on_shards(self, self.fake, self.shard, a)
+        return self.dispatch(a)
 
-    def _differentiably(self, run: Callable[..., Results], args: tuple[Any, ...]) -> Results:
+    def dispatch(self, a: Arguments) -> Results:
+        """Call the op in `torch.ops`. Dynamo can trace this."""
+        found = self.overload(*[getattr(a, name) for name in self.names])
+        return self.results(found) if self._has_one_result else self.results(*found)
+
+    def bind(self, *args: Any, **kwargs: Any) -> Arguments:
+        """Name the dispatcher's arguments, and fill in the defaults that it leaves out."""
+        named = dict(zip(self.names, args, strict=False)) | kwargs
+        if "needs" in named:
+            named["needs"] = self.results(*named["needs"])
+        return self.arguments(**named)
+
+    def _differentiably(
+        self, run: Callable[[Arguments], Results], a: Arguments, tensors: tuple[Any, ...]
+    ) -> Results:
         if internals.forward_ad_active():
-            return self._reference(*args)
-        if torch.is_grad_enabled() and internals.any_requires_grad(*args):
-            return self._reference(*args) if self.record is None else self.record(run, args)
-        return run(*args)
+            return self.reference(a)
+        if torch.is_grad_enabled() and internals.any_requires_grad(*tensors):
+            return self.reference(a) if self.with_gradient is None else self.with_gradient(run, a)
+        return run(a)
 
-    def _dispatch(self, *args: Any) -> Results:
-        results = self.overload(*args)
-        return (results,) if self.result_count == 1 else tuple(results)
+    def _for_dispatcher(self, function: Callable[[Arguments], Results]) -> Callable[..., Any]:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            results = tuple(function(self.bind(*args, **kwargs)))
+            return results[0] if self._has_one_result else results
 
-    def _as_kernel(self, function: Callable[..., Results]) -> Callable[..., Any]:
-        """The dispatcher wants a lone result bare."""
-        return (lambda *args: function(*args)[0]) if self.result_count == 1 else function
+        return kernel
 
-    def _at_autograd_key(self, *args: Any) -> Results:
-        return self._differentiably(self._below_autograd, args)
+    def _at_autograd_key(self, a: Arguments) -> Results:
+        return self._differentiably(self._below_autograd, a, self._tensors_of(a))
 
-    def _below_autograd(self, *args: Any) -> Results:
+    def _below_autograd(self, a: Arguments) -> Results:
         with internals.below_autograd():
-            return self._dispatch(*args)
+            return self.dispatch(a)
 
-    def _execute(self, *args: Any) -> Results:
-        return self.execute(self.arguments(*args))
-
-    _execute_plain = _execute  # for ordinary tensors that nothing is watching
-
-    def _reference(self, *args: Any) -> Results:
-        return self.reference(self.arguments(*args))
-
-    def _fake(self, *args: Any) -> Results:
+    def _at_fake_key(self, a: Arguments) -> Results:
         tag_compile_cache()  # again, in case the program has set its own tag since the import
-        return self.fake(self.arguments(*args))
+        return self.fake(a)
 
     def _functionalize(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if internals.has_subclass(types):
             return NotImplemented
-        a = self.arguments(*args)
+        a = self.bind(*args, **kwargs)
         inlined = None if internals.export_keeps_custom_ops() else self.for_compiler(a)
         if inlined is None:
             return mode.__torch_dispatch__(op, types, args, kwargs)
         with mode:
-            return self._as_kernel(inlined)(a)
+            return self._for_dispatcher(inlined)(*args, **kwargs)

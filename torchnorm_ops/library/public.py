@@ -1,13 +1,12 @@
 """Public ops: thin compositions of private ones, which PyTorch traces and differentiates through."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from .. import internals
-from .schema import LIBRARY, define
+from .schema import LIBRARY, define, parameters_of
 
 Composite = TypeVar("Composite", bound=Callable[..., Any])
 
@@ -16,7 +15,7 @@ def public_op(name: str, returns: str = "Tensor") -> Callable[[Composite], Compo
     """Register a function as `torch.ops.normops.<name>`, with its signature as the schema."""
 
     def register(composite: Composite) -> Composite:
-        parameters = inspect.signature(composite).parameters.values()
+        parameters = parameters_of(composite)
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -28,7 +27,7 @@ def public_op(name: str, returns: str = "Tensor") -> Callable[[Composite], Compo
                         raise RuntimeError(f"{parameter.name} must be a tensor, got None") from None
                 raise
 
-        define(name, composite, returns)
+        define(name, parameters, returns)
         for key in ("CompositeImplicitAutograd", *internals.TRANSFORM_KEYS):
             LIBRARY.impl(name, kernel, key)
         return composite

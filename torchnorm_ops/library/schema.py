@@ -1,13 +1,13 @@
 """The op namespace, and schemas written from Python signatures so that the two cannot differ."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..meta.common import SymInt
+from ..meta.common import Needs, PerRow, SymInt
 
 NAMESPACE = "normops"
 LIBRARY = torch.library.Library(NAMESPACE, "DEF")
@@ -15,13 +15,15 @@ LIBRARY = torch.library.Library(NAMESPACE, "DEF")
 SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
+    PerRow: "Tensor",
+    PerRow | None: "Tensor?",
     bool: "bool",
-    list[bool]: "bool[]",
+    Needs: "bool[]",
     int: "int",
     int | None: "int?",
     SymInt: "SymInt",
     SymInt | None: "SymInt?",
-    list[SymInt]: "SymInt[]",
+    Sequence[SymInt]: "SymInt[]",
     float: "float",
     str: "str",
     torch.dtype: "ScalarType",
@@ -29,10 +31,34 @@ SCHEMA_TYPES: dict[Any, str] = {
 }
 
 
-def define(name: str, signature_of: Callable[..., Any], returns: str) -> Any:
-    """Declare an op that takes what `signature_of` takes, and return its overload."""
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(inspect.signature(function).parameters.values())
+
+
+def is_tensor(parameter: inspect.Parameter) -> bool:
+    return SCHEMA_TYPES[parameter.annotation].startswith("Tensor")
+
+
+def is_symbolic(parameter: inspect.Parameter) -> bool:
+    return SCHEMA_TYPES[parameter.annotation].startswith("SymInt")
+
+
+def has_width(parameter: inspect.Parameter) -> bool:
+    return parameter.annotation in (Tensor, Tensor | None)
+
+
+def returns_of(results: type) -> str:
+    """The return type of an op that gives the fields of this named tuple. It gives a lone one bare."""
+    fields = parameters_of(results)
+    if len(fields) == 1:
+        return SCHEMA_TYPES[fields[0].annotation]
+    return f"({', '.join(f'{SCHEMA_TYPES[field.annotation]} {field.name}' for field in fields)})"
+
+
+def define(name: str, parameters: Iterable[inspect.Parameter], returns: str) -> Any:
+    """Declare an op, and return its overload."""
     arguments: list[str] = []
-    for parameter in inspect.signature(signature_of).parameters.values():
+    for parameter in parameters:
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in arguments:
             arguments.append("*")
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}".replace("'", '"')

@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..meta.common import Results
-
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
@@ -23,10 +21,11 @@ class Rule:
 
     arguments: tuple[str, ...]
     allows: Callable[[Any, int], bool]  # given the op's arguments and a dimension
+    statistics: tuple[str, ...] = ()  # results that only the local backward reads, and that come back as None
 
 
-def by_rows(*arguments: str) -> Rule:
-    return Rule(arguments, lambda a, dim: dim < a.lead.dim() - 1)
+def by_rows(*arguments: str, statistics: tuple[str, ...] = ()) -> Rule:
+    return Rule(arguments, lambda a, dim: dim < getattr(a, arguments[0]).dim() - 1, statistics)
 
 
 def any_dtensor(tensors: Iterable[Tensor | None]) -> bool:
@@ -50,13 +49,11 @@ def _row_ids(shape: Sequence[int], mesh: Any, placements: Sequence[Any], device:
     return row_ids.flatten()
 
 
-def run_on_shards(
-    op: Callable[..., Results], fake: Callable[[Any], Results], rule: Rule | None, a: Any
-) -> Results:
+def run_on_shards(op: Callable[[Any], Any], fake: Callable[[Any], Any], rule: Rule | None, a: Any) -> Any:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-    values = {field.name: getattr(a, field.name) for field in dataclasses.fields(a)}
-    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    tensors = {name: value for name, value in vars(a).items() if isinstance(value, Tensor)}
+    first_input, local = next(iter(tensors.values())), dict(tensors)
     # Checks the whole shapes, and gives those of the results.
     stand_ins = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}
     wholes = fake(dataclasses.replace(a, **stand_ins))
@@ -65,7 +62,7 @@ def run_on_shards(
     replicated = [Replicate()] * mesh.ndim
     split = [
         placement if rule and type(placement) is Shard and rule.allows(a, placement.dim) else Replicate()
-        for placement in getattr(a.lead, "placements", replicated)
+        for placement in getattr(first_input, "placements", replicated)
     ]
     summed = [Partial() if placement.is_shard() else placement for placement in split]
     for name, tensor in tensors.items():
@@ -79,15 +76,17 @@ def run_on_shards(
         wanted = split if follows_rows else replicated
         if list(tensor.placements) != wanted:  # even a no-op would all-reduce a parameter's gradient
             tensor = tensor.redistribute(mesh, wanted)
-        values[name] = tensor.to_local(grad_placements=split if follows_rows else summed)
-    if values.get("seed") is not None and split != replicated:
-        values["row_ids"] = _row_ids(a.lead.shape, mesh, split, a.lead.device)
+        local[name] = tensor.to_local(grad_placements=split if follows_rows else summed)
+    if "seed" in tensors and split != replicated:
+        local["row_ids"] = _row_ids(first_input.shape, mesh, split, first_input.device)
 
-    def wrap(local: Tensor | None, whole: Tensor | None) -> Tensor | None:
-        if local is None or whole is None or (split != replicated and whole.shape[:-1] != a.lead.shape[:-1]):
-            return None  # the last case is the statistics, which only the local backward reads
+    def wrap(name: str, shard: Tensor | None) -> Tensor | None:
+        if shard is None or (rule is not None and name in rule.statistics):
+            return None
+        whole = getattr(wholes, name)
         return DTensor.from_local(
-            local, mesh, split, run_check=False, shape=whole.shape, stride=whole.stride()
+            shard, mesh, split, run_check=False, shape=whole.shape, stride=whole.stride()
         )
 
-    return tuple(map(wrap, op(*values.values()), wholes))
+    shards = op(dataclasses.replace(a, **local))
+    return shards._make(map(wrap, shards._fields, shards))

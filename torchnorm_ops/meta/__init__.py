@@ -1,12 +1,17 @@
-"""Each private op's arguments, their checks, and the allocation of its results.
+"""Each private op's arguments and results, their checks, and the allocation of the results.
 
-These functions are the ops' fake kernels. Both backends shape their results through them, so a fake
-cannot drift from what runs.
+A family has:
 
-A `Forward` lists its differentiable inputs first, and its op returns its differentiable results
-first. A `Backward` adds what was saved, the results' gradients, and which inputs need theirs.
-The device and dtype of `lead` choose the backend.
+- `Forward` and `Results`, which are the forward op's schema;
+- `Backward` and `Gradients`, which are the backward op's. `Backward` adds what was saved, a field `d<name>`
+  for each result that has a gradient, and `needs`. `Gradients` is named after the inputs that get one;
+- `check`, for what a call's signature decides: dtypes, devices, ranks, widths and options. A call with a
+  known signature skips it;
+- `allocate`, which checks all other sizes and makes the results. It runs on every call.
 
-Saved `torch.export` programs name the forward ops, so a `Forward` can only gain trailing fields
-with defaults.
+`check` and `allocate` together are the fake kernel. Both backends shape their results through `allocate`,
+so a fake cannot drift from what runs.
+
+Saved `torch.export` programs name the forward ops and leave out defaults. So a `Forward` can only gain
+trailing fields with defaults, and a default never changes.
 """

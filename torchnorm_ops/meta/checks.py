@@ -47,16 +47,20 @@ def check_rows(name: str, x: Tensor) -> int:
 
 
 def check_operand(
-    name: str,
-    tensor: Tensor,
-    shape: Sequence[int],
-    device: torch.device,
-    dtypes: Sequence[torch.dtype] = FLOATS,
+    name: str, tensor: Tensor | None, device: torch.device, dtypes: Sequence[torch.dtype] = FLOATS
 ) -> None:
+    """Check the dtype and the device of a tensor, if there is one."""
+    if tensor is None:
+        return
     check_dtype(name, tensor.dtype, dtypes)
     if tensor.device != device:
         raise RuntimeError(f"{name} must be on {device} like the first input, got {tensor.device}")
+
+
+def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     actual = tensor.shape
+    if type(tensor) is Tensor and actual == shape:  # on symbolic sizes, `==` would add guards
+        return
     matches = len(actual) == len(shape)
     for got, wanted in zip(actual, shape, strict=False):
         matches &= got == wanted
@@ -67,7 +71,8 @@ def check_vectors(size: int, device: torch.device, **vectors: Tensor | None) -> 
     """Check optional parameters of shape `[size]`."""
     for name, vector in vectors.items():
         if vector is not None:
-            check_operand(name, vector, (size,), device)
+            check_operand(name, vector, device)
+            check_shape(name, vector, (size,))
 
 
 def check_at_least(name: str, value: float, least: int) -> None:
@@ -80,6 +85,5 @@ def check_probability(name: str, p: float) -> None:
 
 
 def check_seed(seed: Tensor | None, device: torch.device) -> None:
-    # A decomposed export draws its seed on the device that it was traced on.
-    if seed is not None and seed.device != device:
-        raise RuntimeError(f"seed must be on {device} like the first input, got {seed.device}")
+    """A decomposed export draws its seed on the device that it was traced on, which may not be this one."""
+    check_operand("seed", seed, device, (torch.int64,))

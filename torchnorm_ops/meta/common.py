@@ -1,28 +1,38 @@
 """Types and allocations that the families share."""
 
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
+# These two may change from call to call at no cost, since they are no part of a call's signature.
 SymInt = Annotated[int, "SymInt"]  # an int that may stay symbolic under compile and export
-Results = tuple[Tensor | None, ...]
+PerRow = Annotated[Tensor, "PerRow"]  # has a value for each row or sequence, so its last size is no width
+
+Needs = Annotated[Any, "Needs"]  # a backward op's `Gradients`, with True for each that is wanted
+Empty = Callable[[Sequence[int], torch.dtype], Tensor]  # allocates a contiguous tensor on the call's device
+Launch = Callable[
+    [Any, Any, Empty], None
+]  # takes an op's arguments, results to fill, and a source of scratch
 
 
-def empty(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+def empty_on(device: torch.device) -> Empty:
+    return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
 
 
-def empty_stats(like: Tensor, lines: int, center: bool) -> Tensor:
-    """For each normalized run of columns: 1/σ, then the mean if it is subtracted."""
-    return like.new_empty((lines, 2 if center else 1), dtype=torch.float32)
+def empty_stats(empty: Empty, rows: int, center: bool) -> Tensor:
+    """For each normalized row: 1/σ, then the mean if it is subtracted."""
+    return empty((rows, 2 if center else 1), torch.float32)
 
 
-def empty_gradients(inputs: Sequence[Tensor | None], needs: Sequence[bool]) -> Results:
-    return tuple(
-        [empty(x) if need and x is not None else None for x, need in zip(inputs, needs, strict=True)]
-    )
+def allocate_gradients(a: Any, empty: Empty) -> Any:
+    """For a `Backward`: each gradient that it needs, with the shape and dtype of the input of that name."""
+    needs, gradients = a.needs, []
+    for name, needed in zip(needs._fields, needs):
+        like = getattr(a, name) if needed else None
+        gradients.append(None if like is None else empty(like.shape, like.dtype))
+    return type(needs)(*gradients)
 
 
 def dropout_constants(p: float) -> tuple[int, float]:

@@ -1,43 +1,52 @@
 """Norm, multiply, dropout."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
-from .checks import check_at_least, check_operand, check_rows, check_seed, check_vectors, require
-from .common import Results, empty, empty_gradients, empty_stats
+from .checks import check_at_least, check_operand, check_rows, check_seed, check_shape, check_vectors, require
+from .common import Empty, Needs, PerRow, empty_stats
 
 ACTIVATIONS = ("none", "silu", "sigmoid")
 # Each block of the result has its own stream of the dropout mask.
 PRODUCT_STREAM, U_STREAM, X_STREAM = 0, 1, 2
 
 
-@dataclass(slots=True)
+@dataclass
 class Forward:
     x: Tensor
     u: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
-    seed: Tensor | None  # None turns dropout off
-    row_ids: Tensor | None  # each row's position in the whole tensor, if this is a shard
-    p: float
-    eps: float
-    heads: int | None  # None is the layer form
-    concat_u: bool
-    concat_x: bool
-    silu_u: bool
-    activation: str
-
-    @property
-    def lead(self) -> Tensor:
-        return self.x
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    seed: Tensor | None = None  # None turns dropout off
+    row_ids: PerRow | None = None  # each row's position in the whole tensor, if this is a shard
+    p: float = 0.0
+    eps: float = 1e-5
+    heads: int | None = None  # None is the layer form
+    concat_u: bool = False
+    concat_x: bool = False
+    silu_u: bool = False
+    activation: str = "none"
 
 
-@dataclass(slots=True)
+class Results(NamedTuple):
+    y: Tensor
+    stats: Tensor
+
+
+@dataclass(kw_only=True)
 class Backward(Forward):
     stats: Tensor
     dy: Tensor
-    needs: list[bool]
+    needs: Needs
+
+
+class Gradients(NamedTuple):
+    x: Tensor | None
+    u: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
 
 
 def check_heads(name: str, x: Tensor, num_heads: int, linear_dim: int) -> None:
@@ -53,19 +62,19 @@ def check_heads(name: str, x: Tensor, num_heads: int, linear_dim: int) -> None:
     )
 
 
-def forward(a: Forward) -> Results:
-    x, device = a.x, a.x.device
-    width = check_rows("x", x)
-    check_operand("u", a.u, x.shape, device)
+def check(a: Forward) -> None:
+    width, device = check_rows("x", a.x), a.x.device
+    check_operand("u", a.u, device)
     check_vectors(a.heads or width, device, weight=a.weight, bias=a.bias)
     check_at_least("eps", a.eps, 0)
     if a.activation not in ACTIVATIONS:
         raise RuntimeError(f"mul_u_activation_type must be one of {ACTIVATIONS}, got {a.activation!r}")
     check_seed(a.seed, device)
-    blocks = 1 + a.concat_u + a.concat_x
-    y = empty(x) if blocks == 1 else x.new_empty((*x.shape[:-1], blocks * width))
-    return y, empty_stats(x, x.numel() // width * (a.heads or 1), True)
 
 
-def backward(a: Backward) -> Results:
-    return empty_gradients((a.x, a.u, a.weight, a.bias), a.needs)
+def allocate(a: Forward, empty: Empty) -> Results:
+    shape = a.x.shape
+    check_shape("u", a.u, shape)
+    width, blocks = shape[-1], 1 + a.concat_u + a.concat_x
+    y = empty(shape if blocks == 1 else (*shape[:-1], blocks * width), a.x.dtype)
+    return Results(y, empty_stats(empty, a.x.numel() // width * (a.heads or 1), center=True))

@@ -1,47 +1,55 @@
 """Plain norms: layer, RMS and swish."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .checks import check_at_least, check_dtype, check_rows, check_vectors
-from .common import Results, empty, empty_gradients, empty_stats
+from .common import Empty, Needs, empty_stats
 
 
-@dataclass(slots=True)
+@dataclass
 class Forward:
     x: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float
-    center: bool  # layer norm, or else RMS norm
-    activation: str  # of the normalized n: "none", "silu", or "swish" for x·σ(n)
-    weight_offset: float
-    round_before_weight: bool
-    out_dtype: torch.dtype | None
-
-    @property
-    def lead(self) -> Tensor:
-        return self.x
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    eps: float = 1e-5
+    center: bool = True  # layer norm, or else RMS norm
+    activation: str = "none"  # of the normalized n: "none", "silu", or "swish" for x·σ(n)
+    weight_offset: float = 0.0
+    round_before_weight: bool = False
+    out_dtype: torch.dtype | None = None
 
 
-@dataclass(slots=True)
+class Results(NamedTuple):
+    y: Tensor
+    stats: Tensor
+
+
+@dataclass(kw_only=True)
 class Backward(Forward):
     stats: Tensor
     dy: Tensor
-    needs: list[bool]
+    needs: Needs
 
 
-def forward(a: Forward) -> Results:
-    x = a.x
-    width = check_rows("x", x)
-    check_vectors(width, x.device, weight=a.weight, bias=a.bias)
+class Gradients(NamedTuple):
+    x: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+def check(a: Forward) -> None:
+    width = check_rows("x", a.x)
+    check_vectors(width, a.x.device, weight=a.weight, bias=a.bias)
     check_at_least("eps", a.eps, 0)
     if a.out_dtype is not None:
         check_dtype("out_dtype", a.out_dtype)
-    return empty(x, a.out_dtype), empty_stats(x, x.numel() // width, a.center)
 
 
-def backward(a: Backward) -> Results:
-    return empty_gradients((a.x, a.weight, a.bias), a.needs)
+def allocate(a: Forward, empty: Empty) -> Results:
+    shape = a.x.shape
+    y = empty(shape, a.out_dtype or a.x.dtype)
+    return Results(y, empty_stats(empty, a.x.numel() // shape[-1], a.center))

@@ -1,7 +1,9 @@
 """Dropout, add, norm: the basic, subset and parallel forms."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,16 +15,71 @@ from .checks import (
     check_operand,
     check_rows,
     check_seed,
+    check_shape,
     check_vectors,
 )
-from .common import Results, SymInt, empty, empty_gradients, empty_stats
+from .common import Empty, Needs, PerRow, SymInt, empty_stats
+
+# The two branches have streams of the dropout mask to themselves.
+X0_STREAM, X1_STREAM = 0, 1
 
 
-@dataclass(slots=True)
+@dataclass
 class Forward:
     """With subsets, x0 and residual are matrices and the subsets are vectors."""
 
     x0: Tensor
+    x1: Tensor | None = None
+    residual: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    weight1: Tensor | None = None
+    bias1: Tensor | None = None
+    layerscale: Tensor | None = None
+    rowscale: PerRow | None = None
+    x0_subset: PerRow | None = None
+    out_subset: PerRow | None = None
+    seed: Tensor | None = None  # None turns dropout off
+    row_ids: PerRow | None = None  # each row's position in the whole tensor, if this is a shard
+    p: float = 0.0
+    eps: float = 1e-5
+    center: bool = True  # layer norm, or else RMS norm
+    rowscale_const: float = 1.0
+    out_numrows: SymInt = 0
+    weight_offset: float = 0.0
+    out_dtype: torch.dtype | None = None
+    residual_in_fp32: bool = False
+    prenorm: bool = False
+    return_masks: bool = False
+
+
+class Results(NamedTuple):
+    out: Tensor
+    out1: Tensor | None
+    total: Tensor | None  # the sum that is normalized
+    mask0: Tensor | None
+    mask1: Tensor | None
+    stats: Tensor
+
+
+@dataclass(kw_only=True)
+class Backward(Forward):
+    """Given `total`, its terms are not saved.
+
+    x1 and residual are then None. x0 is an empty tensor of its dtype, unless layerscale needs it.
+    """
+
+    x0_shape: Sequence[SymInt]
+    total: Tensor | None
+    stats: Tensor
+    dout: Tensor | None
+    dout1: Tensor | None
+    dtotal: Tensor | None
+    needs: Needs
+
+
+class Gradients(NamedTuple):
+    x0: Tensor | None
     x1: Tensor | None
     residual: Tensor | None
     weight: Tensor | None
@@ -30,59 +87,15 @@ class Forward:
     weight1: Tensor | None
     bias1: Tensor | None
     layerscale: Tensor | None
-    rowscale: Tensor | None
-    x0_subset: Tensor | None
-    out_subset: Tensor | None
-    seed: Tensor | None  # None turns dropout off
-    row_ids: Tensor | None  # each row's position in the whole tensor, if this is a shard
-    p: float
-    eps: float
-    center: bool  # layer norm, or else RMS norm
-    rowscale_const: float
-    out_numrows: SymInt
-    weight_offset: float
-    out_dtype: torch.dtype | None
-    residual_in_fp32: bool
-    prenorm: bool
-    return_masks: bool
-
-    @property
-    def lead(self) -> Tensor:
-        return self.x0
 
 
-@dataclass(slots=True)
-class Backward(Forward):
-    """Given `total`, the forward's sum, its terms are not saved.
-
-    x1 and residual are then None. x0 is an empty tensor of its dtype, unless layerscale needs it.
-    """
-
-    x0_shape: list[SymInt]
-    total: Tensor | None
-    stats: Tensor
-    dout: Tensor | None
-    dout1: Tensor | None
-    dtotal: Tensor | None
-    needs: list[bool]
-
-
-def _stream_shape(a: Forward, x0_shape: Sequence[int]) -> Sequence[int]:
-    return x0_shape if a.x0_subset is None else (a.x0_subset.numel(), x0_shape[-1])
-
-
-def _check(a: Forward) -> None:
-    x0, device = a.x0, a.x0.device
-    width = check_rows("x0", x0)
-    if a.x1 is not None:
-        check_operand("x1", a.x1, x0.shape, device, (x0.dtype,))
-    if a.x0_subset is not None and a.out_subset is not None:
-        check_operand("x0_subset", a.x0_subset, (a.x0_subset.numel(),), device, INDICES)
-        check_operand("out_subset", a.out_subset, a.x0_subset.shape, device, INDICES)
-    if a.residual is not None:
-        check_operand("residual", a.residual, _stream_shape(a, x0.shape), device)
-    if a.rowscale is not None:
-        check_operand("rowscale", a.rowscale, x0.shape[:-1], device)
+def check(a: Forward) -> None:
+    width, device = check_rows("x0", a.x0), a.x0.device
+    check_operand("x1", a.x1, device, (a.x0.dtype,))
+    check_operand("x0_subset", a.x0_subset, device, INDICES)
+    check_operand("out_subset", a.out_subset, device, INDICES)
+    check_operand("residual", a.residual, device)
+    check_operand("rowscale", a.rowscale, device)
     check_vectors(
         width, device, weight=a.weight, bias=a.bias, weight1=a.weight1, bias1=a.bias1, layerscale=a.layerscale
     )
@@ -94,30 +107,44 @@ def _check(a: Forward) -> None:
         check_dtype("out_dtype", a.out_dtype)
 
 
-def forward(a: Forward) -> Results:
-    _check(a)
-    x0, width = a.x0, a.x0.shape[-1]
-    if a.x0_subset is None:
-        rows, out = x0.numel() // width, empty(x0, a.out_dtype)
-    else:
-        rows, out = a.x0_subset.numel(), x0.new_empty((a.out_numrows, width), dtype=a.out_dtype)
-    total = None
-    if a.prenorm and a.residual is not None:
-        total = empty(a.residual)
-    elif a.prenorm:
-        total = x0.new_empty(_stream_shape(a, x0.shape), dtype=torch.float32 if a.residual_in_fp32 else None)
-    return (
-        out,
-        None if a.weight1 is None else empty(out),
-        total,
-        empty(x0, torch.uint8) if a.return_masks else None,
-        empty(x0, torch.uint8) if a.return_masks and a.x1 is not None else None,
-        empty_stats(x0, rows, a.center),
+def allocate(a: Forward, empty: Empty) -> Results:
+    x0_shape: Sequence[int] = a.x0.shape
+    total_shape = out_shape = x0_shape
+    if a.x0_subset is not None and a.out_subset is not None:
+        rows, width = a.x0_subset.numel(), x0_shape[-1]
+        check_shape("x0_subset", a.x0_subset, (rows,))
+        check_shape("out_subset", a.out_subset, (rows,))
+        total_shape, out_shape = (rows, width), (a.out_numrows, width)
+    if a.x1 is not None:
+        check_shape("x1", a.x1, x0_shape)
+    if a.rowscale is not None:
+        check_shape("rowscale", a.rowscale, x0_shape[:-1])
+    out_dtype, total_dtype = a.out_dtype or a.x0.dtype, torch.float32 if a.residual_in_fp32 else a.x0.dtype
+    if a.residual is not None:
+        check_shape("residual", a.residual, total_shape)
+        total_dtype = a.residual.dtype
+    return Results(
+        out=empty(out_shape, out_dtype),
+        out1=None if a.weight1 is None else empty(out_shape, out_dtype),
+        total=empty(total_shape, total_dtype) if a.prenorm else None,
+        mask0=empty(x0_shape, torch.uint8) if a.return_masks else None,
+        mask1=empty(x0_shape, torch.uint8) if a.return_masks and a.x1 is not None else None,
+        stats=empty_stats(empty, math.prod(total_shape[:-1]), a.center),
     )
 
 
-def backward(a: Backward) -> Results:
-    dx0, dx1 = [a.x0.new_empty(a.x0_shape) if need else None for need in a.needs[:2]]
-    like_residual = a.residual if a.total is None else a.total
-    others = (like_residual, a.weight, a.bias, a.weight1, a.bias1, a.layerscale)
-    return dx0, dx1, *empty_gradients(others, a.needs[2:])
+def allocate_gradients(a: Backward, empty: Empty) -> Gradients:
+    def like(tensor: Tensor | None, needed: bool) -> Tensor | None:
+        return empty(tensor.shape, tensor.dtype) if needed and tensor is not None else None
+
+    needs = a.needs
+    return Gradients(
+        x0=empty(a.x0_shape, a.x0.dtype) if needs.x0 else None,
+        x1=empty(a.x0_shape, a.x0.dtype) if needs.x1 else None,
+        residual=like(a.residual if a.total is None else a.total, needs.residual),
+        weight=like(a.weight, needs.weight),
+        bias=like(a.bias, needs.bias),
+        weight1=like(a.weight1, needs.weight1),
+        bias1=like(a.bias1, needs.bias1),
+        layerscale=like(a.layerscale, needs.layerscale),
+    )

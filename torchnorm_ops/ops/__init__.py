@@ -1,3 +1,6 @@
-"""The public ops, and the private ops that they are composed of."""
+"""The public ops, and the private ops that they are composed of.
 
-from . import attention, flops, gated, layer_input, layer_output, norm, residual  # noqa: F401
+A family imports its kernels only when a call first needs them, since Triton is optional and slow to load.
+"""
+
+from . import gated, hstu, norm, residual  # noqa: F401

@@ -1,63 +1,168 @@
 """Norm, multiply, dropout."""
 
+from types import ModuleType
+
 from torch import Tensor
 
 from ..library.autograd import register_gradient
-from ..library.kernel_op import RowOp
+from ..library.kernel_op import KernelOp
 from ..library.public import public_op
 from ..library.seed import draw_seed
 from ..library.sharding import by_rows
 from ..meta import gated as meta
 from ..meta.checks import check_probability
-from ..meta.common import SymInt
+from ..meta.common import SymInt, allocate_gradients
+from ..reference import gated as reference
 
-forward = RowOp("_gated_norm", meta.Forward, "(Tensor y, Tensor stats)", "gated.forward", by_rows("x", "u"))
-backward = RowOp(
+
+def _kernels() -> ModuleType:
+    from ..kernels.rows import gated
+
+    return gated
+
+
+gated_norm = KernelOp(
+    "_gated_norm",
+    meta.Forward,
+    meta.Results,
+    check=meta.check,
+    allocate=meta.allocate,
+    formula=reference.results,
+    prepare=lambda a: _kernels().prepare_forward(a),
+    shard=by_rows("x", "u", statistics=("stats",)),
+)
+gated_norm_backward = KernelOp(
     "_gated_norm_backward",
     meta.Backward,
-    "(Tensor? dx, Tensor? du, Tensor? dweight, Tensor? dbias)",
-    "gated.backward",
+    meta.Gradients,
+    allocate=allocate_gradients,
+    formula=reference.gradients,
+    prepare=lambda a: _kernels().prepare_backward(a),
 )
-register_gradient(forward, backward)
+register_gradient(
+    gated_norm,
+    gated_norm_backward,
+    save=lambda a, results: {"stats": results.stats},
+    no_gradient=("seed", "row_ids"),
+)
 
 
 @public_op("norm_mul_dropout")
 def norm_mul_dropout(
-    x: Tensor, u: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, dropout_ratio: float,
-    training: bool, concat_ux: bool = False, group_norm: bool = False, num_heads: int = 1,
-    linear_dim: int = -1, seed: SymInt | None = None, *, concat_u: bool = False, concat_x: bool = False,
-    silu_u: bool = False, mul_u_activation_type: str = "none",
-) -> Tensor | None:  # fmt: skip
+    x: Tensor,
+    u: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    dropout_ratio: float,
+    training: bool,
+    concat_ux: bool = False,
+    group_norm: bool = False,
+    num_heads: int = 1,
+    linear_dim: int = -1,
+    seed: SymInt | None = None,
+    *,
+    concat_u: bool = False,
+    concat_x: bool = False,
+    silu_u: bool = False,
+    mul_u_activation_type: str = "none",
+) -> Tensor:
+    """drop([u | x | (LN(x)·weight + bias)·act(u)]), where act is `mul_u_activation_type`.
+
+    The u block needs `concat_u` or `concat_ux`, and is silu(u) with `silu_u`. The x block needs `concat_x` or
+    `concat_ux`. With `group_norm`, each head is normalized alone, and has one weight and one bias.
+    """
     check_probability("dropout_ratio", dropout_ratio)
     if group_norm:
         meta.check_heads("x", x, num_heads, linear_dim)
     p = dropout_ratio if training else 0.0
-    return forward(
-        x, u, weight, bias, draw_seed(seed, p, x), None, p, eps, num_heads if group_norm else None,
-        concat_ux or concat_u, concat_ux or concat_x, silu_u, mul_u_activation_type,
-    )[0]  # fmt: skip
+    a = meta.Forward(
+        x,
+        u,
+        weight,
+        bias,
+        seed=draw_seed(seed, p, x),
+        p=p,
+        eps=eps,
+        heads=num_heads if group_norm else None,
+        concat_u=concat_ux or concat_u,
+        concat_x=concat_ux or concat_x,
+        silu_u=silu_u,
+        activation=mul_u_activation_type,
+    )
+    return gated_norm(a).y
 
 
 @public_op("layer_norm_mul_dropout")
 def layer_norm_mul_dropout(
-    x: Tensor, u: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, dropout_ratio: float,
-    training: bool, concat_ux: bool = False, seed: SymInt | None = None, *, concat_u: bool = False,
-    concat_x: bool = False, silu_u: bool = False, mul_u_activation_type: str = "none",
-) -> Tensor | None:  # fmt: skip
+    x: Tensor,
+    u: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    dropout_ratio: float,
+    training: bool,
+    concat_ux: bool = False,
+    seed: SymInt | None = None,
+    *,
+    concat_u: bool = False,
+    concat_x: bool = False,
+    silu_u: bool = False,
+    mul_u_activation_type: str = "none",
+) -> Tensor:
+    """drop([u | x | (LN(x)·weight + bias)·act(u)]) over whole rows. See `norm_mul_dropout`."""
     return norm_mul_dropout(
-        x, u, weight, bias, eps, dropout_ratio, training, concat_ux, seed=seed, concat_u=concat_u,
-        concat_x=concat_x, silu_u=silu_u, mul_u_activation_type=mul_u_activation_type,
-    )  # fmt: skip
+        x,
+        u,
+        weight,
+        bias,
+        eps=eps,
+        dropout_ratio=dropout_ratio,
+        training=training,
+        concat_ux=concat_ux,
+        seed=seed,
+        concat_u=concat_u,
+        concat_x=concat_x,
+        silu_u=silu_u,
+        mul_u_activation_type=mul_u_activation_type,
+    )
 
 
 @public_op("group_norm_mul_dropout")
 def group_norm_mul_dropout(
-    x: Tensor, u: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, dropout_ratio: float,
-    training: bool, concat_ux: bool = False, num_heads: int = 1, linear_dim: int = -1,
-    seed: SymInt | None = None, *, concat_u: bool = False, concat_x: bool = False, silu_u: bool = False,
+    x: Tensor,
+    u: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    dropout_ratio: float,
+    training: bool,
+    concat_ux: bool = False,
+    num_heads: int = 1,
+    linear_dim: int = -1,
+    seed: SymInt | None = None,
+    *,
+    concat_u: bool = False,
+    concat_x: bool = False,
+    silu_u: bool = False,
     mul_u_activation_type: str = "none",
-) -> Tensor | None:  # fmt: skip
+) -> Tensor:
+    """drop([u | x | (LN(x[h])·weight[h] + bias[h])·act(u)]) for each head h. See `norm_mul_dropout`."""
     return norm_mul_dropout(
-        x, u, weight, bias, eps, dropout_ratio, training, concat_ux, True, num_heads, linear_dim, seed,
-        concat_u=concat_u, concat_x=concat_x, silu_u=silu_u, mul_u_activation_type=mul_u_activation_type,
-    )  # fmt: skip
+        x,
+        u,
+        weight,
+        bias,
+        eps=eps,
+        dropout_ratio=dropout_ratio,
+        training=training,
+        concat_ux=concat_ux,
+        group_norm=True,
+        num_heads=num_heads,
+        linear_dim=linear_dim,
+        seed=seed,
+        concat_u=concat_u,
+        concat_x=concat_x,
+        silu_u=silu_u,
+        mul_u_activation_type=mul_u_activation_type,
+    )

@@ -1,39 +1,85 @@
 """Plain norms: layer, RMS and swish."""
 
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
 from ..library.autograd import register_gradient
-from ..library.kernel_op import RowOp
+from ..library.kernel_op import KernelOp
 from ..library.public import public_op
 from ..library.sharding import by_rows
 from ..meta import norm as meta
+from ..meta.common import allocate_gradients
+from ..reference import norm as reference
 
-forward = RowOp("_norm", meta.Forward, "(Tensor y, Tensor stats)", "norm.forward", by_rows("x"))
-backward = RowOp(
-    "_norm_backward", meta.Backward, "(Tensor? dx, Tensor? dweight, Tensor? dbias)", "norm.backward"
+
+def _kernels() -> ModuleType:
+    from ..kernels.rows import norm
+
+    return norm
+
+
+norm = KernelOp(
+    "_norm",
+    meta.Forward,
+    meta.Results,
+    check=meta.check,
+    allocate=meta.allocate,
+    formula=reference.results,
+    prepare=lambda a: _kernels().prepare_forward(a),
+    shard=by_rows("x", statistics=("stats",)),
 )
-register_gradient(forward, backward)
+norm_backward = KernelOp(
+    "_norm_backward",
+    meta.Backward,
+    meta.Gradients,
+    allocate=allocate_gradients,
+    formula=reference.gradients,
+    prepare=lambda a: _kernels().prepare_backward(a),
+)
+register_gradient(norm, norm_backward, save=lambda a, results: {"stats": results.stats})
 
 
 @public_op("layer_norm")
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
-) -> Tensor | None:
-    return forward(x, weight, bias, eps, True, "none", 0.0, False, None)[0]
+) -> Tensor:
+    """LN(x)·weight + bias, where LN(x) = (x − mean(x)) / sqrt(var(x) + eps) over the last dimension."""
+    return norm(meta.Forward(x, weight, bias, eps=eps)).y
 
 
 @public_op("swish_layer_norm")
 def swish_layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
-) -> Tensor | None:
-    return forward(x, weight, bias, eps, True, "swish", 0.0, False, None)[0]
+) -> Tensor:
+    """x·σ(LN(x)·weight + bias), where σ is the logistic function."""
+    return norm(meta.Forward(x, weight, bias, eps=eps, activation="swish")).y
 
 
 @public_op("rms_norm")
 def rms_norm(
-    x: Tensor, weight: Tensor | None = None, eps: float = 1e-5, *, silu: bool = False,
-    weight_offset: float = 0.0, round_before_weight: bool = False, out_dtype: torch.dtype | None = None,
-) -> Tensor | None:  # fmt: skip
-    activation = "silu" if silu else "none"
-    return forward(x, weight, None, eps, False, activation, weight_offset, round_before_weight, out_dtype)[0]
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    silu: bool = False,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """RMS(x)·(weight + weight_offset), where RMS(x) = x / sqrt(mean(x²) + eps) over the last dimension.
+
+    `round_before_weight` rounds RMS(x) to the dtype of x, and `silu` applies silu to the result.
+    """
+    a = meta.Forward(
+        x,
+        weight,
+        eps=eps,
+        center=False,
+        activation="silu" if silu else "none",
+        weight_offset=weight_offset,
+        round_before_weight=round_before_weight,
+        out_dtype=out_dtype,
+    )
+    return norm(a).y

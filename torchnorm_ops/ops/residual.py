@@ -2,47 +2,67 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..library.autograd import register_gradient
-from ..library.kernel_op import RowOp
+from ..library.kernel_op import KernelOp
 from ..library.public import Composite, public_op
 from ..library.seed import draw_seed
 from ..library.sharding import Rule
 from ..meta import residual as meta
 from ..meta.checks import check_at_least, check_probability, check_rows, check_vectors, require
-from ..meta.common import Results, SymInt
+from ..meta.common import SymInt
+from ..reference import residual as reference
 
-forward = RowOp(
+
+def _kernels() -> ModuleType:
+    from ..kernels.rows import residual
+
+    return residual
+
+
+def _save_sum_or_terms(a: meta.Forward, results: meta.Results) -> dict[str, Any]:
+    """Backward reads the sum if it was returned anyway, and otherwise adds its terms up again."""
+    saved = {"x0_shape": a.x0.shape, "total": results.total, "stats": results.stats}
+    if results.total is None:
+        return saved
+    return saved | {"x0": a.x0.new_empty(0) if a.layerscale is None else a.x0, "x1": None, "residual": None}
+
+
+dropout_add_norm = KernelOp(
     "_dropout_add_norm",
     meta.Forward,
-    "(Tensor out, Tensor? out1, Tensor? total, Tensor? mask0, Tensor? mask1, Tensor stats)",
-    "residual.forward",
-    # A subset names rows of the whole tensor, so that form is not split.
-    Rule(("x0", "x1", "residual", "rowscale"), lambda a, dim: a.x0_subset is None and dim < a.x0.dim() - 1),
+    meta.Results,
+    check=meta.check,
+    allocate=meta.allocate,
+    formula=reference.results,
+    prepare=lambda a: _kernels().prepare_forward(a),
+    shard=Rule(
+        ("x0", "x1", "residual", "rowscale"),
+        # A subset names rows of the whole tensor, so that form is not split.
+        allows=lambda a, dim: a.x0_subset is None and dim < a.x0.dim() - 1,
+        statistics=("stats",),
+    ),
 )
-backward = RowOp(
+dropout_add_norm_backward = KernelOp(
     "_dropout_add_norm_backward",
     meta.Backward,
-    "(Tensor? dx0, Tensor? dx1, Tensor? dresidual, Tensor? dweight, Tensor? dbias, Tensor? dweight1, "
-    "Tensor? dbias1, Tensor? dlayerscale)",
-    "residual.backward",
+    meta.Gradients,
+    allocate=meta.allocate_gradients,
+    formula=reference.gradients,
+    prepare=lambda a: _kernels().prepare_backward(a),
 )
-
-
-def _save_sum_or_terms(args: tuple[Any, ...], results: Results) -> Sequence[Any]:
-    """Backward reads the sum if it was returned anyway, and otherwise adds its terms up again."""
-    a, total, stats = meta.Forward(*args), results[2], results[5]
-    if total is not None:
-        args = (a.x0.new_empty(0) if a.layerscale is None else a.x0, None, None, *args[3:])
-    return *args, a.x0.shape, total, stats
-
-
-register_gradient(forward, backward, differentiable=3, save=_save_sum_or_terms)
+register_gradient(
+    dropout_add_norm,
+    dropout_add_norm_backward,
+    save=_save_sum_or_terms,
+    no_gradient=("rowscale", "x0_subset", "out_subset", "seed", "row_ids"),
+)
 
 
 def _layer_and_rms(suffix: str, returns: str) -> Callable[[Composite], Composite]:
@@ -58,11 +78,29 @@ def _layer_and_rms(suffix: str, returns: str) -> Callable[[Composite], Composite
 
 @_layer_and_rms("", "(Tensor out, Tensor? residual_out, Tensor? mask)")
 def basic(
-    center: bool, /, x0: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    dropout_p: float, epsilon: float, rowscale: Tensor | None = None, layerscale: Tensor | None = None,
-    prenorm: bool = False, residual_in_fp32: bool = False, return_dropout_mask: bool = False, *,
-    weight_offset: float = 0.0, out_dtype: torch.dtype | None = None, seed: SymInt | None = None,
-) -> Results:  # fmt: skip
+    center: bool,
+    /,
+    x0: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dropout_p: float,
+    epsilon: float,
+    rowscale: Tensor | None = None,
+    layerscale: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    return_dropout_mask: bool = False,
+    *,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    seed: SymInt | None = None,
+) -> tuple[Tensor | None, ...]:
+    """Returns out, s if `prenorm`, and the mask if asked for. The norm is LN or RMS.
+
+    s   = drop(x0·rowscale)·layerscale + residual
+    out = norm(s)·(weight + weight_offset) + bias
+    """
     check_probability("dropout_p", dropout_p)
     if rowscale is not None:
         rows, shape = x0.numel() // check_rows("x0", x0), rowscale.shape
@@ -71,12 +109,25 @@ def basic(
             lambda: f"rowscale must have one value for each of the {rows} rows, got {list(shape)}",
         )
         rowscale = rowscale.detach().reshape(x0.shape[:-1])
-    out, _, total, mask, _, _ = forward(
-        x0, None, residual, weight, bias, None, None, layerscale, rowscale, None, None,
-        draw_seed(seed, dropout_p, x0), None, dropout_p, epsilon, center, 1.0, 0, weight_offset, out_dtype,
-        residual_in_fp32, prenorm, return_dropout_mask,
-    )  # fmt: skip
-    return out, total, mask
+    a = meta.Forward(
+        x0,
+        residual=residual,
+        weight=weight,
+        bias=bias,
+        layerscale=layerscale,
+        rowscale=rowscale,
+        seed=draw_seed(seed, dropout_p, x0),
+        p=dropout_p,
+        eps=epsilon,
+        center=center,
+        weight_offset=weight_offset,
+        out_dtype=out_dtype,
+        residual_in_fp32=residual_in_fp32,
+        prenorm=prenorm,
+        return_masks=return_dropout_mask,
+    )
+    results = dropout_add_norm(a)
+    return results.out, results.total, results.mask0
 
 
 def _shape_like(name: str, rows: int, x0: Tensor) -> tuple[int, ...]:
@@ -94,18 +145,49 @@ def _shape_like(name: str, rows: int, x0: Tensor) -> tuple[int, ...]:
 
 @_layer_and_rms("_subset", "(Tensor out, Tensor? residual_out, Tensor? mask)")
 def subset(
-    center: bool, /, x0: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    dropout_p: float, epsilon: float, layerscale: Tensor | None = None, x0_subset: Tensor | None = None,
-    out_subset: Tensor | None = None, rowscale_const: float = 1.0, out_numrows: SymInt = 0,
-    prenorm: bool = False, residual_in_fp32: bool = False, return_dropout_mask: bool = False, *,
-    weight_offset: float = 0.0, out_dtype: torch.dtype | None = None, seed: SymInt | None = None,
-) -> Results:  # fmt: skip
+    center: bool,
+    /,
+    x0: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dropout_p: float,
+    epsilon: float,
+    layerscale: Tensor | None = None,
+    x0_subset: Tensor | None = None,
+    out_subset: Tensor | None = None,
+    rowscale_const: float = 1.0,
+    out_numrows: SymInt = 0,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    return_dropout_mask: bool = False,
+    *,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    seed: SymInt | None = None,
+) -> tuple[Tensor | None, ...]:
+    """The basic form where x0 and out hold only some rows. The indices count from 1, and 0 means none.
+
+    s[i] = residual[i] + drop(x0[x0_subset[i] − 1]·rowscale_const)·layerscale
+    out[out_subset[i] − 1] = norm(s[i])·(weight + weight_offset) + bias
+    """
     if x0_subset is None and out_subset is None:
         return basic(
-            center, x0, residual, weight, bias, dropout_p, epsilon, None, layerscale, prenorm,
-            residual_in_fp32, return_dropout_mask, weight_offset=weight_offset, out_dtype=out_dtype,
+            center,
+            x0,
+            residual,
+            weight,
+            bias,
+            dropout_p=dropout_p,
+            epsilon=epsilon,
+            layerscale=layerscale,
+            prenorm=prenorm,
+            residual_in_fp32=residual_in_fp32,
+            return_dropout_mask=return_dropout_mask,
+            weight_offset=weight_offset,
+            out_dtype=out_dtype,
             seed=seed,
-        )  # fmt: skip
+        )
     if x0_subset is None or out_subset is None:
         given = "out_subset" if x0_subset is None else "x0_subset"
         raise RuntimeError(f"x0_subset and out_subset must be given together, got only {given}")
@@ -116,32 +198,80 @@ def subset(
     total_shape = _shape_like("the size of x0_subset", x0_subset.numel(), x0) if prenorm else ()
     if residual is not None:
         residual = residual.reshape(-1, check_rows("residual", residual))
-    out, _, total, mask, _, _ = forward(
-        x0.reshape(-1, width), None, residual, weight, bias, None, None, layerscale, None,
-        x0_subset.flatten(), out_subset.flatten(), draw_seed(seed, dropout_p, x0), None, dropout_p, epsilon,
-        center, rowscale_const, out_numrows, weight_offset, out_dtype, residual_in_fp32, prenorm,
-        return_dropout_mask,
-    )  # fmt: skip
-    results = ((out, out_shape), (total, total_shape), (mask, x0.shape))
-    return tuple(None if result is None else result.view(shape) for result, shape in results)
+    a = meta.Forward(
+        x0.reshape(-1, width),
+        residual=residual,
+        weight=weight,
+        bias=bias,
+        layerscale=layerscale,
+        x0_subset=x0_subset.flatten(),
+        out_subset=out_subset.flatten(),
+        seed=draw_seed(seed, dropout_p, x0),
+        p=dropout_p,
+        eps=epsilon,
+        center=center,
+        rowscale_const=rowscale_const,
+        out_numrows=out_numrows,
+        weight_offset=weight_offset,
+        out_dtype=out_dtype,
+        residual_in_fp32=residual_in_fp32,
+        prenorm=prenorm,
+        return_masks=return_dropout_mask,
+    )
+    results = dropout_add_norm(a)
+    shaped = ((results.out, out_shape), (results.total, total_shape), (results.mask0, x0.shape))
+    return tuple(None if result is None else result.view(shape) for result, shape in shaped)
 
 
 @_layer_and_rms(
     "_parallel_residual", "(Tensor out0, Tensor? out1, Tensor? residual_out, Tensor? mask0, Tensor? mask1)"
 )
 def parallel(
-    center: bool, /, x0: Tensor, x1: Tensor | None, residual: Tensor | None, weight0: Tensor | None,
-    bias0: Tensor | None, weight1: Tensor | None, bias1: Tensor | None, dropout_p: float, epsilon: float,
-    prenorm: bool = False, residual_in_fp32: bool = False, return_dropout_mask: bool = False, *,
-    weight_offset: float = 0.0, out_dtype: torch.dtype | None = None, seed: SymInt | None = None,
-) -> Results:  # fmt: skip
+    center: bool,
+    /,
+    x0: Tensor,
+    x1: Tensor | None,
+    residual: Tensor | None,
+    weight0: Tensor | None,
+    bias0: Tensor | None,
+    weight1: Tensor | None,
+    bias1: Tensor | None,
+    dropout_p: float,
+    epsilon: float,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    return_dropout_mask: bool = False,
+    *,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    seed: SymInt | None = None,
+) -> tuple[Tensor | None, ...]:
+    """Two branches with a mask each, and two results of one norm. Without weight1, out1 is None.
+
+    s    = drop(x0) + drop(x1) + residual
+    out0 = norm(s)·(weight0 + weight_offset) + bias0
+    out1 = norm(s)·(weight1 + weight_offset) + bias1
+    """
     check_probability("dropout_p", dropout_p)
     check_vectors(check_rows("x0", x0), x0.device, weight0=weight0, bias0=bias0)
-    out0, out1, total, mask0, mask1, _ = forward(
-        x0, x1, residual, weight0, bias0, weight1, bias1, None, None, None, None,
-        draw_seed(seed, dropout_p, x0), None, dropout_p, epsilon, center, 1.0, 0, weight_offset, out_dtype,
-        residual_in_fp32, prenorm, return_dropout_mask,
-    )  # fmt: skip
-    if mask0 is not None and mask1 is None:
-        mask1 = torch.ones_like(mask0)
-    return out0, out1, total, mask0, mask1
+    a = meta.Forward(
+        x0,
+        x1,
+        residual,
+        weight=weight0,
+        bias=bias0,
+        weight1=weight1,
+        bias1=bias1,
+        seed=draw_seed(seed, dropout_p, x0),
+        p=dropout_p,
+        eps=epsilon,
+        center=center,
+        weight_offset=weight_offset,
+        out_dtype=out_dtype,
+        residual_in_fp32=residual_in_fp32,
+        prenorm=prenorm,
+        return_masks=return_dropout_mask,
+    )
+    results = dropout_add_norm(a)
+    mask1 = torch.ones_like(results.mask0) if results.mask0 is not None and x1 is None else results.mask1
+    return results.out, results.out1, results.total, results.mask0, mask1

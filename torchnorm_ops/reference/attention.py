@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import internals
-from ..meta.attention import Backward, Forward
-from ..meta.common import Results
+from ..meta.hstu.attention import Backward, Forward, Gradients, Results
 from .rows import activate, activate_grad, arithmetic_dtype
 
 
@@ -85,13 +84,14 @@ def _attend(a: Forward, allowed: Tensor, k: Tensor, v: Tensor, q: Tensor) -> Ten
     return torch.where(allowed, activate(a.alpha * q @ k.mT, "silu"), 0) @ v
 
 
-def forward(a: Forward) -> Results:
+def results(a: Forward) -> Results:
     if internals.is_traced(a.q) and internals.building_aot_package():
-        return (_padded_forward(a),)
-    return (_join([_attend(a, *sequence) for sequence in _sequences(a)], a.q, a.v.shape[2]) * _scale(a),)
+        return Results(_padded_forward(a))
+    pieces = [_attend(a, *sequence) for sequence in _sequences(a)]
+    return Results(_join(pieces, a.q, a.v.shape[2]) * _scale(a))
 
 
-def backward(a: Backward) -> Results:
+def gradients(a: Backward) -> Gradients:
     dq, dk, dv = [], [], []
     for allowed, k, v, q, dout in _sequences(a, a.dout):
         scores, dout = a.alpha * q @ k.mT, dout * _scale(a)
@@ -99,7 +99,7 @@ def backward(a: Backward) -> Results:
         dq.append(dscores @ k)
         dk.append(dscores.mT @ q)
         dv.append(torch.where(allowed, activate(scores, "silu"), 0).mT @ dout)
-    return tuple(_join(grad, x, x.shape[2]) for grad, x in ((dq, a.q), (dk, a.k), (dv, a.v)))
+    return Gradients._make(_join(grad, x, x.shape[2]) for grad, x in ((dq, a.q), (dk, a.k), (dv, a.v)))
 
 
 def _padded_forward(a: Forward) -> Tensor:

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..meta.common import Results
-from ..meta.gated import PRODUCT_STREAM, U_STREAM, X_STREAM, Backward, Forward
+from ..meta.gated import PRODUCT_STREAM, U_STREAM, X_STREAM, Backward, Forward, Gradients, Results
 from .mask import Dropout
 from .rows import (
     activate,
@@ -35,7 +34,7 @@ def _drop(a: Forward, z: Tensor, stream: int) -> Tensor:
     return Dropout(z, a.seed, a.row_ids, a.p, stream)(z)
 
 
-def forward(a: Forward) -> Results:
+def results(a: Forward) -> Results:
     dtype = arithmetic_dtype(a.x.dtype)
     x, u = a.x.to(dtype), a.u.to(dtype)
     weight, bias = _parameters(a)
@@ -46,10 +45,10 @@ def forward(a: Forward) -> Results:
         blocks.insert(0, _drop(a, x, X_STREAM))
     if a.concat_u:
         blocks.insert(0, _drop(a, activate(u, "silu" if a.silu_u else "none"), U_STREAM))
-    return torch.cat(blocks, -1) if len(blocks) > 1 else blocks[0], stats
+    return Results(torch.cat(blocks, -1) if len(blocks) > 1 else blocks[0], stats)
 
 
-def backward(a: Backward) -> Results:
+def gradients(a: Backward) -> Gradients:
     dtype = arithmetic_dtype(a.x.dtype)
     x, u = a.x.to(dtype), a.u.to(dtype)
     weight, bias = _parameters(a)
@@ -58,7 +57,9 @@ def backward(a: Backward) -> Results:
 
     dproduct = _drop(a, blocks[-1], PRODUCT_STREAM)
     dnormed = _by_head(a, dproduct * activate(u, a.activation))
-    dx, parameter_grads = layer_norm_grads(dnormed, xhat, stats, weight, _parameter_shape(a), a.needs[2:])
+    dx, dweight, dbias = layer_norm_grads(
+        dnormed, xhat, stats, weight, _parameter_shape(a), a.needs.weight, a.needs.bias
+    )
     del dnormed
     dx = dx.reshape(x.shape)
     du = activate_grad(multiply_into(affine(xhat, weight, bias).reshape(x.shape), dproduct), u, a.activation)
@@ -66,4 +67,4 @@ def backward(a: Backward) -> Results:
         dx = dx + _drop(a, blocks[-2], X_STREAM)
     if a.concat_u:
         du = du + activate_grad(_drop(a, blocks[0], U_STREAM), u, "silu" if a.silu_u else "none")
-    return dx, du, *parameter_grads
+    return Gradients(x=dx, u=du, weight=dweight, bias=dbias)

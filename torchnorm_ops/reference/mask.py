@@ -60,18 +60,31 @@ def torch_parallel_for() -> int | None:
 
 
 def native_mask(
-    seed: Tensor, row_ids: Tensor, width: int, stream: int, threshold: int, values: Tensor | None = None,
+    seed: Tensor,
+    row_ids: Tensor,
+    width: int,
+    stream: int,
+    threshold: int,
+    values: Tensor | None = None,
     scale: float = 1.0,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """The mask or, given contiguous float32 `values`, those after dropout."""
     library = native_library()
     assert library is not None
     row_ids = row_ids.contiguous()
     out = row_ids.new_empty((len(row_ids), width), dtype=torch.bool if values is None else torch.float32)
     library.dropout_mask(
-        out.data_ptr(), None if values is None else values.data_ptr(), scale, row_ids.data_ptr(),
-        len(row_ids), width, int(seed), stream, threshold, torch_parallel_for(),
-    )  # fmt: skip
+        out.data_ptr(),
+        None if values is None else values.data_ptr(),
+        scale,
+        row_ids.data_ptr(),
+        len(row_ids),
+        width,
+        int(seed),
+        stream,
+        threshold,
+        torch_parallel_for(),
+    )
     return out
 
 

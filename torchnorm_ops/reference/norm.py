@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from ..meta.common import Results
-from ..meta.norm import Backward, Forward
+from ..meta.norm import Backward, Forward, Gradients, Results
 from .rows import (
     activate,
     activate_grad,
@@ -22,14 +21,15 @@ def _as_weighted(a: Forward, xhat: Tensor) -> Tensor:
     return xhat + (xhat.to(a.x.dtype) - xhat).detach()
 
 
-def forward(a: Forward) -> Results:
+def results(a: Forward) -> Results:
     x = a.x.to(arithmetic_dtype(a.x.dtype))
     xhat, stats = standardize(x, a.eps, a.center)
     normed = affine(_as_weighted(a, xhat), a.weight, a.bias, a.weight_offset)
-    return x * normed.sigmoid() if a.activation == "swish" else activate(normed, a.activation), stats
+    y = x * normed.sigmoid() if a.activation == "swish" else activate(normed, a.activation)
+    return Results(y, stats)
 
 
-def backward(a: Backward) -> Results:
+def gradients(a: Backward) -> Gradients:
     x = a.x.to(arithmetic_dtype(a.x.dtype))
     dnormed = dy = a.dy.to(x.dtype)
     xhat, stats = standardize(x, a.eps, a.center)
@@ -41,4 +41,5 @@ def backward(a: Backward) -> Results:
     dx = standardize_grad(affine(dnormed, a.weight, offset=a.weight_offset), xhat, stats, a.center)
     if a.activation == "swish":
         dx = dx + dy * normed.sigmoid()
-    return dx, *affine_grads(dnormed, weighted, x.shape[-1:], a.needs[1:])
+    dweight, dbias = affine_grads(dnormed, weighted, x.shape[-1:], a.needs.weight, a.needs.bias)
+    return Gradients(x=dx, weight=dweight, bias=dbias)

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import internals
-from ..meta.common import Results
-from ..meta.residual import Backward, Forward
+from ..meta.residual import X0_STREAM, X1_STREAM, Backward, Forward, Gradients, Results
 from .mask import Dropout
 from .rows import affine, affine_grads, arithmetic_dtype, standardize, standardize_grad
 
@@ -52,51 +51,60 @@ def _sum(a: Forward, drop0: Dropout, drop1: Dropout, dtype: torch.dtype) -> Tens
 
 def _dropouts(a: Forward, like: Tensor, second: bool) -> tuple[Dropout, Dropout]:
     seed1 = a.seed if second else None
-    return Dropout(like, a.seed, a.row_ids, a.p, 0), Dropout(like, seed1, a.row_ids, a.p, 1)
+    return Dropout(like, a.seed, a.row_ids, a.p, X0_STREAM), Dropout(like, seed1, a.row_ids, a.p, X1_STREAM)
 
 
-def forward(a: Forward) -> Results:
+def results(a: Forward) -> Results:
     _check_subset("x0_subset", a.x0_subset, a.x0.shape[0])
     _check_subset("out_subset", a.out_subset, a.out_numrows)
     drops = _dropouts(a, a.x0, second=a.x1 is not None)
     total = _sum(a, *drops, arithmetic_dtype(a.x0.dtype))
     xhat, stats = standardize(_compact(total, a.out_subset, a.out_numrows), a.eps, a.center)
-    masks = [drop.keep() if a.return_masks else None for drop in drops]
-    return (
-        affine(xhat, a.weight, a.bias, a.weight_offset),
-        None if a.weight1 is None else affine(xhat, a.weight1, a.bias1, a.weight_offset),
-        total.clone() if a.prenorm and total is a.x0 else total,
-        *masks,
-        _spread(stats, a.out_subset),
+    mask0, mask1 = [drop.keep() if a.return_masks else None for drop in drops]
+    return Results(
+        out=affine(xhat, a.weight, a.bias, a.weight_offset),
+        out1=None if a.weight1 is None else affine(xhat, a.weight1, a.bias1, a.weight_offset),
+        total=total.clone() if a.prenorm and total is a.x0 else total,
+        mask0=mask0,
+        mask1=mask1,
+        stats=_spread(stats, a.out_subset),
     )
 
 
-def backward(a: Backward) -> Results:
+def gradients(a: Backward) -> Gradients:
     dtype = arithmetic_dtype(a.x0.dtype)
     like_x0 = a.stats.new_empty(()).expand(a.x0_shape)
-    drop0, drop1 = _dropouts(a, like_x0, second=a.needs[1] or a.x1 is not None)
+    drop0, drop1 = _dropouts(a, like_x0, second=a.needs.x1 or a.x1 is not None)
     total = _sum(a, drop0, drop1, dtype) if a.total is None else a.total.to(dtype)
     xhat, stats = standardize(_compact(total, a.out_subset, a.out_numrows), a.eps, a.center)
 
     dout = torch.zeros_like(xhat) if a.dout is None else a.dout.to(dtype)
     dxhat = affine(dout, a.weight, offset=a.weight_offset)
-    dparameters = affine_grads(dout, xhat, total.shape[-1:], a.needs[3:5])
-    if a.weight1 is None:
-        dparameters += [None, None]
-    else:
+    dweight, dbias = affine_grads(dout, xhat, total.shape[-1:], a.needs.weight, a.needs.bias)
+    dweight1 = dbias1 = None
+    if a.weight1 is not None:
         dout1 = torch.zeros_like(xhat) if a.dout1 is None else a.dout1.to(dtype)
         dxhat = dxhat + affine(dout1, a.weight1, offset=a.weight_offset)
-        dparameters += affine_grads(dout1, xhat, total.shape[-1:], a.needs[5:7])
+        dweight1, dbias1 = affine_grads(dout1, xhat, total.shape[-1:], a.needs.weight1, a.needs.bias1)
     dtotal = _spread(standardize_grad(dxhat, xhat, stats, a.center), a.out_subset)
     if a.dtotal is not None:
         dtotal = dtotal + a.dtotal.to(dtype)
 
     dbranch = _compact(dtotal, a.x0_subset, a.x0_shape[0])
     dlayerscale = None
-    if a.needs[7]:
+    if a.needs.layerscale:
         dlayerscale = (dbranch * drop0(_scale_rows(a, a.x0.to(dtype)))).sum_to_size(total.shape[-1:])
     dx0 = _scale_rows(a, drop0(affine(dbranch, a.layerscale)))
-    dx1 = drop1(dtotal) if a.needs[1] else None
+    dx1 = drop1(dtotal) if a.needs.x1 else None
     # An op's results may not share memory.
     dx0, dx1 = [dx.clone() if dx is dtotal else dx for dx in (dx0, dx1)]  # type: ignore[assignment]
-    return dx0, dx1, dtotal, *dparameters, dlayerscale
+    return Gradients(
+        x0=dx0,
+        x1=dx1,
+        residual=dtotal,
+        weight=dweight,
+        bias=dbias,
+        weight1=dweight1,
+        bias1=dbias1,
+        layerscale=dlayerscale,
+    )

@@ -54,28 +54,43 @@ def affine(z: Tensor, weight: Tensor | None, bias: Tensor | None = None, offset:
     return z * weight if bias is None else torch.addcmul(bias.to(z.dtype), z, weight)
 
 
-def affine_grads(dz: Tensor, z: Tensor, shape: tuple[int, ...], needs: list[bool]) -> list[Tensor | None]:
+def affine_grads(
+    dz: Tensor, z: Tensor, shape: tuple[int, ...], needs_weight: bool, needs_bias: bool
+) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of a weight and a bias of this shape, where they are needed."""
     dz = dz[None]  # with nothing to sum, `sum_to_size` would return the incoming gradient itself
-    return [(dz * z).sum_to_size(shape) if needs[0] else None, dz.sum_to_size(shape) if needs[1] else None]
+    return (dz * z).sum_to_size(shape) if needs_weight else None, dz.sum_to_size(
+        shape
+    ) if needs_bias else None
 
 
 def layer_norm_grads(
-    dnormed: Tensor, xhat: Tensor, stats: Tensor, weight: Tensor | None, shape: tuple[int, ...],
-    needs: list[bool],
-) -> tuple[Tensor, list[Tensor | None]]:  # fmt: skip
-    """`standardize_grad` and `affine_grads` together."""
+    dnormed: Tensor,
+    xhat: Tensor,
+    stats: Tensor,
+    weight: Tensor | None,
+    shape: tuple[int, ...],
+    needs_weight: bool,
+    needs_bias: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`standardize_grad` and `affine_grads` together: dx, dweight and dbias."""
     by_column = xhat.shape[-1] == shape[-1] == math.prod(shape)
     if weight is None or not by_column or not internals.only_values_matter(dnormed, xhat, weight):
         dx = standardize_grad(affine(dnormed, weight), xhat, stats, center=True)
-        return dx, affine_grads(dnormed, xhat, shape, needs)
+        return dx, *affine_grads(dnormed, xhat, shape, needs_weight, needs_bias)
     # Given xhat in place of x, since this kernel's formula cancels when the mean is large.
     rstd, weight = stats[..., :1], weight.flatten().to(xhat.dtype)
-    dx, *parameter_grads = torch.ops.aten.native_layer_norm_backward(
-        dnormed, xhat, weight.shape, rstd.new_zeros(rstd.shape), rstd.new_ones(rstd.shape), weight, weight,
-        [True, *needs],
-    )  # fmt: skip
-    return dx.mul_(rstd), parameter_grads
+    dx, dweight, dbias = torch.ops.aten.native_layer_norm_backward(
+        grad_out=dnormed,
+        input=xhat,
+        normalized_shape=weight.shape,
+        mean=rstd.new_zeros(rstd.shape),
+        rstd=rstd.new_ones(rstd.shape),
+        weight=weight,
+        bias=weight,
+        output_mask=[True, needs_weight, needs_bias],
+    )
+    return dx.mul_(rstd), dweight, dbias
 
 
 def activate(z: Tensor, activation: str) -> Tensor:

@@ -1,0 +1,112 @@
+"""The backward kernel."""
+
+import triton
+import triton.language as tl
+
+from .jagged import head_rows, load_tile, store_tile, zero_tile
+from .mask import rule_type
+from .plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS
+from .schedule import index_at, key_schedule, query_schedule
+from .weights import masked_silu, output_scale
+
+
+@triton.jit(do_not_specialize=["max_seq_len", "scaling_seqlen", "context", "window", "full"])
+def attention_backward(
+    q_ptr,
+    k_ptr,
+    v_ptr,
+    dout_ptr,
+    dq_ptr,
+    dk_ptr,
+    dv_ptr,
+    plan_ptr,
+    q_gap,
+    k_gap,
+    v_gap,
+    dout_gap,
+    dq_gap,
+    dk_gap,
+    dv_gap,
+    max_seq_len,
+    scaling_seqlen,
+    context,
+    window,
+    full,
+    alpha,
+    Q_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    DOUT_STRIDE: tl.constexpr,
+    DQ_STRIDE: tl.constexpr,
+    DK_STRIDE: tl.constexpr,
+    DV_STRIDE: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    HAS_TARGETS: tl.constexpr,
+    HEADS: tl.constexpr,
+    A: tl.constexpr,
+    V: tl.constexpr,
+    PRECISION: tl.constexpr,
+    APPROXIMATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    """Serves its tokens as keys, then as queries, for whichever gradients it is given.
+
+    With s = alpha·q[i]·k[j], and sums over the allowed pairs:
+
+    dscore = alpha·silu'(s)·(dout[i]·v[j]) / S
+    dq[i]  = Σ dscore·k[j]        dk[j] = Σ dscore·q[i]        dv[j] = Σ silu(s)·dout[i] / S
+    """
+    entry, head = plan_ptr + (tl.program_id(0) // HEADS).to(tl.int64) * FIELDS, tl.program_id(0) % HEADS
+    length, targets = tl.load(entry + LENGTH).to(tl.int32), tl.load(entry + TARGETS).to(tl.int32)
+    start, first = tl.load(entry + START), tl.load(entry + FIRST_KEY).to(tl.int32)
+    first_query = tl.load(entry + FIRST_QUERY).to(tl.int32)
+    if length == 0:
+        return
+    rule = rule_type()(
+        length=length, targets=targets if HAS_TARGETS else None, context=context, window=window, full=full
+    )
+    half_alpha, scale = tl.cast(alpha, tl.float32) * 0.5, output_scale(max_seq_len, scaling_seqlen)
+    q_rows = head_rows(q_ptr, start, head, q_gap, Q_STRIDE, A)
+    k_rows = head_rows(k_ptr, start, head, k_gap, K_STRIDE, A)
+    v_rows = head_rows(v_ptr, start, head, v_gap, V_STRIDE, V)
+    dout_rows = head_rows(dout_ptr, start, head, dout_gap, DOUT_STRIDE, V)
+
+    if dk_ptr is not None or dv_ptr is not None:
+        own_k = load_tile(k_rows, first, length, BLOCK, K_STRIDE, A)
+        own_v = load_tile(v_rows, first, length, BLOCK, V_STRIDE, V)
+        dk, dv = zero_tile(BLOCK, A), zero_tile(BLOCK, V)
+        schedule = query_schedule(first, rule, BLOCK, STEP, CAUSAL)
+        for step in range(tl.where(targets >= 0, schedule.steps, 0)):
+            i = index_at(step, schedule, STEP)
+            q = load_tile(q_rows, i, length, STEP, Q_STRIDE, A)
+            dout = load_tile(dout_rows, i, length, STEP, DOUT_STRIDE, V)
+            scores = tl.dot(own_k, q.T, input_precision=PRECISION)
+            dweights = tl.dot(own_v, dout.T, input_precision=PRECISION)
+            weights, derivative = masked_silu(scores, half_alpha, i, first, rule, True, CAUSAL, APPROXIMATE)
+            dv = tl.dot(weights.to(q.dtype), dout, dv, input_precision=PRECISION)
+            dk = tl.dot((dweights + dweights * derivative).to(q.dtype), q, dk, input_precision=PRECISION)
+        if dk_ptr is not None:
+            dk_rows = head_rows(dk_ptr, start, head, dk_gap, DK_STRIDE, A)
+            store_tile(dk_rows, first, length, dk * (half_alpha * scale), DK_STRIDE, A)
+        if dv_ptr is not None:
+            dv_rows = head_rows(dv_ptr, start, head, dv_gap, DV_STRIDE, V)
+            store_tile(dv_rows, first, length, dv * scale, DV_STRIDE, V)
+
+    if dq_ptr is not None:
+        first = first_query
+        rotation = None if context is None else tl.load(entry + ROTATION).to(tl.int32)
+        own_q = load_tile(q_rows, first, length, BLOCK, Q_STRIDE, A, rotation)
+        own_dout = load_tile(dout_rows, first, length, BLOCK, DOUT_STRIDE, V, rotation)
+        dq = zero_tile(BLOCK, A)
+        schedule = key_schedule(first, rotation, rule, BLOCK, STEP, CAUSAL)
+        for step in range(tl.where(targets >= 0, schedule.steps, 0)):
+            j = index_at(step, schedule, STEP)
+            k = load_tile(k_rows, j, length, STEP, K_STRIDE, A)
+            v = load_tile(v_rows, j, length, STEP, V_STRIDE, V)
+            scores = tl.dot(own_q, k.T, input_precision=PRECISION)
+            dweights = tl.dot(own_dout, v.T, input_precision=PRECISION)
+            _, derivative = masked_silu(scores, half_alpha, first, j, rule, False, CAUSAL, APPROXIMATE)
+            dq = tl.dot((dweights + dweights * derivative).to(k.dtype), k, dq, input_precision=PRECISION)
+        dq_rows = head_rows(dq_ptr, start, head, dq_gap, DQ_STRIDE, A)
+        store_tile(dq_rows, first, length, dq * (half_alpha * scale), DQ_STRIDE, A, rotation)

@@ -1,0 +1,151 @@
+"""Launching the attention kernels.
+
+They also compile in what a call's signature leaves out: the number of heads, the strides, the class of the
+lengths and the precision of float32 products. So a prepared call keeps a launcher for each mix of those.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import internals
+from ...meta.common import Empty, Launch
+from ...meta.hstu.attention import Backward, Forward, Gradients, Results
+from ..runtime.device import Device, device_of
+from ..runtime.launcher import Launcher
+from . import tiling
+from .backward import attention_backward
+from .forward import attention_forward
+from .jagged import as_heads
+from .mask import rule_sizes
+from .plan import Planner
+
+
+def _head_size(a: Forward) -> int:
+    return max(int(a.q.shape[2]), int(a.v.shape[2]))
+
+
+class AttentionKernel:
+    def __init__(
+        self, kernel: Any, a: Forward, choose_tiling: Callable[[int, int, str, Device], tiling.Tiling]
+    ) -> None:
+        self._kernel, self._device = kernel, device_of(a.q)
+        self._tilings = {
+            lengths: choose_tiling(_head_size(a), a.q.element_size(), lengths, self._device)
+            for lengths in tiling.LENGTH_CLASSES
+        }
+        self._planners = {lengths: Planner(a, self._device, tile) for lengths, tile in self._tilings.items()}
+        self._may_use_tf32 = self._device.nvidia and a.q.dtype == torch.float32
+        self._constants: dict[str, Any] = dict(
+            rule_sizes(a),
+            alpha=a.alpha,
+            CAUSAL=a.causal,
+            HAS_TARGETS=a.num_targets is not None,
+            A=int(a.q.shape[2]),
+            V=int(a.v.shape[2]),
+            APPROXIMATE=self._device.nvidia and a.q.dtype != torch.float32,
+        )
+        self._launchers: dict[tuple[Any, ...], Launcher] = {}
+
+    def plan(self, a: Forward, empty: Empty) -> Tensor:
+        return self._planners[_length_class(a)].plan(a, empty)
+
+    def launch(self, a: Forward, plan: Tensor, strides: dict[str, Any], **arguments: Any) -> None:
+        lengths, heads = _length_class(a), int(a.q.shape[1])
+        tf32 = self._may_use_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        variant = (lengths, heads, tf32, *strides.values())
+        if variant not in self._launchers:
+            tile = self._tilings[lengths]
+            constants = dict(
+                BLOCK=tile.block, STEP=tile.step, HEADS=heads, PRECISION="tf32" if tf32 else "ieee"
+            )
+            self._launchers[variant] = Launcher(
+                self._kernel,
+                self._device,
+                constants=self._constants | strides | constants,
+                warps=tile.warps,
+                stages=tile.stages,
+                registers=tile.registers,
+            )
+        self._launchers[variant].launch_named(
+            (plan.shape[0] * heads, 1),
+            plan_ptr=plan,
+            max_seq_len=a.max_seq_len,
+            scaling_seqlen=a.scaling_seqlen,
+            **arguments,
+        )
+
+
+def _length_class(a: Forward) -> str:
+    # Only a guess at the lengths, so a compiled graph keeps its first tiling and does not recompile.
+    batch = max(internals.size_hint(a.seq_offsets.shape[0]) - 1, 1)
+    return tiling.length_class(internals.size_hint(a.q.shape[0]) // batch)
+
+
+def prepare_forward(a: Forward) -> Launch:
+    kernel = AttentionKernel(attention_forward, a, tiling.forward)
+
+    def launch(a: Forward, results: Results, empty: Empty) -> None:
+        q, k, v, out = map(as_heads, (a.q, a.k, a.v, results.out))
+        kernel.launch(
+            a,
+            kernel.plan(a, empty),
+            strides=dict(Q_STRIDE=q.stride, K_STRIDE=k.stride, V_STRIDE=v.stride, OUT_STRIDE=out.stride),
+            q_ptr=q.tensor,
+            k_ptr=k.tensor,
+            v_ptr=v.tensor,
+            out_ptr=out.tensor,
+            q_gap=q.gap,
+            k_gap=k.gap,
+            v_gap=v.gap,
+            out_gap=out.gap,
+        )
+
+    return launch
+
+
+def _one_at_a_time(grads: Gradients) -> list[Gradients]:
+    none = Gradients(q=None, k=None, v=None)
+    return [none._replace(**{name: grad}) for name, grad in grads._asdict().items() if grad is not None]
+
+
+def prepare_backward(a: Backward) -> Launch:
+    kernel = AttentionKernel(attention_backward, a, tiling.backward)
+    together = _head_size(a) <= 128  # registers cannot hold dk and dv of larger heads
+
+    def launch(a: Backward, grads: Gradients, empty: Empty) -> None:
+        plan = kernel.plan(a, empty)
+        q, k, v, dout = map(as_heads, (a.q, a.k, a.v, a.dout))
+        for served in [grads] if together else _one_at_a_time(grads):
+            dq, dk, dv = map(as_heads, served)
+            kernel.launch(
+                a,
+                plan,
+                strides=dict(
+                    Q_STRIDE=q.stride,
+                    K_STRIDE=k.stride,
+                    V_STRIDE=v.stride,
+                    DOUT_STRIDE=dout.stride,
+                    DQ_STRIDE=dq.stride,
+                    DK_STRIDE=dk.stride,
+                    DV_STRIDE=dv.stride,
+                ),
+                q_ptr=q.tensor,
+                k_ptr=k.tensor,
+                v_ptr=v.tensor,
+                dout_ptr=dout.tensor,
+                dq_ptr=dq.tensor,
+                dk_ptr=dk.tensor,
+                dv_ptr=dv.tensor,
+                q_gap=q.gap,
+                k_gap=k.gap,
+                v_gap=v.gap,
+                dout_gap=dout.gap,
+                dq_gap=dq.gap,
+                dk_gap=dk.gap,
+                dv_gap=dv.gap,
+            )
+
+    return launch

@@ -1,0 +1,82 @@
+"""Which tiles a program streams past its own: only those that the mask can connect to it."""
+
+import triton
+import triton.language as tl
+
+from .mask import end_through, first_from, history_end, position, reach, target_position
+
+
+@triton.constexpr_function
+def schedule_type():
+    """A head, a middle and a tail of tiles. The last two begin at a step, after skipping some tiles."""
+    from collections import namedtuple
+
+    return namedtuple("Schedule", "steps middle_step middle_skip tail_step tail_skip")
+
+
+@triton.jit
+def make_schedule(head_end, start, end, tail_start, tail_end, STEP: tl.constexpr):
+    """Covers three index ranges in tiles of STEP: from 0, from `start` and from `tail_start`."""
+    head = tl.cdiv(head_end, STEP)
+    first = tl.maximum(start // STEP, head)
+    last = tl.maximum(tl.cdiv(end, STEP), first)
+    tail_first = tl.maximum(tail_start // STEP, last)
+    tail = tl.maximum(tl.cdiv(tail_end, STEP) - tail_first, 0)
+    before_tail = head + last - first
+    return schedule_type()(
+        steps=before_tail + tail,
+        middle_step=head,
+        middle_skip=first - head,
+        tail_step=before_tail,
+        tail_skip=tail_first - last,
+    )
+
+
+@triton.jit
+def index_at(step, schedule, STEP: tl.constexpr):
+    """The first index of the tile that a schedule visits at this step."""
+    tile = step + tl.where(step >= schedule.middle_step, schedule.middle_skip, 0)
+    return (tile + tl.where(step >= schedule.tail_step, schedule.tail_skip, 0)) * STEP
+
+
+@triton.jit
+def key_schedule(first, rotation, rule, BLOCK: tl.constexpr, STEP: tl.constexpr, CAUSAL: tl.constexpr):
+    """Visits every key that one of BLOCK queries from `first` may see."""
+    after = tl.minimum(first + BLOCK, rule.length)
+    low, high = position(first, rule), position(after - 1, rule)
+    start, end = 0, after if CAUSAL else rule.length
+    if rule.window is not None:
+        start = first_from(low - reach(high, rule), rule)
+        if not CAUSAL:
+            end = end_through(high + reach(high, rule), rule)
+    if rule.context is not None:
+        has_context = tl.where(rotation > 0, first + BLOCK > rule.length, low == 0)
+        start = tl.where(has_context, 0, start)
+        end = tl.where(has_context, tl.maximum(end, history_end(rule)), end)
+    if rule.targets is not None:  # of the targets, a target sees only itself
+        end = tl.where((first >= history_end(rule)) | CAUSAL, tl.minimum(end, history_end(rule)), end)
+    return make_schedule(0, start, end, first, after, STEP)
+
+
+@triton.jit
+def query_schedule(first, rule, BLOCK: tl.constexpr, STEP: tl.constexpr, CAUSAL: tl.constexpr):
+    """Visits every query that may see one of BLOCK keys from `first`."""
+    after = tl.minimum(first + BLOCK, rule.length)
+    head_end, start, end, tail_start, tail_end = 0, first if CAUSAL else 0, rule.length, 0, 0
+    if rule.context is not None:
+        head_end = tl.where(first < history_end(rule), tl.minimum(rule.context, rule.length), 0)
+    if rule.window is not None:
+        window = tl.minimum(rule.window, rule.length)
+        end = end_through(position(after - 1, rule) + window, rule)
+        if not CAUSAL:
+            start = first_from(position(first, rule) - window, rule)
+        if rule.full is not None:
+            tail_start, tail_end = first_from(target_position(rule) - rule.full, rule), rule.length
+            if not CAUSAL:
+                start = tl.minimum(start, tail_start)
+    if rule.targets is not None:
+        only_targets = first >= history_end(rule)
+        end = tl.where(only_targets, history_end(rule), end)
+        tail_start = tl.where(only_targets, first, tail_start)
+        tail_end = tl.where(only_targets, after, tail_end)
+    return make_schedule(head_end, start, end, tail_start, tail_end, STEP)

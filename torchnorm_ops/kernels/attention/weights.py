@@ -1,0 +1,48 @@
+"""From scores to attention weights.
+
+With h = alpha·q·k / 2 and t = tanh(h), silu is h + h·t, and twice its derivative is 1 + t + silu·(1 − t).
+"""
+
+import triton
+import triton.language as tl
+
+from .mask import all_allowed, allowed
+
+
+@triton.jit
+def tanh(h, APPROXIMATE: tl.constexpr):
+    if APPROXIMATE:
+        t = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [h], tl.float32, True, 1)
+    else:
+        t = 2 * tl.sigmoid(2 * h) - 1
+    return t
+
+
+@triton.jit
+def masked_silu(
+    scores,
+    half_alpha,
+    first_i,
+    first_j,
+    rule,
+    TRANSPOSED: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    APPROXIMATE: tl.constexpr,
+):
+    """The attention weights of a tile of scores, and their centered derivative: twice silu's, less 1."""
+    QUERIES: tl.constexpr = scores.shape[1 if TRANSPOSED else 0]
+    KEYS: tl.constexpr = scores.shape[0 if TRANSPOSED else 1]
+    h = scores * half_alpha
+    if not all_allowed(first_i, first_j, rule, QUERIES, KEYS, CAUSAL):
+        i = tl.expand_dims(first_i + tl.arange(0, QUERIES), 0 if TRANSPOSED else 1)
+        j = tl.expand_dims(first_j + tl.arange(0, KEYS), 1 if TRANSPOSED else 0)
+        # There t is exactly -1, which zeroes both the weight and its derivative.
+        h = tl.where(allowed(i, j, rule, CAUSAL), h, -32.0)
+    t = tanh(h, APPROXIMATE)
+    weights = h + h * t
+    return weights, t + (weights - weights * t)
+
+
+@triton.jit
+def output_scale(max_seq_len, scaling_seqlen):
+    return 1.0 / tl.cast(tl.where(scaling_seqlen > 0, scaling_seqlen, max_seq_len), tl.float32)

@@ -1,0 +1,62 @@
+"""Matching an op's arguments to a row kernel's parameters, by name and once for a signature.
+
+`x_ptr` takes the argument `x`. If the kernel also has `x_gap`, it streams x, and reads it in place whatever
+its row stride. Any other tensor is made contiguous.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ... import fields
+from ..runtime import triton_internals
+
+Sizes = dict[str, Callable[[Any], int]]  # more integers for a kernel, each computed from a call's arguments
+
+
+class Inputs(NamedTuple):
+    names: tuple[str, ...]  # of the parameters whose values change from call to call
+    values_of: fields.Getter  # those values, from a call's arguments
+    constants: dict[str, int | None]  # the other pointers and gaps
+    streamed: list[Tensor]  # in the call that this was made from
+
+
+def _as_rows(tensor: Tensor) -> tuple[Tensor, int]:
+    """A matrix whose rows are dense and evenly spaced, copied if need be, and the gap between them.
+
+    Kernels take the gap in place of the stride. Triton only learns whether an integer divides by 16,
+    so a stride of 3,000 would hide the alignment that a gap of 0 and a constant width reveal.
+    """
+    matrix = tensor.reshape(-1, tensor.shape[-1])
+    if matrix.stride(1) != 1:
+        return matrix.contiguous(), 0
+    return matrix, matrix.stride(0) - matrix.shape[1]
+
+
+def match_inputs(kernel: Any, a: Any, sizes: Sizes) -> Inputs:
+    parameters = triton_internals.parameter_names(kernel)
+    tensors = {name: value for name, value in vars(a).items() if f"{name}_ptr" in parameters}
+    streamed = [name for name in tensors if f"{name}_gap" in parameters]
+    present = [name for name, tensor in tensors.items() if tensor is not None]
+    gapped = [name for name in present if name in streamed and not tensors[name].is_contiguous()]
+
+    def laid_out(a: Any) -> tuple[Any, ...]:
+        pointers, gaps = [], []
+        for name in present:
+            tensor = getattr(a, name)
+            if name in gapped:
+                tensor, gap = _as_rows(tensor)
+                gaps.append(gap)
+            pointers.append(tensor if name in gapped else tensor.contiguous())
+        return *pointers, *gaps, *(size(a) for size in sizes.values())
+
+    as_they_are = not sizes and all(tensors[name].is_contiguous() for name in present)
+    absent_pointers = {f"{name}_ptr": None for name in tensors if name not in present}
+    fixed_gaps = {f"{name}_gap": 0 if name in present else None for name in streamed if name not in gapped}
+    return Inputs(
+        names=(*(f"{name}_ptr" for name in present), *(f"{name}_gap" for name in gapped), *sizes),
+        values_of=fields.attributes(present) if as_they_are else laid_out,
+        constants={**absent_pointers, **fixed_gaps},
+        streamed=[tensors[name] for name in streamed if name in present],
+    )

@@ -1,0 +1,118 @@
+"""Preparing a row kernel's launches: its tiling, the reduction pass and the parameters' gradients.
+
+Besides its `inputs` and its family's constants, a kernel takes:
+
+- `y_ptr` for the result `y`, or `dx_ptr` for the gradient of `x`;
+- `rows`, which is as many as the statistics have, and WIDTH, ROWS and BLOCK;
+- going backward, `sums_out_ptr` and `sums_in_ptr` for the reduction pass, STAGES, RELOAD and OVERLAP.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import fields
+from ...meta.common import Empty, Launch, dropout_constants
+from ..runtime.device import device_of
+from ..runtime.launcher import Launcher, ceil_div, clamp
+from . import tiling
+from .inputs import Sizes, match_inputs
+from .partial_sums import prepare_add_up
+
+
+def dropout_arguments(seed: Tensor | None, p: float) -> dict[str, Any]:
+    threshold, scale = (None, None) if seed is None else dropout_constants(p)
+    return dict(threshold=threshold, scale=scale)
+
+
+def prepare_row_forward(
+    kernel: Any,
+    a: Any,
+    results: Any,
+    *,
+    work: tiling.Work,
+    constants: dict[str, Any],
+    heads: int | None = None,
+    sizes: Sizes | None = None,
+) -> Launch:
+    """`results` is the op's class for them. With `heads`, each row of the input is that many to normalize."""
+    input_names, inputs_of, input_constants, streamed = match_inputs(kernel, a, sizes or {})
+    device, width = device_of(streamed[0]), int(streamed[0].shape[-1]) // (heads or 1)
+    tile = tiling.forward(width, work, tiling.traffic_of(streamed), device)
+    constants = dict(constants, **input_constants, WIDTH=width, ROWS=tile.rows, BLOCK=tile.block)
+    launcher = Launcher(kernel, device, constants=constants, warps=tile.warps)
+    names = (*input_names, "rows", *(f"{name}_ptr" for name in results._fields))
+
+    def launch(a: Any, results: Any, empty: Empty) -> None:
+        rows = results.stats.shape[0]
+        launcher.launch((ceil_div(rows, tile.rows), 1), names, (*inputs_of(a), rows, *results))
+
+    return launch
+
+
+def prepare_row_backward(
+    kernel: Any,
+    a: Any,
+    *,
+    work: tiling.Work,
+    constants: dict[str, Any],
+    summed: Sequence[str],
+    reloaded: Sequence[Tensor | None] = (),
+    heads: int | None = None,
+    sizes: Sizes | None = None,
+) -> Launch:
+    """`summed` names the parameters. In place of their gradients, the kernel gets room for partial sums.
+
+    `reloaded` are those that it loads at every step if told to RELOAD. With `heads`, each has a value a head.
+    """
+    input_names, inputs_of, input_constants, streamed = match_inputs(kernel, a, sizes or {})
+    device, width = device_of(streamed[0]), int(streamed[0].shape[-1]) // (heads or 1)
+    tile = tiling.backward(width, work, tiling.traffic_of(streamed, reloaded), device)
+    chunks, parameter_size = ceil_div(width, tile.block), heads or width
+    # Programs come in groups of one for each head, so that a row of a tile keeps its head, and its sum.
+    group_size, partials_a_group = heads or 1, tile.rows * chunks if heads else 1
+    rows_a_group, most_groups = tile.rows * group_size, tile.programs // group_size
+
+    summed = [name for name in summed if getattr(a.needs, name)]
+    written = [name for name in a.needs._fields if name not in summed]
+    written_of, totals_of = fields.attributes(written), fields.attributes(summed)
+    outputs = [f"d{name}_ptr" for name in (*written, *summed)]
+    # Inductor cannot analyze the instructions that an overlap needs.
+    overlap = device.nvidia and device.hopper and not device.traced
+    add_up = prepare_add_up(device, parameter_size, len(summed), overlap)
+
+    constants = dict(
+        constants,
+        **input_constants,
+        WIDTH=width,
+        ROWS=tile.rows,
+        BLOCK=tile.block,
+        STAGES=tile.stages,
+        RELOAD=tile.reload,
+    )
+    launcher = functools.partial(Launcher, kernel, device, warps=tile.warps)
+    reduction_pass = launcher(
+        constants=dict(constants, **dict.fromkeys(outputs), sums_in_ptr=None, OVERLAP=False)
+    )
+    main_pass = launcher(constants=dict(constants, sums_out_ptr=None, OVERLAP=overlap))
+    reduction_names, names = (
+        (*input_names, "rows", "sums_out_ptr"),
+        (*input_names, "rows", "sums_in_ptr", *outputs),
+    )
+
+    def launch(a: Any, grads: Any, empty: Empty) -> None:
+        inputs, rows = inputs_of(a), a.stats.shape[0]
+        # With fewer than 2, a compiled graph would guard on whether there are 0, 1 or more.
+        groups = clamp(ceil_div(rows, rows_a_group), 2, most_groups)
+        grid, partial_rows, sums = (groups * group_size, chunks), groups * partials_a_group, None
+        if chunks > 1:
+            sums = empty((rows, chunks, 2), torch.float32)
+            reduction_pass.launch(grid, reduction_names, (*inputs, rows, sums))
+        partials = [empty((partial_rows, parameter_size), torch.float32) for _ in summed]
+        main_pass.launch(grid, names, (*inputs, rows, sums, *written_of(grads), *partials))
+        add_up(partial_rows, partials, totals_of(grads))
+
+    return launch

@@ -1,0 +1,179 @@
+"""Plain norms: layer, RMS and swish."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ...meta.common import Launch
+from ...meta.norm import Backward, Forward, Results
+from .activations import activate, activate_grad, sigmoid
+from .forward_loop import normalize_rows
+from .launch import prepare_row_backward, prepare_row_forward
+from .partial_sums import let_next_kernel_start, store_partial
+from .standardize import restandardize, standardize_grad
+from .tile import load, load_parameter, store, tile_columns, tile_rows
+from .tiling import Work
+from .wide import in_pass_order, own_chunk
+
+
+@triton.jit
+def read_x(tile, x_ptr, x_gap, WIDTH: tl.constexpr):
+    x = load(x_ptr, tile.row, tile.column, tile.mask, WIDTH, x_gap)
+    return x, x
+
+
+@triton.jit
+def write_y(
+    tile,
+    xhat,
+    x,
+    y_ptr,
+    weight_ptr,
+    bias_ptr,
+    weight_offset,
+    ACTIVATION: tl.constexpr,
+    ROUND_TO: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    if ROUND_TO is not None:
+        xhat = xhat.to(ROUND_TO).to(tl.float32)
+    weight = load_parameter(weight_ptr, tile.column, tile.column < WIDTH, 1.0, weight_offset)
+    normed = xhat * weight + load_parameter(bias_ptr, tile.column, tile.column < WIDTH, 0.0)
+    y = x * sigmoid(normed) if ACTIVATION == "swish" else activate(normed, ACTIVATION)
+    store(y_ptr, tile.row, tile.column, tile.mask, WIDTH, y)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_forward(
+    x_ptr,
+    weight_ptr,
+    bias_ptr,
+    y_ptr,
+    stats_ptr,
+    rows,
+    x_gap,
+    eps,
+    weight_offset,
+    CENTER: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROUND: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """y = normed, silu(normed) or x·σ(normed), where normed = xhat·(weight + weight_offset) + bias."""
+    ROUND_TO: tl.constexpr = x_ptr.dtype.element_ty if ROUND else None
+    row = tile_rows(tl.program_id(0), ROWS)
+    normalize_rows(
+        READ=read_x,
+        read_arguments=(x_ptr, x_gap, WIDTH),
+        WRITE=write_y,
+        write_arguments=(y_ptr, weight_ptr, bias_ptr, weight_offset, ACTIVATION, ROUND_TO, WIDTH),
+        row=row,
+        row_mask=row < rows,
+        eps=eps,
+        stats_ptr=stats_ptr,
+        CENTER=CENTER,
+        WIDTH=WIDTH,
+        BLOCK=BLOCK,
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_backward(
+    x_ptr,
+    dy_ptr,
+    weight_ptr,
+    bias_ptr,
+    stats_ptr,
+    dx_ptr,
+    dweight_ptr,
+    dbias_ptr,
+    sums_out_ptr,
+    sums_in_ptr,
+    rows,
+    x_gap,
+    dy_gap,
+    weight_offset,
+    CENTER: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROUND: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    RELOAD: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """With dnormed = dy pulled back through the activation:
+
+    dx      = standardize_grad(dnormed·weight), plus dy·σ(normed) for swish
+    dweight = Σ dnormed·xhat        dbias = Σ dnormed
+    """
+    let_next_kernel_start(OVERLAP)
+    column = tile_columns(own_chunk(WIDTH, BLOCK), ROWS, BLOCK)
+    weight = load_parameter(weight_ptr, column, column < WIDTH, 1.0, weight_offset)
+    bias = load_parameter(bias_ptr, column, column < WIDTH, 0.0)
+    dweight, dbias = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    tiles = tl.cdiv(rows, ROWS)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        row = tile_rows(in_pass_order(tile, tiles, sums_out_ptr), ROWS)
+        row_mask = row < rows
+        mask = row_mask & (column < WIDTH)
+        x = load(x_ptr, row, column, mask, WIDTH, x_gap)
+        dy = load(dy_ptr, row, column, mask, WIDTH, dy_gap)
+        if RELOAD:
+            weight = load_parameter(weight_ptr, column, column < WIDTH, 1.0, weight_offset)
+            bias = load_parameter(bias_ptr, column, column < WIDTH, 0.0)
+        xhat, rstd = restandardize(x, row, row_mask, stats_ptr, CENTER)
+        weighted = xhat.to(x_ptr.dtype.element_ty).to(tl.float32) if ROUND else xhat
+        normed = weighted * weight + bias
+        if ACTIVATION == "swish":
+            dnormed = activate_grad(dy * x, normed, "sigmoid")
+        else:
+            dnormed = activate_grad(dy, normed, ACTIVATION)
+        dweight += dnormed * weighted
+        dbias += dnormed
+        outer = dy * sigmoid(normed) if ACTIVATION == "swish" else None
+        dx = standardize_grad(
+            dnormed * weight,
+            xhat,
+            rstd,
+            row,
+            row_mask,
+            column,
+            sums_out_ptr,
+            sums_in_ptr,
+            CENTER,
+            WIDTH,
+            outer,
+        )
+        store(dx_ptr, row, column, mask, WIDTH, dx)
+    store_partial(dweight_ptr, dweight, WIDTH)
+    store_partial(dbias_ptr, dbias, WIDTH)
+
+
+def _constants(a: Forward) -> dict[str, Any]:
+    return dict(
+        weight_offset=a.weight_offset or None,
+        CENTER=a.center,
+        ACTIVATION=a.activation,
+        ROUND=a.round_before_weight,
+    )
+
+
+def prepare_forward(a: Forward) -> Launch:
+    work = Work(arrays=1 if a.activation == "none" else 2)
+    return prepare_row_forward(norm_forward, a, Results, work=work, constants=dict(_constants(a), eps=a.eps))
+
+
+def prepare_backward(a: Backward) -> Launch:
+    return prepare_row_backward(
+        norm_backward,
+        a,
+        work=Work(arrays=4 + (a.bias is not None) if a.activation == "none" else 6),
+        constants=_constants(a),
+        summed=("weight", "bias"),
+        reloaded=(a.weight, a.bias),
+    )

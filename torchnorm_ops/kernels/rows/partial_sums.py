@@ -1,0 +1,87 @@
+"""A parameter's gradient: each program's partial sum, then their total, added in a fixed order."""
+
+from collections.abc import Callable, Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..runtime.device import Device
+from ..runtime.launcher import Launcher, ceil_div, clamp
+from .tile import load, store, tile_columns, trim
+from .wide import own_chunk
+
+_TILE_ELEMENTS = 4096
+
+
+@triton.jit
+def store_partial(pointer, sums, WIDTH: tl.constexpr):
+    """Add up this program's tile of sums, and store them as its row of partial sums."""
+    first = own_chunk(WIDTH, sums.shape[1])
+    sums = trim(sums, tile_columns(first, sums.shape[0], sums.shape[1]), WIDTH)
+    column = tile_columns(first, 1, sums.shape[1])
+    row = tl.program_id(0).to(tl.int64)
+    store(pointer, row, column, column < WIDTH, WIDTH, tl.sum(sums, 0, keep_dims=True))
+
+
+@triton.jit
+def let_next_kernel_start(OVERLAP: tl.constexpr):
+    """`add_up_kernel` can then launch while its partial sums are being made, which hides that latency."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def add_up_columns(
+    partials_ptr, total_ptr, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    for start in range(0, rows, ROWS):
+        row = start + tl.arange(0, ROWS)[:, None]
+        sums += load(partials_ptr, row, column, (row < rows) & (column < WIDTH), WIDTH)
+    store(total_ptr, 0, column, column < WIDTH, WIDTH, tl.sum(sums, 0, keep_dims=True))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def add_up_kernel(
+    first_partials_ptr,
+    first_total_ptr,
+    second_partials_ptr,
+    second_total_ptr,
+    rows,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """total[column] = Σ partials[row, column], for one parameter or two."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+    if tl.program_id(1) == 0:
+        add_up_columns(first_partials_ptr, first_total_ptr, rows, WIDTH, ROWS, BLOCK)
+    else:
+        add_up_columns(second_partials_ptr, second_total_ptr, rows, WIDTH, ROWS, BLOCK)
+
+
+def prepare_add_up(
+    device: Device, width: int, count: int, overlap: bool
+) -> Callable[[int, Sequence[Tensor], Sequence[Tensor]], None]:
+    """What sums that many `[rows, width]` tensors into totals. One launch serves a weight and its bias."""
+    block = clamp(1 << (width // 128).bit_length(), 8, 512)  # about one program an SM
+    constants = dict(WIDTH=width, ROWS=_TILE_ELEMENTS // block, BLOCK=block, OVERLAP=overlap)
+    programs = ceil_div(width, block)
+    launchers = {
+        first: Launcher(add_up_kernel, device, constants=constants, warps=8, starts_early=overlap)
+        for first in range(0, count, 2)
+    }
+
+    names = ("rows", "first_partials_ptr", "first_total_ptr", "second_partials_ptr", "second_total_ptr")
+
+    def add_up(rows: int, partials: Sequence[Tensor], totals: Sequence[Tensor]) -> None:
+        for first, launcher in launchers.items():
+            paired = first + 1 < count
+            second = (partials[first + 1], totals[first + 1]) if paired else (None, None)
+            launcher.launch((programs, 1 + paired), names, (rows, partials[first], totals[first], *second))
+
+    return add_up

@@ -1,0 +1,363 @@
+"""Dropout, add, norm: the basic, subset and parallel forms. A row is one of the residual stream."""
+
+import dataclasses
+import math
+from operator import attrgetter
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ...meta import residual as meta
+from ...meta.common import Launch
+from .dropout import drop, keep_mask, load_seed, logical_rows
+from .forward_loop import normalize_rows
+from .inputs import Sizes
+from .launch import dropout_arguments, prepare_row_backward, prepare_row_forward
+from .partial_sums import let_next_kernel_start, store_partial
+from .standardize import restandardize, standardize_grad
+from .tile import load, load_parameter, store, tile_columns, tile_rows
+from .tiling import Work
+from .wide import in_pass_order, own_chunk
+
+X0_STREAM = tl.constexpr(meta.X0_STREAM)
+X1_STREAM = tl.constexpr(meta.X1_STREAM)
+
+
+@triton.jit
+def compacted(index, rows):
+    """The row that a subset's 1-based entry names, and whether there is one. Bad entries name none."""
+    return index.to(tl.int64) - 1, (index > 0) & (index <= rows)
+
+
+@triton.jit
+def row_factor(rowscale_ptr, row, row_mask, constant):
+    factor = load_parameter(rowscale_ptr, row, row_mask, 1.0)
+    if constant is not None:
+        factor *= tl.cast(constant, tl.float32)
+    return factor
+
+
+@triton.jit
+def read_total(
+    tile,
+    x0_row,
+    has_x0,
+    x0_ptr,
+    x0_gap,
+    x1_ptr,
+    x1_gap,
+    residual_ptr,
+    residual_gap,
+    rowscale_ptr,
+    rowscale_const,
+    layerscale_ptr,
+    total_ptr,
+    mask0_ptr,
+    mask1_ptr,
+    seed,
+    mask_row,
+    threshold,
+    scale,
+    WIDTH: tl.constexpr,
+):
+    """Also writes the total and the masks."""
+    BLOCK: tl.constexpr = tile.column.shape[1]
+    row, column, in_row = tile.row, tile.column, tile.column < WIDTH
+    total = load(x0_ptr, x0_row, column, has_x0 & in_row, WIDTH, x0_gap)
+    x1 = load(x1_ptr, row, column, tile.mask, WIDTH, x1_gap)
+    residual = load(residual_ptr, row, column, tile.mask, WIDTH, residual_gap)
+    keep = keep_mask(seed, mask_row, tile.first, threshold, X0_STREAM, BLOCK)
+    store(mask0_ptr, x0_row, column, has_x0 & in_row & tile.writes, WIDTH, keep)
+    total = drop(total * row_factor(rowscale_ptr, row, tile.row_mask, rowscale_const), keep, scale)
+    total *= load_parameter(layerscale_ptr, column, in_row, 1.0)
+    if x1_ptr is not None:
+        keep = keep_mask(seed, mask_row, tile.first, threshold, X1_STREAM, BLOCK)
+        store(mask1_ptr, row, column, tile.mask & tile.writes, WIDTH, keep)
+        total += drop(x1, keep, scale)
+    total += residual
+    store(total_ptr, row, column, tile.mask & tile.writes, WIDTH, total)
+    return total, in_row
+
+
+@triton.jit
+def write_outs(
+    tile,
+    xhat,
+    in_row,
+    out_row,
+    has_out,
+    out_ptr,
+    weight_ptr,
+    bias_ptr,
+    out1_ptr,
+    weight1_ptr,
+    bias1_ptr,
+    weight_offset,
+    WIDTH: tl.constexpr,
+):
+    weight = load_parameter(weight_ptr, tile.column, in_row, 1.0, weight_offset)
+    out = xhat * weight + load_parameter(bias_ptr, tile.column, in_row, 0.0)
+    store(out_ptr, out_row, tile.column, has_out & in_row, WIDTH, out)
+    weight1 = load_parameter(weight1_ptr, tile.column, in_row, 1.0, weight_offset)
+    out1 = xhat * weight1 + load_parameter(bias1_ptr, tile.column, in_row, 0.0)
+    store(out1_ptr, tile.row, tile.column, tile.mask, WIDTH, out1)
+
+
+@triton.jit(do_not_specialize=["rows", "x0_rows", "out_rows", "threshold"])
+def residual_forward(
+    x0_ptr,
+    x1_ptr,
+    residual_ptr,
+    weight_ptr,
+    weight1_ptr,
+    layerscale_ptr,
+    rowscale_ptr,
+    x0_subset_ptr,
+    out_subset_ptr,
+    seed_ptr,
+    row_ids_ptr,
+    bias_ptr,
+    bias1_ptr,
+    out_ptr,
+    out1_ptr,
+    total_ptr,
+    mask0_ptr,
+    mask1_ptr,
+    stats_ptr,
+    rows,
+    x0_gap,
+    x1_gap,
+    residual_gap,
+    x0_rows,
+    out_rows,
+    threshold,
+    scale,
+    eps,
+    rowscale_const,
+    weight_offset,
+    CENTER: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """With xhat = standardize(total), and the rows of x0 and out named by the subsets if there are any:
+
+    total = drop(x0·rowscale)·layerscale + drop(x1) + residual
+    out   = xhat·(weight + weight_offset) + bias, and likewise out1
+    """
+    row = tile_rows(tl.program_id(0), ROWS)
+    row_mask = row < rows
+    x0_row, has_x0, out_row, has_out = row, row_mask, row, row_mask
+    if x0_subset_ptr is not None:
+        x0_row, has_x0 = compacted(tl.load(x0_subset_ptr + row, row_mask, other=0), x0_rows)
+        out_row, has_out = compacted(tl.load(out_subset_ptr + row, row_mask, other=0), out_rows)
+    seed, mask_row = load_seed(seed_ptr), logical_rows(row_ids_ptr, x0_row, row_mask)
+    normalize_rows(
+        READ=read_total,
+        read_arguments=(
+            x0_row,
+            has_x0,
+            x0_ptr,
+            x0_gap,
+            x1_ptr,
+            x1_gap,
+            residual_ptr,
+            residual_gap,
+            rowscale_ptr,
+            rowscale_const,
+            layerscale_ptr,
+            total_ptr,
+            mask0_ptr,
+            mask1_ptr,
+            seed,
+            mask_row,
+            threshold,
+            scale,
+            WIDTH,
+        ),
+        WRITE=write_outs,
+        write_arguments=(
+            out_row,
+            has_out,
+            out_ptr,
+            weight_ptr,
+            bias_ptr,
+            out1_ptr,
+            weight1_ptr,
+            bias1_ptr,
+            weight_offset,
+            WIDTH,
+        ),
+        row=row,
+        row_mask=row_mask,
+        eps=eps,
+        stats_ptr=stats_ptr,
+        CENTER=CENTER,
+        WIDTH=WIDTH,
+        BLOCK=BLOCK,
+    )
+
+
+@triton.jit(do_not_specialize=["rows", "x0_rows", "out_rows", "threshold"])
+def residual_backward(
+    x0_ptr,
+    x1_ptr,
+    residual_ptr,
+    total_ptr,
+    dout_ptr,
+    dout1_ptr,
+    dtotal_ptr,
+    weight_ptr,
+    weight1_ptr,
+    layerscale_ptr,
+    rowscale_ptr,
+    x0_subset_ptr,
+    out_subset_ptr,
+    seed_ptr,
+    row_ids_ptr,
+    stats_ptr,
+    dx0_ptr,
+    dx1_ptr,
+    dresidual_ptr,
+    dweight_ptr,
+    dbias_ptr,
+    dweight1_ptr,
+    dbias1_ptr,
+    dlayerscale_ptr,
+    sums_out_ptr,
+    sums_in_ptr,
+    rows,
+    x0_gap,
+    x1_gap,
+    residual_gap,
+    total_gap,
+    dout_gap,
+    dout1_gap,
+    dtotal_gap,
+    x0_rows,
+    out_rows,
+    threshold,
+    scale,
+    rowscale_const,
+    weight_offset,
+    CENTER: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    RELOAD: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Reads the total if it was saved, and otherwise adds it up again.
+
+    dresidual   = standardize_grad(dout·weight + dout1·weight1) + dtotal
+    dx0         = drop(dresidual·layerscale)·rowscale        dx1 = drop(dresidual)
+    dweight     = Σ dout·xhat        dbias = Σ dout, and likewise dweight1 and dbias1
+    dlayerscale = Σ dresidual·drop(x0·rowscale)
+    """
+    let_next_kernel_start(OVERLAP)
+    first = own_chunk(WIDTH, BLOCK)
+    column = tile_columns(first, ROWS, BLOCK)
+    in_row, seed = column < WIDTH, load_seed(seed_ptr)
+    weight = load_parameter(weight_ptr, column, in_row, 1.0, weight_offset)
+    weight1 = load_parameter(weight1_ptr, column, in_row, 1.0, weight_offset)
+    layerscale = load_parameter(layerscale_ptr, column, in_row, 1.0)
+    zeros = tl.zeros((ROWS, BLOCK), tl.float32)
+    dweight, dbias, dweight1, dbias1, dlayerscale = zeros, zeros, zeros, zeros, zeros
+    tiles = tl.cdiv(rows, ROWS)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        row = tile_rows(in_pass_order(tile, tiles, sums_out_ptr), ROWS)
+        row_mask = row < rows
+        mask = row_mask & in_row
+        x0_row, has_x0, out_row, has_out = row, row_mask, row, row_mask
+        if x0_subset_ptr is not None:
+            x0_row, has_x0 = compacted(tl.load(x0_subset_ptr + row, row_mask, other=0), x0_rows)
+            out_row, has_out = compacted(tl.load(out_subset_ptr + row, row_mask, other=0), out_rows)
+        mask_row = logical_rows(row_ids_ptr, x0_row, row_mask)
+        keep0 = keep_mask(seed, mask_row, first, threshold, X0_STREAM, BLOCK)
+        keep1 = keep_mask(seed, mask_row, first, threshold, X1_STREAM, BLOCK)
+        factor = row_factor(rowscale_ptr, row, row_mask, rowscale_const)
+        branch = drop(load(x0_ptr, x0_row, column, has_x0 & in_row, WIDTH, x0_gap) * factor, keep0, scale)
+        if total_ptr is not None:
+            total = load(total_ptr, row, column, has_out & in_row, WIDTH, total_gap)
+        else:
+            total = branch * layerscale
+            if x1_ptr is not None:
+                total += drop(load(x1_ptr, row, column, mask, WIDTH, x1_gap), keep1, scale)
+            total += load(residual_ptr, row, column, mask, WIDTH, residual_gap)
+            if out_subset_ptr is not None:
+                total = tl.where(has_out, total, 0.0)
+        xhat, rstd = restandardize(total, row, has_out, stats_ptr, CENTER)
+
+        if RELOAD:
+            weight = load_parameter(weight_ptr, column, in_row, 1.0, weight_offset)
+            weight1 = load_parameter(weight1_ptr, column, in_row, 1.0, weight_offset)
+        dout = load(dout_ptr, out_row, column, has_out & in_row, WIDTH, dout_gap)
+        dweight += dout * xhat
+        dbias += dout
+        dxhat = dout * weight
+        if dout1_ptr is not None:
+            dout1 = load(dout1_ptr, row, column, mask, WIDTH, dout1_gap)
+            dweight1 += dout1 * xhat
+            dbias1 += dout1
+            dxhat += dout1 * weight1
+        dtotal = standardize_grad(
+            dxhat, xhat, rstd, row, row_mask, column, sums_out_ptr, sums_in_ptr, CENTER, WIDTH
+        )
+        dtotal += load(dtotal_ptr, row, column, mask, WIDTH, dtotal_gap)
+        store(dresidual_ptr, row, column, mask, WIDTH, dtotal)
+        store(dx1_ptr, row, column, mask, WIDTH, drop(dtotal, keep1, scale))
+        dlayerscale += tl.where(has_x0, dtotal * branch, 0.0)
+        store(
+            dx0_ptr, x0_row, column, has_x0 & in_row, WIDTH, drop(dtotal * layerscale, keep0, scale) * factor
+        )
+    store_partial(dweight_ptr, dweight, WIDTH)
+    store_partial(dbias_ptr, dbias, WIDTH)
+    store_partial(dweight1_ptr, dweight1, WIDTH)
+    store_partial(dbias1_ptr, dbias1, WIDTH)
+    store_partial(dlayerscale_ptr, dlayerscale, WIDTH)
+
+
+def _work(a: meta.Forward, arrays: int) -> Work:
+    masks = 0 if a.seed is None else 1 + (a.x1 is not None)
+    return Work(arrays=arrays, masks=masks, indirect=a.x0_subset is not None)
+
+
+def _constants(a: meta.Forward) -> dict[str, Any]:
+    constants = dict(dropout_arguments(a.seed, a.p), weight_offset=a.weight_offset or None, CENTER=a.center)
+    if a.x0_subset is None:
+        return dict(constants, rowscale_const=None, x0_rows=None, out_rows=None)
+    return dict(constants, rowscale_const=a.rowscale_const)
+
+
+def _x0_rows(a: meta.Forward) -> int:
+    return math.prod((a.x0_shape if isinstance(a, meta.Backward) else a.x0.shape)[:-1])
+
+
+def _sizes(a: meta.Forward) -> Sizes:
+    return {} if a.x0_subset is None else dict(x0_rows=_x0_rows, out_rows=attrgetter("out_numrows"))
+
+
+def prepare_forward(a: meta.Forward) -> Launch:
+    return prepare_row_forward(
+        residual_forward,
+        a,
+        meta.Results,
+        work=_work(a, arrays=1),
+        constants=dict(_constants(a), eps=a.eps),
+        sizes=_sizes(a),
+    )
+
+
+def prepare_backward(a: meta.Backward) -> Launch:
+    x0: Any = a.x0 if a.total is None or a.needs.layerscale else None  # otherwise it is not read
+    return prepare_row_backward(
+        residual_backward,
+        dataclasses.replace(a, x0=x0),
+        work=_work(a, arrays=5 + 4 * (a.weight1 is not None) + 3 * (a.layerscale is not None)),
+        constants=_constants(a),
+        summed=("weight", "bias", "weight1", "bias1", "layerscale"),
+        reloaded=(a.weight, a.weight1),
+        sizes=_sizes(a),
+    )

@@ -1,0 +1,1 @@
+"""What launching any kernel takes: the device, the launcher, and Triton's private APIs."""

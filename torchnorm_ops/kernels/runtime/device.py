@@ -1,0 +1,34 @@
+"""What tilings and launches need to know of where a kernel runs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import internals
+from .triton_internals import INTERPRETED
+
+
+class Device(NamedTuple):
+    sms: int
+    shared_bytes: int  # that one program may have
+    max_warps: int
+    nvidia: bool
+    hopper: bool
+    gpu: int | None = None  # its CUDA index
+    traced: bool = False  # whether launches are only recorded, for the compiler
+
+
+def device_of(tensor: Tensor) -> Device:
+    if INTERPRETED:
+        return Device(sms=1, shared_bytes=227 * 1024, max_warps=32, nvidia=False, hopper=True)
+    properties, nvidia = torch.cuda.get_device_properties(tensor.device), torch.version.hip is None
+    return Device(
+        sms=properties.multi_processor_count,
+        shared_bytes=getattr(properties, "shared_memory_per_block_optin", 64 * 1024),
+        max_warps=1024 // properties.warp_size,
+        nvidia=nvidia,
+        hopper=nvidia and properties.major == 9,
+        gpu=tensor.device.index,
+        traced=internals.is_traced(tensor),
+    )

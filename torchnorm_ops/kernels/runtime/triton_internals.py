@@ -1,0 +1,39 @@
+"""Every private Triton API that the package uses, so that a new release breaks one file only."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from triton import knobs
+
+INTERPRETED: bool = knobs.runtime.interpret
+
+_runtime, _compilation = knobs.runtime, knobs.compilation
+
+
+def parameter_names(kernel: Any) -> list[str]:
+    return kernel.arg_names
+
+
+def unspecialized_names(kernel: Any) -> list[str]:
+    """The integer parameters of which Triton notes only whether they fit 32 bits."""
+    return kernel.do_not_specialize
+
+
+def is_instrumented() -> bool:
+    """Whether debugging, a sanitizer or a profiler's hook needs Triton to see each launch."""
+    hook = _runtime.launch_enter_hook  # a chain of hooks, unless a program has assigned its own
+    return bool(_runtime.debug or _compilation.instrumentation_mode or getattr(hook, "calls", hook))
+
+
+def entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """What starts a compiled kernel, and its handles. It does nothing if the grid is empty.
+
+    It takes the grid's three sizes, a stream, the handles, and every argument, with addresses for tensors.
+    """
+    run, no_hooks, no_scratch = compiled.run, (None, None, None), (None, None)
+    if triton.__version__.startswith("3.6.") and not run.global_scratch_size + run.profile_scratch_size:
+        # The C function behind `run`, which would only add the scratch memory.
+        options = (run.launch_cooperative_grid, run.launch_pdl)
+        return run.launch, (compiled.function, *options, *no_scratch, compiled.packed_metadata, *no_hooks)
+    return run, (compiled.function, compiled.packed_metadata, *no_hooks)

@@ -1,0 +1,1 @@
+"""Jagged attention, and the two halves of an HSTU layer."""

@@ -1,0 +1,93 @@
+"""Jagged HSTU attention."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..checks import INDICES, check_at_least, check_dtype, check_operand, check_rank, check_shape, require
+from ..common import Empty, Needs, PerRow, SymInt
+
+MAX_HEAD_SIZE = 256
+
+
+@dataclass
+class Forward:
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    seq_offsets: PerRow
+    num_targets: PerRow | None
+    alpha: float
+    max_seq_len: SymInt
+    scaling_seqlen: SymInt = -1
+    causal: bool = True
+    max_attn_len: int = 0
+    contextual_seq_len: int = 0
+    min_full_attn_seq_len: int = 0
+    cached: bool = False  # q holds only the last few tokens of each sequence
+
+
+class Results(NamedTuple):
+    out: Tensor
+
+
+@dataclass(kw_only=True)
+class Backward(Forward):
+    dout: Tensor
+    needs: Needs
+
+
+class Gradients(NamedTuple):
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+
+
+def check_head_size(name: str, size: int) -> None:
+    require(
+        (size >= 1) & (size <= MAX_HEAD_SIZE),
+        lambda: f"{name} must be from 1 to {MAX_HEAD_SIZE}, got {size}",
+    )
+
+
+def _q_name(a: Forward) -> str:
+    return "delta_q" if a.cached else "q"
+
+
+def check(a: Forward) -> None:
+    device = a.q.device
+    check_dtype(_q_name(a), a.q.dtype)
+    for name, tensor in ((_q_name(a), a.q), ("k", a.k), ("v", a.v)):
+        check_rank(name, tensor, 3, "[tokens, heads, head size]")
+        check_head_size(f"the head size of {name}", tensor.shape[2])
+        check_operand(name, tensor, device, (a.q.dtype,))
+    check_rank("seq_offsets", a.seq_offsets, 1, "[batch + 1]")
+    check_operand("seq_offsets", a.seq_offsets, device, INDICES)
+    check_operand("num_targets", a.num_targets, device, INDICES)
+    check_at_least("max_attn_len", a.max_attn_len, 0)
+    check_at_least("contextual_seq_len", a.contextual_seq_len, 0)
+    check_at_least("min_full_attn_seq_len", a.min_full_attn_seq_len, 0)
+
+
+def allocate(a: Forward, empty: Empty) -> Results:
+    (queries, heads, attn_dim), hidden_dim = a.q.shape, a.v.shape[2]
+    tokens, batch = a.k.shape[0] if a.cached else queries, a.seq_offsets.shape[0] - 1
+    check_at_least(f"the number of heads of {_q_name(a)}", heads, 1)
+    check_shape("k", a.k, (tokens, heads, attn_dim))
+    check_shape("v", a.v, (tokens, heads, hidden_dim))
+    check_at_least("the length of seq_offsets", batch + 1, 1)
+    if a.num_targets is not None:
+        check_shape("num_targets", a.num_targets, (batch,))
+    if a.cached:
+        require(
+            queries == 0 if isinstance(batch, int) and batch == 0 else queries % batch == 0,
+            lambda: f"delta_q must have a multiple of the batch size, {batch}, as its rows, got {queries}",
+        )
+    check_at_least("max_seq_len", a.max_seq_len, 1)
+    return Results(empty((queries, heads, hidden_dim), a.q.dtype))
+
+
+def check_backward(a: Backward) -> None:
+    if a.cached:
+        raise RuntimeError("delta_hstu_mha serves inference and has no backward: call it under no_grad")

@@ -1,0 +1,124 @@
+"""Jagged HSTU attention."""
+
+from types import ModuleType
+
+from torch import Tensor
+
+from ...library.autocast import product_dtype
+from ...library.autograd import register_gradient
+from ...library.kernel_op import KernelOp
+from ...library.public import public_op
+from ...library.sharding import Rule
+from ...meta.common import SymInt, allocate_gradients
+from ...meta.hstu import attention as meta
+from ...reference import attention as reference
+
+
+def _kernels() -> ModuleType:
+    from ...kernels.attention import launch
+
+    return launch
+
+
+attention = KernelOp(
+    "_hstu_attention",
+    meta.Forward,
+    meta.Results,
+    check=meta.check,
+    allocate=meta.allocate,
+    formula=reference.results,
+    prepare=lambda a: _kernels().prepare_forward(a),
+    shard=Rule(("q", "k", "v"), allows=lambda a, dim: dim == 1),  # by head
+)
+attention_backward = KernelOp(
+    "_hstu_attention_backward",
+    meta.Backward,
+    meta.Gradients,
+    check=meta.check_backward,
+    allocate=allocate_gradients,
+    formula=reference.gradients,
+    prepare=lambda a: _kernels().prepare_backward(a),
+)
+register_gradient(attention, attention_backward, no_gradient=("seq_offsets", "num_targets"))
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    return tensor.to(product_dtype(tensor))
+
+
+@public_op("hstu_mha")
+def hstu_mha(
+    max_seq_len: SymInt,
+    alpha: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_offsets: Tensor,
+    causal: bool = True,
+    dropout_pr: float = 0.0,
+    training: bool = True,
+    num_targets: Tensor | None = None,
+    max_attn_len: int = 0,
+    contextual_seq_len: int = 0,
+    *,
+    min_full_attn_seq_len: int = 0,
+    sort_by_length: bool = False,
+    scaling_seqlen: SymInt = -1,
+) -> Tensor:
+    """out[i] = Σ silu(alpha·q[i]·k[j])·v[j] / S, over the keys j of i's sequence that the mask allows.
+
+    S is `scaling_seqlen` if that is positive, else `max_seq_len`. docs/hstu.md defines the mask.
+    """
+    if training and dropout_pr != 0:
+        raise RuntimeError(f"dropout_pr must be 0 in training, got {dropout_pr}")
+    a = meta.Forward(
+        _autocast(q),
+        _autocast(k),
+        _autocast(v),
+        seq_offsets=seq_offsets,
+        num_targets=num_targets,
+        alpha=alpha,
+        max_seq_len=max_seq_len,
+        scaling_seqlen=scaling_seqlen,
+        causal=causal,
+        max_attn_len=max_attn_len,
+        contextual_seq_len=contextual_seq_len,
+        min_full_attn_seq_len=min_full_attn_seq_len,
+    )
+    return attention(a).out
+
+
+@public_op("delta_hstu_mha")
+def delta_hstu_mha(
+    max_seq_len: SymInt,
+    alpha: float,
+    delta_q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_offsets: Tensor,
+    num_targets: Tensor | None = None,
+    max_attn_len: int = 0,
+    contextual_seq_len: int = 0,
+    *,
+    min_full_attn_seq_len: int = 0,
+    scaling_seqlen: SymInt = -1,
+) -> Tensor:
+    """Σ silu(alpha·delta_q[i]·k[j])·v[j] / S: causal `hstu_mha` for the last tokens of every sequence.
+
+    `delta_q` has equally many for each sequence. There is no backward.
+    """
+    a = meta.Forward(
+        _autocast(delta_q),
+        _autocast(k),
+        _autocast(v),
+        seq_offsets=seq_offsets,
+        num_targets=num_targets,
+        alpha=alpha,
+        max_seq_len=max_seq_len,
+        scaling_seqlen=scaling_seqlen,
+        max_attn_len=max_attn_len,
+        contextual_seq_len=contextual_seq_len,
+        min_full_attn_seq_len=min_full_attn_seq_len,
+        cached=True,
+    )
+    return attention(a).out

@@ -1,0 +1,71 @@
+"""FLOP formulas for the ops whose matrix products `FlopCounterMode` cannot see.
+
+Like PyTorch's own formulas for attention, these count each sequence's whole square, whatever the mask.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.flop_counter import register_flop_formula
+
+from ... import internals
+from ...library.private import PrivateOp
+from ...meta.hstu import attention as attention_meta
+from ...meta.hstu import layer_input, layer_output
+from .attention import attention, attention_backward
+from .layer_input import project_and_attend, project_and_attend_backward
+from .layer_output import recomputed_output, recomputed_output_backward
+
+
+def _counts(op: PrivateOp[Any, Any]) -> Callable[[Callable[[Any], int]], Callable[[Any], int]]:
+    def register(formula: Callable[[Any], int]) -> Callable[[Any], int]:
+        register_flop_formula(op.overload.overloadpacket, get_raw=True)(
+            lambda *args, out_val=None, **kwargs: formula(op.bind(*args, **kwargs))
+        )
+        return formula
+
+    return register
+
+
+def _pairs(a: attention_meta.Forward | layer_input.Forward, queries: int) -> int:
+    """Query-key pairs in the batch. Where the offsets have no values, a bound from max_seq_len."""
+    offsets = a.seq_offsets
+    if offsets.is_meta or internals.is_traced(offsets):
+        return queries * a.max_seq_len
+    lengths = [end - start for start, end in itertools.pairwise(offsets.tolist())]
+    if isinstance(a, attention_meta.Forward) and a.cached:
+        return sum(queries // len(lengths) * length for length in lengths)
+    return sum(length * length for length in lengths)
+
+
+def _attention_flops(pairs: int, heads: int, attn_dim: int, hidden_dim: int, backward: bool) -> int:
+    # Backward computes the scores again, then dq and dk; and the gradient of the weights, then dv.
+    return 2 * pairs * heads * (3 * attn_dim + 2 * hidden_dim if backward else attn_dim + hidden_dim)
+
+
+@_counts(attention)
+@_counts(attention_backward)
+def _attention(a: attention_meta.Forward) -> int:
+    backward = isinstance(a, attention_meta.Backward)
+    queries, heads, attn_dim = a.q.shape
+    return _attention_flops(_pairs(a, queries), heads, attn_dim, a.v.shape[2], backward)
+
+
+@_counts(project_and_attend)
+@_counts(project_and_attend_backward)
+def _layer_input(a: layer_input.Forward) -> int:
+    products, backward = 1, False
+    if isinstance(a, layer_input.Backward):
+        products, backward = a.recompute_uvqk + a.needs_norm_backward + a.needs.uvqk_weight, True
+    projection = 2 * a.x.shape[0] * a.uvqk_weight.numel()
+    return products * projection + _attention_flops(
+        _pairs(a, a.x.shape[0]), a.num_heads, a.attn_dim, a.hidden_dim, backward
+    )
+
+
+@_counts(recomputed_output)
+@_counts(recomputed_output_backward)
+def _layer_output(a: layer_output.Forward) -> int:
+    products = 1 + a.needs.output_weight if isinstance(a, layer_output.Backward) else 1
+    return products * 2 * a.attn.shape[0] * a.output_weight.numel()
