@@ -4,6 +4,8 @@ from types import FunctionType
 
 import torch
 
+FLOAT32_EPS = torch.finfo(torch.float32).eps
+
 
 def is_float(value):
     return isinstance(value, torch.Tensor) and value.is_floating_point()
@@ -81,29 +83,48 @@ def assert_same(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
-def assert_accurate(sample, arguments, got=None, scale=0.0, **options):
-    """Allows twice eager PyTorch's own error against float64, and one rounding of the largest value.
+def _oracle_in(dtype, sample, arguments, **options):
+    """With every input and result in that dtype."""
+    arguments = {name: v for name, v in arguments.items() if name not in ("out_dtype", "residual_in_fp32")}
+    return run(sample, map_floats(lambda tensor: tensor.to(dtype), arguments), sample.oracle, **options)
 
-    That rounding is to the narrowest input's dtype, plus 8 ulp of the float32 arithmetic before it.
+
+def assert_accurate(sample, arguments, got=None, scale=0.0, **options):
+    """Against the float64 oracle, each result and gradient must have its dtype, and meet two bounds.
+
+    The largest error is at most twice eager PyTorch's, plus one rounding of the largest value to the
+    narrowest input's dtype, plus 8 ulp of the float32 arithmetic before it.
+
+    Each element's error is at most its own rounding to the result's dtype, plus the arithmetic's error. That
+    is twice eager PyTorch's in float32 and 64 ulp of the largest value. Where the formula rounds inside, it
+    is twice eager PyTorch's in the inputs' dtypes and one rounding of a typical value.
+
     `scale` stands in for the largest value where terms of that size cancel.
     """
     got = run(sample, arguments, **options) if got is None else got
     eager = run(sample, arguments, sample.oracle, **options)
-    exact = run(sample, map_floats(torch.Tensor.double, arguments), sample.oracle, **options)
-    eps = max(torch.finfo(value.dtype).eps for value in arguments.values() if is_float(value))
+    single, exact = [
+        _oracle_in(dtype, sample, arguments, **options) for dtype in (torch.float32, torch.float64)
+    ]
+    input_eps = max(torch.finfo(value.dtype).eps for value in arguments.values() if is_float(value))
     assert got.keys() == exact.keys()
     for name, want in exact.items():
         assert (got[name] is None) == (want is None), name
         if want is None:
             continue
         assert got[name].shape == want.shape, name
-        if name.startswith("d"):
-            assert got[name].dtype == arguments[name[1:]].dtype, name
+        assert got[name].dtype == eager[name].dtype, f"{name}: has the dtype {got[name].dtype}"
         if not is_float(want):
             assert_same(got[name], want)
         elif want.numel():
-            rounding = (eps + 8 * torch.finfo(torch.float32).eps) * max(want.abs().max(), scale)
-            error, eager_error = (got[name] - want).abs().max(), (eager[name] - want).abs().max()
-            assert error <= 2 * eager_error + rounding, (
-                f"{name}: off by {error:.2e}, eager by {eager_error:.2e}"
+            errors, largest = (got[name] - want).abs(), max(want.abs().max(), scale)
+            eager_error, single_error = [(found[name] - want).abs().max() for found in (eager, single)]
+            assert errors.max() <= 2 * eager_error + (input_eps + 8 * FLOAT32_EPS) * largest, (
+                f"{name}: off by {errors.max():.2e}, eager by {eager_error:.2e}"
             )
+            arithmetic = 2 * single_error + 64 * FLOAT32_EPS * largest
+            if sample.rounds_inside(name, arguments):
+                arithmetic += 2 * eager_error + input_eps * max(want.square().mean().sqrt(), scale)
+            own = torch.finfo(got[name].dtype)
+            excess = errors / (own.eps / 2 * want.abs().clamp(min=own.tiny) + arithmetic)
+            assert excess.max() <= 1, f"{name}: an element is off by {excess.max():.2f} times its bound"

@@ -1,7 +1,10 @@
+import functools
+import gc
+import itertools
 import os
 import shutil
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -13,9 +16,11 @@ if not HAS_CUDA:
     os.environ["TRITON_INTERPRET"] = "1"
 
 import hypothesis  # noqa: E402
+import interpreter  # noqa: E402
+from table import KERNEL_OPS  # noqa: E402
 
+from torchnorm_ops import internals  # noqa: E402
 from torchnorm_ops.library import kernel_op  # noqa: E402
-from torchnorm_ops.ops import gated, norm, residual  # noqa: E402
 
 KERNELS = "cuda" if HAS_CUDA else "interpreter"
 kernel_op.INTERPRET = False  # until a test asks for the kernels
@@ -36,32 +41,30 @@ class Backend:
         return "cuda" if self.name == "cuda" else "cpu"
 
 
-def speed_up_the_interpreter():
-    """Skips two chores that take most of its time and change no result."""
-    from triton.language import core
-    from triton.runtime import interpreter
-
-    builder, call = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__
-    builder.options = replace(builder.options, sanitize_overflow=False)  # computed, but only checked in debug
-
-    def call_without_patching_again(function, *args, **kwargs):
-        # The launch has patched what ours use. Triton's own use `core`, which the first of them patches.
-        patched = function.fn.__module__.startswith("torchnorm_ops") or not core.is_builtin(core.where)
-        return function.rewrite()(*args, **kwargs) if patched else call(function, *args, **kwargs)
-
-    interpreter.InterpretedFunction.__call__ = call_without_patching_again
-
-
 def pytest_configure(config):
     if not HAS_CUDA:
-        speed_up_the_interpreter()
+        interpreter.patch()
     config.addinivalue_line("markers", "cuda: needs a GPU")
+    config.addinivalue_line("markers", "slow: takes ten seconds or more, and so starts early")
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
     else:  # the workers inherit this
         cache = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="inductor-")
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or each process starts several more to test the CPU
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(items):
+    """A worker takes two tests at a time, so each slow one is paired with another."""
+    slow, others = [
+        [item for item in items if bool(item.get_closest_marker("slow")) == s] for s in (True, False)
+    ]
+    items[:] = filter(None, itertools.chain.from_iterable(itertools.zip_longest(slow, others)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of PyTorch
 
 
 def pytest_runtest_setup(item):
@@ -73,14 +76,16 @@ def pytest_runtest_setup(item):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
-    for family in (gated, norm, residual):
-        family.forward.replayer.recordings.clear()
-        family.backward.replayer.recordings.clear()
+    for op in KERNEL_OPS:
+        op.prepared.clear()
 
 
 @pytest.fixture
-def kernels(monkeypatch):
+def kernels(request, monkeypatch):
     """The Triton kernels: on the GPU if there is one, else in the interpreter."""
+    parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    if not HAS_CUDA and parameters.get("dtype") == torch.bfloat16:
+        pytest.skip("the interpreter has no bfloat16")
     monkeypatch.setattr(kernel_op, "INTERPRET", not HAS_CUDA)
     return Backend(KERNELS)
 
@@ -97,8 +102,28 @@ def device():
 
 
 @pytest.fixture
-def poisoned():
-    """Makes `torch.empty` return NaN, which exposes outputs and scratch that nothing wrote."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
+def fill_new_memory(monkeypatch):
+    """Takes the value that the ops' new floats start with. New integers start as the largest."""
+
+    def fill(value):
+        def full(shape, dtype, device):
+            return torch.full(
+                shape,
+                value if dtype.is_floating_point else torch.iinfo(dtype).max,
+                dtype=dtype,
+                device=device,
+            )
+
+        monkeypatch.setattr(kernel_op, "empty_on", lambda device: functools.partial(full, device=device))
+        monkeypatch.setattr(internals, "empty_on_current_gpu", functools.partial(full, device="cuda"))
+
+    return fill
+
+
+@pytest.fixture
+def poisoned(fill_new_memory):
+    """New memory holds NaN, which exposes outputs and scratch that nothing wrote."""
+    fill_new_memory(torch.nan)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # does the same for `torch.empty`
     yield
     torch.use_deterministic_algorithms(False)

@@ -1,77 +1,57 @@
-"""Compiling the kernels for a GPU that is not there. Needs a process without TRITON_INTERPRET."""
+"""Compiling and launching for an absent GPU. `python test/offline.py GPU CHECK...` serves test_offline.py."""
 
-import contextlib
+import importlib
+import pkgutil
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
+import absent_gpu
 import table
 import torch
 import triton
-from compare import run
-from triton.backends.compiler import GPUTarget
+from compare import resolve, run
+from launches import recorded_launches
+from triton.runtime.jit import JITFunction
 
-from torchnorm_ops.kernels import device, launcher
-from torchnorm_ops.library import kernel_op
+from torchnorm_ops import kernels
+from torchnorm_ops.kernels.runtime.launcher import Launcher
 
-TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), device.Device(108, 166912, 32, nvidia=True, hopper=False)),
-    "sm_86": (GPUTarget("cuda", 86, 32), device.Device(84, 101376, 32, nvidia=True, hopper=False)),
-    "sm_90": (GPUTarget("cuda", 90, 32), device.Device(132, 232448, 32, nvidia=True, hopper=True)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), device.Device(304, 65536, 16, nvidia=False, hopper=False)),
-}
-# AOTInductor turns a kernel's arguments into C++ variables. These are the keywords that Python allows.
-CPP_KEYWORDS = {
-    "auto", "case", "char", "const", "default", "delete", "do", "double", "export", "extern", "float",
-    "inline", "int", "long", "new", "operator", "private", "public", "register", "short", "signed", "static",
-    "switch", "template", "this", "union", "unsigned", "virtual", "void",
-}  # fmt: skip
+# The layer ops launch no kernel of their own.
+SAMPLES = table.samples(
+    [entry for entry in table.forms() if entry in table.ROW_OPS or "mha" in entry.name], ("rich",)
+)
+GATED, RMS, MHA = table.samples(
+    map(table.entry, ("layer_norm_mul_dropout", "rms_norm", "hstu_mha")), ("rich",)
+)
 
 
-@contextlib.contextmanager
-def recorded_launches(name):
-    """Send CPU tensors to the kernels as if they were on that GPU, and list the launches instead."""
-    target, gpu = TARGETS[name]
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_target=lambda: target, get_current_device=lambda: name, get_current_stream=lambda _: 0
-        )
-    )
-    launches = []
-    with (
-        mock.patch.object(launcher, "run", launches.append),
-        mock.patch.object(device, "describe", lambda _: gpu),
-        mock.patch.object(kernel_op, "uses_kernels", lambda _: True),
-    ):
-        yield launches
+def every_kernel():
+    """The jit functions that no other one calls."""
+    modules = [
+        importlib.import_module(m.name)
+        for m in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")
+    ]
+    functions = {f.fn for module in modules for f in vars(module).values() if isinstance(f, JITFunction)}
+    return {f.__name__ for f in functions} - {name for f in functions for name in f.__code__.co_names}
 
 
-def compile_launch(launch):
-    return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
+def compile_and_fit(launches, gpu):
+    for launch in launches:
+        compiled = launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid)
+        assert compiled.metadata.shared <= absent_gpu.GPUS[gpu].shared_bytes, (launch.name, launch.options)
 
 
-def written_according_to_inductor(launch):
-    from torch._higher_order_ops import triton_kernel_wrap as wrap
-
-    named = dict(zip(launch.kernel.arg_names, launch.arguments, strict=True))
-    if "OVERLAP" in named:
-        named["OVERLAP"] = False  # as in any traced launch
-    if hasattr(wrap, "identify_mutated_tensors"):
-        return set(wrap.identify_mutated_tensors(launch.kernel, named, {}))
-    return {
-        access.name for access in wrap.identify_accessed_tensors(launch.kernel, named, {}).read_writes.writes
-    }
+def every_kernel_compiles(gpu):
+    with recorded_launches(start=False) as launches:
+        for sample in SAMPLES:
+            run(sample, sample((16,), 300, dtype=torch.bfloat16))
+        run(RMS, RMS((2,), 40000, dtype=torch.float16))
+    assert {launch.name for launch in launches} == every_kernel()
+    compile_and_fit(launches, gpu)
 
 
-def launches_of(samples, name, *shape, **options):
-    with recorded_launches(name) as launches:
-        for sample in samples:
-            run(sample, sample(*shape, **options))
-    return launches
-
-
-def large_attention_launches(name):
-    with recorded_launches(name) as launches:
+def the_largest_tiles_fit(gpu):
+    with recorded_launches(start=False) as launches:
         for size, tokens, dtype in (
             (128, 4096, torch.bfloat16),
             (256, 512, torch.bfloat16),
@@ -79,49 +59,66 @@ def large_attention_launches(name):
         ):
             q = torch.empty(tokens, 1, size, dtype=dtype, requires_grad=True)
             torch.ops.normops.hstu_mha(tokens, 1.0, q, q, q, torch.tensor([0, tokens])).sum().backward()
-    return launches
+        run(GATED, GATED((2,), 8192))
+        if gpu == "sm_90":  # narrow vectors need shared memory of their own, beside a pipeline that fills it
+            run(GATED, GATED((2,), 5004, dtype=torch.bfloat16))
+    compile_and_fit(launches, gpu)
 
 
-def main(name):
-    """Prints how many kernels compiled, fit the GPU and, on sm_90, look to Inductor as they should."""
-    entries = (
-        "layer_norm_mul_dropout",
-        "group_norm_mul_dropout",
-        "swish_layer_norm",
-        "dropout_add_rms_norm_subset",
-    )
-    rich = table.samples([table.entry(entry) for entry in entries], ("rich",))
-    # sm_80 and sm_86 get the same code, so the one with less shared memory takes the large tiles.
-    launches = []
-    if name != "sm_80":
-        launches += large_attention_launches(name) + launches_of(rich[:1], name, (2,), 8192)
-    if name == "sm_90":  # narrow vectors need shared memory of their own, beside a pipeline that fills it
-        launches += launches_of(rich[:1], name, (2,), 5004, dtype=torch.bfloat16)
-    if name != "sm_86":
-        others = ("dropout_add_layer_norm_parallel_residual", "hstu_mha", "delta_hstu_mha")
-        rich += table.samples([table.entry(entry) for entry in others], ("rich",))
-        launches += launches_of(rich, name, (16,), 300, dtype=torch.bfloat16)
-        launches += launches_of(rich[2:3], name, (2,), 40000, dtype=torch.float16)
-    for launch in launches:
-        assert compile_launch(launch).metadata.shared <= TARGETS[name][1].shared_bytes, launch.constants
-        assert not CPP_KEYWORDS & {*launch.kernel.arg_names}, launch.kernel
-        if name == "sm_90":  # an input that Inductor takes to be written is copied, or breaks the graph
-            written = written_according_to_inductor(launch)
-            assert written and not written & inputs_of(launch.kernel), (launch.kernel, written)
-    print(len(launches))
+def c_arguments(arguments):
+    """As Triton's C launcher reads them. Hooks that do nothing count as none."""
+    if isinstance(arguments, tuple):
+        return [c_arguments(argument) for argument in arguments]
+    if torch.is_tensor(arguments):
+        return arguments.data_ptr()
+    return None if type(arguments).__name__ in ("LazyDict", "HookChain") else arguments
 
 
-def inputs_of(kernel):
-    first_output = {
-        "norm_forward": "y_ptr", "gated_forward": "y_ptr", "residual_forward": "out_ptr",
-        "norm_backward": "dx_ptr", "gated_backward": "dx_ptr", "residual_backward": "dx0_ptr",
-    }  # fmt: skip
-    names, name = kernel.arg_names, kernel.fn.__name__
-    if name in first_output:
-        return {*names[: names.index(first_output[name])], "survey_in"}
-    outputs = {"plan_ptr"} if name == "attention_plan" else {"out_ptr", "dq_ptr", "dk_ptr", "dv_ptr"}
-    return set(names) - outputs - {"first_total", "second_total"}
+def direct_launches_are_tritons_own(gpu):
+    """Whatever the arguments, a launcher starts the kernel that Triton would, with the same values."""
+    launch, direct, started = Launcher.launch, [], absent_gpu.STARTED
+
+    def launch_both_ways(launcher, grid, names, values):
+        with mock.patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run) as lookup:
+            launch(launcher, grid, names, values)
+        direct.append(not lookup.called)
+        launcher.kernel[grid](
+            **dict(zip(names, values, strict=True)), **launcher.constants, **launcher.options
+        )
+        assert c_arguments(started[-2]) == c_arguments(started[-1]), launcher.kernel
+
+    def expect(is_direct, function, *arguments):
+        direct.clear()
+        function(*arguments)
+        assert direct == [is_direct and gpu != "gfx942"] * len(direct) != []
+
+    rms_norm, buffer = torch.ops.normops.rms_norm, torch.empty(2**31 + 64, dtype=torch.float16)
+    with mock.patch.object(Launcher, "launch", launch_both_ways):
+        for sample in (GATED, MHA) if gpu != "gfx942" else ():
+            for rows, is_direct in ((9, False), (16, True), (3, True)):
+                expect(is_direct, run, sample, resolve(sample((rows,), 32, dtype=torch.float16)))
+        for offset, stride, is_direct in (
+            (1, 32, False),  # unusual, so its kernel must not be the one that is kept
+            (0, 32, False),
+            (8, 48, True),
+            (0, 0, True),
+            (1, 32, False),
+            (0, 17, False),
+            (0, 24, False),
+            (0, 2**31 + 16, False),
+        ):
+            expect(is_direct, rms_norm, buffer.as_strided((2, 16), (stride, 1), offset))
+        small = torch.empty(2, 16, dtype=torch.float16)
+        expect(False, rms_norm, small)
+        expect(True, rms_norm, buffer[:32].view(2, 16))  # for AMD, its large storage means another kernel
+        triton.knobs.runtime.debug = True
+        expect(False, rms_norm, small)
+        triton.knobs.runtime.debug = False
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    gpu, *checks = sys.argv[1:]
+    absent_gpu.install(gpu)
+    for check in checks:
+        globals()[check](gpu)
+        print(f"passed: {check}")

@@ -29,10 +29,13 @@ def keep_mask(seed, rows, width, p, stream=0):
     return torch.from_numpy((word >> (16 * (column % 2))) % 2**16 >= round(p * 2**16))
 
 
+_cached_mask = functools.lru_cache(maxsize=3)(keep_mask)  # a test asks for the same ones in several dtypes
+
+
 def _mask(z, p, seed, stream):
     if p == 0:
         return torch.ones_like(z, dtype=torch.bool)
-    return keep_mask(seed, range(z.shape[:-1].numel()), z.shape[-1], p, stream).view(z.shape).to(z.device)
+    return _cached_mask(seed, range(z.shape[:-1].numel()), z.shape[-1], p, stream).view(z.shape).to(z.device)
 
 
 def _drop(z, p, seed, stream=0):
@@ -49,9 +52,23 @@ def _norm(z, eps, rms=False):
 
 
 def norm_mul_dropout(
-    x, u, weight, bias, eps, dropout_ratio, training, concat_ux=False, group_norm=False, num_heads=1,
-    linear_dim=-1, seed=None, concat_u=False, concat_x=False, silu_u=False, mul_u_activation_type="none",
-):  # fmt: skip
+    x,
+    u,
+    weight,
+    bias,
+    eps,
+    dropout_ratio,
+    training,
+    concat_ux=False,
+    group_norm=False,
+    num_heads=1,
+    linear_dim=-1,
+    seed=None,
+    concat_u=False,
+    concat_x=False,
+    silu_u=False,
+    mul_u_activation_type="none",
+):
     p, u = dropout_ratio * training, u.to(x.dtype)
     if group_norm:
         per_head = [t if t is None else t[:, None] for t in (weight, bias)]
@@ -81,14 +98,36 @@ def rms_norm(
     x, weight=None, eps=1e-5, silu=False, weight_offset=0.0, round_before_weight=False, out_dtype=None
 ):
     y = _affine(_norm(x, eps, rms=True), weight, None, weight_offset)
-    return F.silu(y) if silu else y
+    return (F.silu(y) if silu else y).to(out_dtype or x.dtype)
+
+
+def _residual_out(total, residual, residual_in_fp32):
+    if residual is None:
+        return total.float() if residual_in_fp32 else total
+    return total.to(residual.dtype)
 
 
 def _dropout_add_norm(
-    rms, x0, residual, weight, bias, dropout_p, epsilon, rowscale=None, layerscale=None, x0_subset=None,
-    out_subset=None, rowscale_const=1.0, out_numrows=0, prenorm=False, residual_in_fp32=False,
-    return_dropout_mask=False, weight_offset=0.0, out_dtype=None, seed=None,
-):  # fmt: skip
+    rms,
+    x0,
+    residual,
+    weight,
+    bias,
+    dropout_p,
+    epsilon,
+    rowscale=None,
+    layerscale=None,
+    x0_subset=None,
+    out_subset=None,
+    rowscale_const=1.0,
+    out_numrows=0,
+    prenorm=False,
+    residual_in_fp32=False,
+    return_dropout_mask=False,
+    weight_offset=0.0,
+    out_dtype=None,
+    seed=None,
+):
     factor = rowscale_const if x0_subset is not None else 1.0
     if rowscale is not None:
         factor = rowscale.detach().to(x0.dtype).reshape(*x0.shape[:-1], 1)
@@ -107,23 +146,39 @@ def _dropout_add_norm(
         normalized = total.reshape(-1, width)[order[len(order) - out_numrows :]].view(-1, *x0.shape[1:])
     out = _affine(_norm(normalized, epsilon, rms), weight, bias, weight_offset)
     mask = _mask(x0, dropout_p, seed, 0).to(torch.uint8)
-    return out, total if prenorm else None, mask if return_dropout_mask else None
+    total = _residual_out(total, residual, residual_in_fp32) if prenorm else None
+    return out.to(out_dtype or x0.dtype), total, mask if return_dropout_mask else None
 
 
 def _parallel(
-    rms, x0, x1, residual, weight0, bias0, weight1, bias1, dropout_p, epsilon, prenorm=False,
-    residual_in_fp32=False, return_dropout_mask=False, weight_offset=0.0, out_dtype=None, seed=None,
-):  # fmt: skip
+    rms,
+    x0,
+    x1,
+    residual,
+    weight0,
+    bias0,
+    weight1,
+    bias1,
+    dropout_p,
+    epsilon,
+    prenorm=False,
+    residual_in_fp32=False,
+    return_dropout_mask=False,
+    weight_offset=0.0,
+    out_dtype=None,
+    seed=None,
+):
     total = _drop(x0, dropout_p, seed)
     total = total if x1 is None else total + _drop(x1, dropout_p, seed, 1)
     total = total if residual is None else total + residual.to(x0.dtype)
     normed = _norm(total, epsilon, rms)
-    out1 = None if weight1 is None else _affine(normed, weight1, bias1, weight_offset)
+    out0 = _affine(normed, weight0, bias0, weight_offset).to(out_dtype or x0.dtype)
+    out1 = None if weight1 is None else _affine(normed, weight1, bias1, weight_offset).to(out0.dtype)
     masks = [
         _mask(x0, p, seed, stream) for stream, p in enumerate((dropout_p, 0 if x1 is None else dropout_p))
     ]
     masks = [mask.to(torch.uint8) if return_dropout_mask else None for mask in masks]
-    return _affine(normed, weight0, bias0, weight_offset), out1, total if prenorm else None, *masks
+    return out0, out1, _residual_out(total, residual, residual_in_fp32) if prenorm else None, *masks
 
 
 dropout_add_layer_norm = dropout_add_layer_norm_subset = functools.partial(_dropout_add_norm, False)
@@ -145,9 +200,22 @@ def attention_mask(n, targets=0, causal=True, window=0, context=0, full=0):
 
 
 def hstu_mha(
-    max_seq_len, alpha, q, k, v, seq_offsets, causal=True, dropout_pr=0.0, training=True, num_targets=None,
-    max_attn_len=0, contextual_seq_len=0, min_full_attn_seq_len=0, sort_by_length=False, scaling_seqlen=-1,
-):  # fmt: skip
+    max_seq_len,
+    alpha,
+    q,
+    k,
+    v,
+    seq_offsets,
+    causal=True,
+    dropout_pr=0.0,
+    training=True,
+    num_targets=None,
+    max_attn_len=0,
+    contextual_seq_len=0,
+    min_full_attn_seq_len=0,
+    sort_by_length=False,
+    scaling_seqlen=-1,
+):
     mask = torch.zeros(len(q), len(q), dtype=torch.bool)
     for b, (start, end) in enumerate(itertools.pairwise(seq_offsets.tolist())):
         targets = 0 if num_targets is None else int(num_targets[b])
@@ -189,10 +257,23 @@ def hstu_compute_uqvk(
 
 
 def hstu_preprocess_and_attention(
-    x, norm_weight, norm_bias, norm_eps, num_heads, attn_dim, hidden_dim, uvqk_weight, uvqk_bias, max_seq_len,
-    attn_alpha, recompute_uvqk_in_backward, recompute_normed_x_in_backward, prefill=False, silu_qkv=False,
+    x,
+    norm_weight,
+    norm_bias,
+    norm_eps,
+    num_heads,
+    attn_dim,
+    hidden_dim,
+    uvqk_weight,
+    uvqk_bias,
+    max_seq_len,
+    attn_alpha,
+    recompute_uvqk_in_backward,
+    recompute_normed_x_in_backward,
+    prefill=False,
+    silu_qkv=False,
     **attention,
-):  # fmt: skip
+):
     u, q, k, v = hstu_compute_uqvk(
         x, norm_weight, norm_bias, norm_eps, num_heads, attn_dim, hidden_dim, uvqk_weight, uvqk_bias, silu_qkv
     )

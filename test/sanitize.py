@@ -11,7 +11,7 @@ import table
 import torch
 from compare import call, run
 
-from torchnorm_ops.kernels import attention_tiling
+from torchnorm_ops.kernels.attention import tiling as attention_tiling
 
 MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
 LENGTHS = ([100, 0, 151], [701, 333], [2501, 2100])
@@ -27,7 +27,11 @@ def attention(dtype, precision, size, masked):
         arguments = {name: data.randn(sum(lengths), 2, size) for name in "qkv"}
         arguments |= dict(max_seq_len=9, alpha=0.1, seq_offsets=offsets)
         arguments |= MASK | dict(num_targets=torch.full_like(offsets[1:], 40)) if masked else {}
-        with mock.patch.object(attention_tiling, "forward", lambda *a, t=traced: choose(*a[:-1], t)):
+        for op in table.KERNEL_OPS:
+            op.prepared.clear()
+        with mock.patch.object(
+            attention_tiling, "forward", lambda *a, t=traced: choose(*a[:-1], a[-1]._replace(traced=t))
+        ):
             run(MHA, arguments)
     call(DELTA.op, dict(delta_q=arguments.pop("q")[:6].clone(), **arguments))
 
@@ -43,8 +47,7 @@ def jobs():
             yield attention, dtype, "highest", size, True
         for precision in ("highest", "high"):
             yield attention, torch.float32, precision, size, True
-    entries = [e for e in table.ROW_OPS if "add_rms" not in e.name and e.name != "norm_mul_dropout"]
-    for sample, width in itertools.product(table.samples(entries, ("rich",)), WIDTHS):
+    for sample, width in itertools.product(table.samples(table.forms(table.ROW_OPS), ("rich",)), WIDTHS):
         yield rows, sample, width
 
 

@@ -1,5 +1,6 @@
 """The table of ops and sample inputs that every generic test runs over. A new op needs a row here."""
 
+import gc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import torchnorm_ops  # noqa: F401
+from torchnorm_ops.library.kernel_op import KernelOp
 
 SEED = -(2**62) + 12345  # negative, and with both halves in use
 
@@ -54,6 +56,10 @@ class Entry:
     flags: dict = field(default_factory=dict)  # by name, from Data, a change of arguments
     rich: tuple = ()  # the flags of a second sample, which has most options on
     differentiable: bool = True
+    private_op: str | None = None  # the one that its rich sample stands for in the slowest tests
+    twin: bool = False  # whether other entries run all its kernel code
+    # Which results and gradients, by name, the formula lets depend on values rounded to the input's dtype.
+    rounds_inside: Callable = lambda name, arguments: False
 
     @property
     def op(self):
@@ -86,9 +92,15 @@ def on(**values):
 
 def gated(d, size=None):
     return dict(
-        x=d.rows(), u=d.rows(), weight=d.vector(size), bias=d.vector(size), eps=1e-5, dropout_ratio=0.25,
-        training=True, seed=SEED,
-    )  # fmt: skip
+        x=d.rows(),
+        u=d.rows(),
+        weight=d.vector(size),
+        bias=d.vector(size),
+        eps=1e-5,
+        dropout_ratio=0.25,
+        training=True,
+        seed=SEED,
+    )
 
 
 def grouped(d):
@@ -101,23 +113,39 @@ def plain(d):
 
 def residual(d):
     return dict(
-        x0=d.rows(), residual=d.rows(), weight=d.vector(), bias=d.vector(), dropout_p=0.25, epsilon=1e-5,
+        x0=d.rows(),
+        residual=d.rows(),
+        weight=d.vector(),
+        bias=d.vector(),
+        dropout_p=0.25,
+        epsilon=1e-5,
         seed=SEED,
-    )  # fmt: skip
+    )
 
 
 def subset(d):
     return residual(d) | dict(
-        residual=d.randn(2 * d.lead[0], *d.lead[1:], d.width), x0_subset=d.subset(), rowscale_const=1.5,
-        out_subset=d.subset(torch.int64), out_numrows=lambda a: a["x0"].numel() // d.width,
-    )  # fmt: skip
+        residual=d.randn(2 * d.lead[0], *d.lead[1:], d.width),
+        x0_subset=d.subset(),
+        rowscale_const=1.5,
+        out_subset=d.subset(torch.int64),
+        out_numrows=lambda a: a["x0"].numel() // d.width,
+    )
 
 
 def parallel(d):
     return dict(
-        x0=d.rows(), x1=d.rows(), residual=d.rows(), weight0=d.vector(), bias0=d.vector(), weight1=d.vector(),
-        bias1=d.vector(), dropout_p=0.25, epsilon=1e-5, seed=SEED,
-    )  # fmt: skip
+        x0=d.rows(),
+        x1=d.rows(),
+        residual=d.rows(),
+        weight0=d.vector(),
+        bias0=d.vector(),
+        weight1=d.vector(),
+        bias1=d.vector(),
+        dropout_p=0.25,
+        epsilon=1e-5,
+        seed=SEED,
+    )
 
 
 def longest(arguments):
@@ -137,25 +165,48 @@ def cached_attention(d):
 
 def projection(d):
     return dict(
-        x=d.randn(d.count, d.width), norm_weight=d.vector(), norm_bias=d.vector(), norm_eps=1e-6, num_heads=2,
-        attn_dim=4, hidden_dim=3, uvqk_weight=d.randn(d.width, 28, std=d.width**-0.5), uvqk_bias=d.randn(28),
-    )  # fmt: skip
+        x=d.randn(d.count, d.width),
+        norm_weight=d.vector(),
+        norm_bias=d.vector(),
+        norm_eps=1e-6,
+        num_heads=2,
+        attn_dim=4,
+        hidden_dim=3,
+        uvqk_weight=d.randn(d.width, 28, std=d.width**-0.5),
+        uvqk_bias=d.randn(28),
+    )
 
 
 def layer_input(d):
     return projection(d) | dict(
-        max_seq_len=longest, seq_offsets=d.offsets(), attn_alpha=0.5, causal=True, num_targets=None,
-        max_attn_len=0, contextual_seq_len=0, recompute_uvqk_in_backward=False,
-        recompute_normed_x_in_backward=False, sort_by_length=False,
-    )  # fmt: skip
+        max_seq_len=longest,
+        seq_offsets=d.offsets(),
+        attn_alpha=0.5,
+        causal=True,
+        num_targets=None,
+        max_attn_len=0,
+        contextual_seq_len=0,
+        recompute_uvqk_in_backward=False,
+        recompute_normed_x_in_backward=False,
+        sort_by_length=False,
+    )
 
 
 def layer_output(d):
     return dict(
-        attn=d.randn(d.count, d.width), u=d.randn(d.count, d.width), x=d.randn(d.count, 10),
-        norm_weight=d.vector(), norm_bias=d.vector(), norm_eps=1e-6, num_heads=d.heads, linear_dim=-1,
-        output_weight=d.randn(d.width, 10, std=0.2), dropout_ratio=0.25, training=True, seed=SEED,
-    )  # fmt: skip
+        attn=d.randn(d.count, d.width),
+        u=d.randn(d.count, d.width),
+        x=d.randn(d.count, 10),
+        norm_weight=d.vector(),
+        norm_bias=d.vector(),
+        norm_eps=1e-6,
+        num_heads=d.heads,
+        linear_dim=-1,
+        output_weight=d.randn(d.width, 10, std=0.2),
+        dropout_ratio=0.25,
+        training=True,
+        seed=SEED,
+    )
 
 
 GATE = on(concat_u=True, concat_x=True, silu_u=True, training=False, weight=None, bias=None) | {
@@ -178,14 +229,45 @@ OUTPUT = on(recompute_y_in_backward=True, silu_u=True, mul_u_activation_type="si
 }
 RICH_ADD = ("prenorm", "return_dropout_mask", "weight_offset")
 
+
+def everywhere(name, arguments):
+    return True
+
+
+def before_the_weight(name, arguments):
+    return arguments.get("round_before_weight", False)
+
+
+def in_the_saved_sum(name, arguments):
+    return arguments.get("prenorm", False) and name.startswith("d")
+
+
+def dropout_add(norm, form, base, flags, rich=(), **options):
+    flags, rich = ADD | FP32 | flags, (*RICH_ADD, *rich)
+    return Entry(
+        f"dropout_add_{norm}_norm{form}", base, flags, rich, rounds_inside=in_the_saved_sum, **options
+    )
+
+
+BASIC = ("", residual, LAYERSCALE | ROWSCALE, ("layerscale", "rowscale"))
+SUBSET = ("_subset", subset, LAYERSCALE, ("layerscale",))
+PARALLEL = ("_parallel_residual", parallel, HALVES)
+
 ROW_OPS = [
-    Entry("layer_norm_mul_dropout", gated, GATE | CONCAT, ("concat_ux", "silu_u", "sigmoid")),
+    Entry(
+        "layer_norm_mul_dropout",
+        gated,
+        GATE | CONCAT,
+        ("concat_ux", "silu_u", "sigmoid"),
+        private_op="_gated_norm",
+    ),
     Entry("group_norm_mul_dropout", grouped, GATE | CONCAT, ("concat_ux", "silu")),
     Entry(
         "norm_mul_dropout",
         gated,
         CONCAT | on(training=False) | {"group": lambda d: grouped(d) | dict(group_norm=True)},
         ("group",),
+        twin=True,
     ),
     Entry("layer_norm", plain, on(weight=None, bias=None, eps=0.5), ("weight", "bias")),
     Entry("swish_layer_norm", plain, on(weight=None, bias=None, eps=0.5), ("weight",)),
@@ -194,40 +276,70 @@ ROW_OPS = [
         lambda d: dict(x=d.rows(), weight=d.vector()),
         on(weight=None, silu=True, weight_offset=1.0, round_before_weight=True, out_dtype=torch.float32),
         ("silu", "weight_offset", "round_before_weight"),
+        private_op="_norm",
+        rounds_inside=before_the_weight,
     ),
-    *[
-        Entry(f"dropout_add_{norm}_norm{form}", base, ADD | FP32 | flags, (*RICH_ADD, *rich))
-        for norm in ("layer", "rms")
-        for form, base, flags, rich in (
-            ("", residual, LAYERSCALE | ROWSCALE, ("layerscale", "rowscale")),
-            ("_subset", subset, LAYERSCALE, ("layerscale",)),
-            ("_parallel_residual", parallel, HALVES, ()),
-        )
-    ],
+    # The two norms differ in one constant of one kernel, so the three forms take turns with them.
+    dropout_add("layer", *BASIC, private_op="_dropout_add_norm"),
+    dropout_add("layer", *SUBSET, twin=True),
+    dropout_add("layer", *PARALLEL),
+    dropout_add("rms", *BASIC, twin=True),
+    dropout_add("rms", *SUBSET),
+    dropout_add("rms", *PARALLEL, twin=True),
 ]
 HSTU_OPS = [
-    Entry("hstu_mha", attention, MASK | TARGETS | on(sort_by_length=True), (*MASK, "targets")),
+    Entry(
+        "hstu_mha",
+        attention,
+        MASK | TARGETS | on(sort_by_length=True),
+        (*MASK, "targets"),
+        private_op="_hstu_attention",
+        rounds_inside=everywhere,
+    ),
     Entry(
         "delta_hstu_mha",
         cached_attention,
         MASK | {"targets": lambda d: dict(num_targets=d.targets(shortest=2))},
         (*MASK, "targets"),
         differentiable=False,
+        rounds_inside=everywhere,
     ),
-    Entry("hstu_compute_uqvk", projection, PROJECTION, ("silu_qkv",)),
+    Entry("hstu_compute_uqvk", projection, PROJECTION, ("silu_qkv",), rounds_inside=everywhere),
     Entry(
         "hstu_preprocess_and_attention",
         layer_input,
         MASK | TARGETS | PROJECTION | RECOMPUTE,
         (*MASK, "targets", "silu_qkv", *RECOMPUTE),
+        private_op="_hstu_project_and_attend",
+        rounds_inside=everywhere,
     ),
     Entry(
-        "hstu_compute_output", layer_output, OUTPUT, ("recompute_y_in_backward", "concat_ux", "group_norm")
+        "hstu_compute_output",
+        layer_output,
+        OUTPUT,
+        ("recompute_y_in_backward", "concat_ux", "group_norm"),
+        private_op="_hstu_recomputed_output",
+        rounds_inside=everywhere,
     ),
 ]
 OPS = ROW_OPS + HSTU_OPS
 DIFFERENTIABLE = [entry for entry in OPS if entry.differentiable]
 RANDOM = [entry for entry in OPS if "seed" in entry.base(Data())]
+KERNEL_OPS = [op for op in gc.get_objects() if type(op) is KernelOp]
+
+
+def forms(entries=OPS):
+    """Enough entries to run all the kernels' code, for tests that are slow in the kernels."""
+    return [entry for entry in entries if not entry.twin]
+
+
+def one_per_private_op(entries=OPS):
+    """For tests that are slow in PyTorch's compilers."""
+    return [entry for entry in entries if entry.private_op]
+
+
+def registered_names():
+    return [name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names() if "normops::" in name]
 
 
 def entry(name):

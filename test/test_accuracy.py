@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 
 import hypothesis.strategies as st
 import pytest
@@ -18,15 +19,14 @@ from compare import (
     run,
 )
 from hypothesis import HealthCheck, given, settings
-from table import DIFFERENTIABLE, OPS, ROW_OPS, Sample, each, each_rich
+from table import DIFFERENTIABLE, OPS, ROW_OPS, Sample, each, each_rich, forms
 
 ops = torch.ops.normops
 
 
 def test_the_table_has_every_public_op():
-    names = {name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names() if "normops::" in name}
-    assert {name for name in names if not name.startswith("_")} == {entry.name for entry in OPS}
-    assert len(OPS) == 17
+    public = {name for name in table.registered_names() if not name.startswith("_")}
+    assert public == {entry.name for entry in OPS}
 
 
 @each()
@@ -53,19 +53,41 @@ def test_other_operands_may_be_float32(sample, backend):
     assert got["result 0"].dtype == (torch.float32 if sample.name == "hstu_compute_output" else torch.float16)
 
 
+@pytest.mark.parametrize("entry", OPS, ids=lambda entry: entry.name)
+def test_each_flag_and_each_pair(entry):
+    for flags in itertools.combinations_with_replacement(entry.flags, 2):
+        sample = Sample(entry, flags)
+        assert_accurate(sample, sample((11,), dtype=torch.float16))
+
+
+def flag_mixes(flags):
+    """A few sets of flags. For any two and a third that might hide their fault, one has just the two."""
+    generator, mixes = random.Random(0), []
+    triples = {(a, b, off) for a, b in itertools.combinations(flags, 2) for off in flags if off not in (a, b)}
+    while triples:
+        candidates = [tuple(flag for flag in flags if generator.random() < 0.6) for _ in range(50)]
+        covered = {
+            mix: {(a, b, off) for a, b, off in triples if a in mix and b in mix and off not in mix}
+            for mix in candidates
+        }
+        mixes.append(max(covered, key=lambda mix: len(covered[mix])))
+        triples -= covered[mixes[-1]]
+    return mixes or [tuple(flags)]
+
+
 @pytest.mark.parametrize(
-    ("entry", "first"), [pytest.param(e, flag, id=f"{e.name}-{flag}") for e in OPS for flag in e.flags]
+    "sample",
+    [Sample(entry, mix) for entry in forms() for mix in flag_mixes(entry.flags)],
+    ids=lambda sample: "-".join((sample.name, *sample.flags)),
 )
-def test_each_flag_and_each_pair(entry, first, backend):
-    later = list(itertools.dropwhile(lambda flag: flag != first, entry.flags))
-    for second in later:
-        sample = Sample(entry, (first, second))
-        assert_accurate(sample, sample((11,), dtype=torch.float16, device=backend.device))
+def test_each_pair_of_flags_in_the_kernels(sample, kernels):
+    """Each mix costs a compilation, so pairs share them."""
+    assert_accurate(sample, sample((11,), dtype=torch.float16, device=kernels.device))
 
 
 @settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    sample=st.sampled_from(table.samples(ROW_OPS)),
+    sample=st.sampled_from(table.samples(forms(ROW_OPS))),
     lead=st.lists(st.integers(1, 3), min_size=1, max_size=3),
     width=st.integers(8, 300) | st.sampled_from([511, 512, 513, 768, 1025]),
 )
@@ -75,7 +97,7 @@ def test_any_shape(sample, lead, width, backend, poisoned):
     assert_accurate(sample, sample(lead, width, device=backend.device))
 
 
-@each(ROW_OPS, ("base",))
+@each(forms(ROW_OPS), ("base",))
 @pytest.mark.parametrize("width", [1, 2, 3])
 def test_narrow_rows(sample, width, backend):
     arguments = sample((4,), width, device=backend.device)
@@ -104,7 +126,7 @@ def test_gradcheck_and_gradgradcheck(sample):
     assert torch.autograd.gradgradcheck(function, inputs, **options)
 
 
-@each_rich(DIFFERENTIABLE)
+@each_rich(forms(DIFFERENTIABLE))
 def test_each_gradient_alone(sample, backend):
     arguments = sample(device=backend.device)
     everything = run(sample, arguments, cotangent=lambda result, _: torch.ones_like(result))
@@ -115,7 +137,7 @@ def test_each_gradient_alone(sample, backend):
         torch.testing.assert_close(grad, everything[f"d{name}"])
 
 
-@each()
+@each(forms())
 def test_repeatable(sample, backend):
     arguments = sample((40,), dtype=torch.float16, device=backend.device)
     assert_same(run(sample, arguments), run(sample, map_floats(torch.clone, arguments)))

@@ -10,12 +10,14 @@ import torch
 from compare import assert_accurate, assert_same, call, run
 from hypothesis import HealthCheck, given, settings
 
-from torchnorm_ops.kernels import attention_tiling
+from torchnorm_ops.kernels.attention import tiling as attention_tiling
 
 ops = torch.ops.normops
 MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
 # Every (block, step) that the tilings have on some GPU.
 TILES = [(16, 16), (32, 16), (32, 32), (64, 16), (64, 32), (128, 32), (128, 64)]
+if not torch.cuda.is_available():  # uncompiled, only the ratio of the two sets them apart
+    TILES = [(block, step) for block, step in TILES if step == 16]
 
 
 def batch(lengths, device, targets=None, padding=0, heads=1, sizes=(16, 16), dtype=torch.float16, **options):
@@ -40,7 +42,7 @@ def tile(request, monkeypatch):
     block, step = request.param
     tiling = attention_tiling.Tiling(block, step, 8 if block == 128 else 4, 3)
     monkeypatch.setattr(attention_tiling, "forward", lambda *_: tiling)
-    monkeypatch.setattr(attention_tiling, "backward", lambda *_: (tiling, ("qkv",)))
+    monkeypatch.setattr(attention_tiling, "backward", lambda *_: tiling)
     return request.param
 
 
@@ -145,7 +147,9 @@ def test_head_sizes(sizes, dtype, backend, poisoned):
 @pytest.mark.parametrize("traced", [False, True])
 def test_every_shipped_tiling(size, lengths, masked, traced, monkeypatch, poisoned):
     choose = attention_tiling.forward
-    monkeypatch.setattr(attention_tiling, "forward", lambda *args: choose(*args[:-1], traced))
+    monkeypatch.setattr(
+        attention_tiling, "forward", lambda *a: choose(*a[:-1], a[-1]._replace(traced=traced))
+    )
     options = (
         dict(targets=[40, 3], max_attn_len=70, contextual_seq_len=5, min_full_attn_seq_len=9)
         if masked
@@ -222,7 +226,7 @@ def test_cached_queries_equal_those_rows_of_a_full_pass(new, options, backend, p
 @pytest.mark.parametrize(
     "offsets", [[0, 30, 10, 20], [0, 5, 10, 2**40], [-7, 5, 10, 20], [9, 3, -(2**40), 1]], ids=str
 )
-def test_kernels_stay_in_bounds_on_bad_offsets(offsets, kernels):
+def test_kernels_stay_in_bounds_on_bad_offsets(offsets, kernels, fill_new_memory):
     arguments = batch([5, 5, 10], kernels.device, targets=[-3, 2**40, 1])
     arguments["seq_offsets"] = torch.tensor(offsets, device=kernels.device)
     # The inputs lie inside NaN, which would show in the results if it were read.
@@ -230,12 +234,9 @@ def test_kernels_stay_in_bounds_on_bad_offsets(offsets, kernels):
         arguments[name] = torch.nn.functional.pad(arguments[name], (0, 0, 0, 0, 64, 64), value=torch.nan)[
             64:-64
         ]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            torch.Tensor, "new_empty", torch.Tensor.new_zeros
-        )  # bad offsets may leave rows unwritten
-        assert call(MHA.op, arguments)[0].isfinite().all()
-        assert call(DELTA.op, dict(delta_q=arguments.pop("q")[:18], **arguments))[0].isfinite().all()
+    fill_new_memory(0.0)  # bad offsets may leave rows unwritten
+    assert call(MHA.op, arguments)[0].isfinite().all()
+    assert call(DELTA.op, dict(delta_q=arguments.pop("q")[:18], **arguments))[0].isfinite().all()
 
 
 def test_the_oracles_mask_holds_when_context_and_targets_overlap():

@@ -9,6 +9,7 @@ from programs import ROOT, python
 from benchmarks import case, report
 
 
+@pytest.mark.slow
 def test_it_writes_a_table_and_json_and_overwrites_nothing(tmp_path):
     printed = python("-m", "benchmarks", "cpu", "--out", tmp_path)
     (record,) = json.loads((tmp_path / "results.json").read_text())["suites"]["cpu"]
@@ -22,6 +23,13 @@ def test_a_wrong_result_is_not_timed():
     wrong = case.Workload(lambda ops, x: x + (x.dtype == torch.float32), [torch.randn(9)])
     with pytest.raises(AssertionError, match="error against float64"):
         case.run(case.Case("wrong", lambda: wrong), ["normops"], None)
+
+
+def test_every_call_takes_the_next_row_count():
+    inputs = [torch.randn(9, 4), torch.randn(4)]
+    workload = case.Workload(lambda ops, x, weight: ops.rms_norm(x, weight), inputs, row_counts=[3, 9, 5])
+    forward, both = case.prepare(workload, "normops")
+    assert [len(results[0]) for results in (forward(), both(), forward())] == [9, 5, 3]
 
 
 def test_the_plots_are_drawn_from_json(tmp_path):

@@ -1,37 +1,55 @@
-"""A repeated call replays the launches of the first, and must give what a first call would."""
+"""A call is prepared once for its signature, and later calls must be right and checked all the same."""
+
+import gc
+import weakref
 
 import pytest
+import table
 import torch
-from compare import assert_accurate, assert_same, cotangent, map_floats, run
-from table import ROW_OPS, each, each_rich, entry
+from compare import assert_accurate, assert_same, call, map_floats, resolve, run
+from table import KERNEL_OPS, each, each_rich, forms
+from test_errors import faked, message
+from torch._subclasses.fake_tensor import FakeTensorMode
 
-from torchnorm_ops.kernels import launcher, replay
-from torchnorm_ops.ops import norm
+from torchnorm_ops.library import kernel_op
+from torchnorm_ops.library.autograd import register_gradient
+from torchnorm_ops.ops.gated import gated_norm, gated_norm_backward
+from torchnorm_ops.ops.norm import norm
 
 ops = torch.ops.normops
 
 
-def check_replay(sample, arguments, monkeypatch):
-    run(sample, arguments)
-    monkeypatch.setattr(launcher, "run", None)  # a call that is not replayed fails
-    assert_accurate(sample, map_floats(cotangent, arguments) | ({"seed": 9} if "seed" in arguments else {}))
+def signatures():
+    return {(op.name, signature) for op in KERNEL_OPS for signature in op.prepared}
 
 
-@each(ROW_OPS)
-def test_new_data_and_a_new_seed(sample, kernels, monkeypatch):
-    check_replay(sample, sample(device=kernels.device), monkeypatch)
+@each(forms())
+def test_new_sizes_data_and_seeds_prepare_nothing(sample, kernels):
+    run(sample, sample((3, 4), device=kernels.device))
+    prepared = signatures()
+    assert prepared
+    for lead in ((2, 9), (7, 3)):
+        arguments = sample(lead, device=kernels.device)
+        assert_accurate(sample, arguments | ({"seed": 9} if "seed" in arguments else {}))
+    assert signatures() == prepared
 
 
-@each_rich([entry("rms_norm")])
-def test_wide_rows(sample, kernels, monkeypatch):
-    check_replay(sample, sample((2,), 16385, device=kernels.device), monkeypatch)
+@each_rich([table.entry("rms_norm")])
+def test_new_counts_of_wide_rows(sample, kernels):
+    for rows in (1, 3):
+        assert_accurate(sample, sample((rows,), 16385, device=kernels.device))
+    assert len(norm.prepared) == 1
 
 
-def test_each_layout_and_scalar_has_its_own_recording(kernels):
+def test_each_layout_and_option_gets_its_own_result(kernels):
     buffer = torch.randn(2048, device=kernels.device)
     dense = buffer[:256].view(16, 16)
+    misaligned, spaced = (
+        buffer[1:257].view(16, 16),
+        [buffer[: 16 * n].view(16, n)[:, :16] for n in (32, 17, 48)],
+    )
     for _ in range(2):
-        for x in (dense, dense.T, dense.half(), dense[:8], buffer[1:257].view(16, 16), dense[:, :8]):
+        for x in (dense, dense.T, dense.half(), dense[:8], misaligned, dense[:, :8], *spaced, dense[:0]):
             for eps in (1e-5, 1.0):
                 want = torch.nn.functional.rms_norm(x, x.shape[-1:], eps=eps)
                 torch.testing.assert_close(ops.rms_norm(x, eps=eps), want)
@@ -51,16 +69,66 @@ def test_inputs_that_were_one_tensor_may_later_differ(kernels):
     torch.testing.assert_close(ops.layer_norm_mul_dropout(x, u, None, None, 1e-5, 0.0, False), normed * u)
 
 
-def test_arguments_are_still_checked(kernels):
-    x, weight = torch.ones(2, 8, device=kernels.device), torch.ones(8, device=kernels.device)
-    assert_same(ops.rms_norm(x, weight), ops.rms_norm(x, weight))
-    for bad in (weight[:7], weight.to("meta"), weight.int()):
-        with pytest.raises(RuntimeError, match="weight must"):
-            ops.rms_norm(x, bad)
+def spoiled(tensor):
+    """In each way: dtype, device, rank, and the size of each dimension."""
+    yield tensor.to(torch.int16)
+    yield tensor.to("meta")
+    yield tensor[None]
+    for dim in range(tensor.dim()):
+        yield torch.cat([tensor, tensor.narrow(dim, 0, 1)], dim)
 
 
-def test_recordings_are_bounded(kernels, monkeypatch):
-    monkeypatch.setattr(replay, "_MOST_SIGNATURES", 3)
-    for rows in range(1, 9):
-        ops.rms_norm(torch.ones(rows, 8, device=kernels.device))
-        assert 1 <= len(norm.forward.replayer.recordings) <= 3
+def fake_error(op, arguments):
+    with FakeTensorMode() as mode:
+        try:
+            call(op, faked(arguments, mode))
+        except RuntimeError as error:
+            return str(error)
+    return None
+
+
+@each_rich(forms())
+def test_a_prepared_call_refuses_what_a_fake_one_does(sample, kernels):
+    arguments, refused = resolve(sample(device=kernels.device)), 0
+    call(sample.op, arguments)
+    for name in [name for name, value in arguments.items() if torch.is_tensor(value)]:
+        for value in spoiled(arguments[name]):
+            changed = arguments | {name: value}
+            if (want := fake_error(sample.op, changed)) is not None:
+                assert message(sample.op, changed) == want
+                refused += 1
+    assert refused
+
+
+@each_rich(forms())
+def test_what_is_prepared_holds_no_tensor(sample, kernels):
+    arguments = map_floats(torch.Tensor.requires_grad_, sample(device=kernels.device))
+    got = run(sample, arguments)
+    storages = [
+        weakref.ref(t.untyped_storage()) for t in (*arguments.values(), *got.values()) if torch.is_tensor(t)
+    ]
+    del arguments, got
+    gc.collect()
+    assert not any(storage() is not None for storage in storages)
+
+
+def test_saved_tensors_may_come_back_in_another_layout(kernels):
+    sample = table.Sample(table.entry("layer_norm_mul_dropout"))
+    arguments = sample(device=kernels.device)
+    want = run(sample, arguments)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: torch.stack([t, t], -1), lambda pair: pair[..., 0]
+    ):
+        assert_same(run(sample, arguments), want)
+
+
+def test_the_signatures_kept_are_bounded(kernels, monkeypatch):
+    monkeypatch.setattr(kernel_op, "MOST_SIGNATURES", 3)
+    for step in range(1, 9):
+        ops.rms_norm(torch.ones(2, 8, device=kernels.device), eps=1 / step)
+        assert 1 <= len(norm.prepared) <= 3
+
+
+def test_a_tensor_input_cannot_be_left_without_a_gradient_by_mistake():
+    with pytest.raises(TypeError, match=r"_gated_norm must give \['row_ids'\] gradients"):
+        register_gradient(gated_norm, gated_norm_backward, no_gradient=["seed"])

@@ -4,14 +4,11 @@ import pytest
 import table
 import torch
 from compare import Wrapped, assert_accurate, assert_same, resolve, run
-from table import ROW_OPS, each, each_rich
+from table import RANDOM, ROW_OPS, each, each_rich, forms, one_per_private_op
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 ops = torch.ops.normops
-ONE_OF_EACH_RANDOM_OP = [
-    table.entry(n) for n in ("norm_mul_dropout", "dropout_add_rms_norm", "hstu_compute_output")
-]
 
 
 def compiled(sample, arguments, **options):
@@ -19,12 +16,13 @@ def compiled(sample, arguments, **options):
     return module.through(torch.compile(module, fullgraph=True, **options))
 
 
-@each()
+@each_rich()
 @torch._dynamo.config.patch(error_on_recompile=True)
 @torch.fx.experimental._config.patch(use_duck_shape=False)  # the samples' small sizes coincide
 def test_one_graph_serves_every_size(sample, device):
     """The HSTU ops also get a new batch size, and max_seq_len from `.item()`."""
-    function = compiled(sample, sample(device=device), dynamic=True)
+    backend = "aot_eager" if sample.twin else "inductor"
+    function = compiled(sample, sample(device=device), dynamic=True, backend=backend)
     for rows in (37, 18, 131):
         arguments = sample((rows,), device=device)
         got = run(sample, arguments, function)
@@ -34,7 +32,7 @@ def test_one_graph_serves_every_size(sample, device):
             assert_accurate(sample, arguments, got)
 
 
-@each_rich(ONE_OF_EACH_RANDOM_OP)
+@each_rich(one_per_private_op(RANDOM))
 def test_two_calls_in_one_graph_draw_two_masks(sample, device):
     arguments = sample(device=device) | dict(seed=None)
     module = Wrapped(sample.op, arguments)
@@ -72,13 +70,7 @@ def test_a_budget_of_zero_is_refused(device):
         torch.compile(two_dropouts, fullgraph=True)(torch.ones(8, 64, device=device, requires_grad=True))
 
 
-@each_rich(
-    [
-        table.entry("hstu_mha"),
-        table.entry("hstu_preprocess_and_attention"),
-        table.entry("hstu_compute_output"),
-    ]
-)
+@each_rich(one_per_private_op(table.HSTU_OPS))
 def test_a_budget_changes_no_gradient(sample, device):
     arguments = resolve(sample(device=device))
     with torch._functorch.config.patch(activation_memory_budget=0.3):
@@ -104,16 +96,19 @@ def test_a_view_made_inside_the_graph(device):
     assert_same(torch.compile(function, fullgraph=True)(x), function(x))
 
 
-def test_compiled_autograd(device):
-    sample = table.Sample(table.entry("layer_norm_mul_dropout"))
+@each_rich(one_per_private_op())
+def test_compiled_autograd(sample, device):
     arguments = sample(device=device)
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
         got = run(sample, arguments)
-    assert_same(got, run(sample, arguments))
+    if sample.entry in ROW_OPS:
+        assert_same(got, run(sample, arguments))
+    else:
+        assert_accurate(sample, arguments, got)
 
 
 @pytest.mark.cuda
-@each(ROW_OPS, ("base",))
+@each(forms(ROW_OPS), ("base",))
 def test_inductor_sees_the_kernels_and_keeps_eagers_bits(sample):
     arguments = sample((512,), 4096, dtype=torch.bfloat16, device="cuda")
     got, sources = run_and_get_code(run, sample, arguments, compiled(sample, arguments))
@@ -138,7 +133,7 @@ def test_reduce_overhead_draws_a_new_mask_on_each_replay():
 
 
 @pytest.mark.cuda
-@each_rich()
+@each_rich(one_per_private_op())
 def test_reduce_overhead(sample):
     arguments = resolve(sample(device="cuda"))
     function, skips = (

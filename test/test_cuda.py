@@ -2,13 +2,11 @@
 
 import oracle
 import pytest
-import table
 import torch
 from compare import assert_accurate, assert_same, cotangent, is_float, resolve, run
-from table import ROW_OPS, each, each_rich
+from launches import recorded_launches
+from table import ROW_OPS, each, each_rich, forms
 from test_compile import two_dropouts
-
-from torchnorm_ops.kernels import launcher
 
 pytestmark = pytest.mark.cuda
 ops = torch.ops.normops
@@ -56,13 +54,13 @@ def test_each_replay_has_a_new_mask_that_its_backward_shares():
     assert len(torch.stack(seen).unique(dim=0)) == 3
 
 
-@each_rich(ROW_OPS)
+@each_rich(forms(ROW_OPS))
 @pytest.mark.parametrize("width", [768, 4096, 5120, 12288])
 def test_common_widths_with_many_tiles_a_program(sample, width, poisoned):
     assert_accurate(sample, sample((1_500_000 // width + 300,), width, dtype=torch.bfloat16, device="cuda"))
 
 
-@each_rich([entry for entry in ROW_OPS if "add_layer" not in entry.name])
+@each_rich(forms(ROW_OPS))
 def test_float32_parameters_that_pass_through_shared_memory(sample, poisoned):
     arguments = sample((300,), 7168, dtype=torch.bfloat16, device="cuda")
     parameters = {name: v.float() for name, v in arguments.items() if is_float(v) and v.dim() == 1}
@@ -76,32 +74,24 @@ def test_narrow_vectors_beside_a_full_pipeline(sample, width, poisoned):
 
 
 @each(ROW_OPS, ("base",))
-def test_one_pass_each_way(sample, monkeypatch):
-    launches, launch = [], launcher.run
-    monkeypatch.setattr(launcher, "run", lambda call: launches.append(call) or launch(call))
+def test_one_pass_each_way(sample):
     arguments = sample(device="cuda")
     arguments |= {
         name: torch.cat([v, v], -1)[..., :24] for name, v in arguments.items() if is_float(v) and v.dim() > 1
     }
-    run(sample, arguments)
-    forward, backward, *sums = [call.kernel.fn.__name__ for call in launches]
+    with recorded_launches() as launches:
+        run(sample, arguments)
+    forward, backward, *sums = [launch.name for launch in launches]
     assert (forward.split("_")[1], backward.split("_")[1], set(sums)) == (
         "forward",
         "backward",
         {"add_up_kernel"},
     )
-    assert (
-        launches[0].tensors[0].data_ptr() == next(iter(arguments.values())).data_ptr()
-    )  # the view, not a copy
+    name, view = next(iter(arguments.items()))
+    assert launches[0].arguments[f"{name}_ptr"].data_ptr() == view.data_ptr()  # not a copy
 
 
-@each(
-    [
-        table.entry(n)
-        for n in ("group_norm_mul_dropout", "rms_norm", "dropout_add_rms_norm_subset", "hstu_mha")
-    ],
-    ("base",),
-)
+@each(forms(), ("base",))
 def test_new_sizes_compile_nothing(sample, monkeypatch):
     import triton
 

@@ -173,7 +173,7 @@ def test_only_inputs_the_seed_and_statistics_are_saved(sample, backend):
         t.untyped_storage().data_ptr() for t in (*arguments.values(), *results[1:3]) if torch.is_tensor(t)
     }
     others = [t for t in saved if t.untyped_storage().data_ptr() not in known and t.numel()]
-    assert [(t.dtype, t.shape[1:].numel() <= 2) for t in others] == [
-        (torch.int64, True),
-        (torch.float32, True),
+    assert sorted((str(t.dtype), t.shape[1:].numel() <= 2) for t in others) == [
+        ("torch.float32", True),
+        ("torch.int64", True),
     ]

@@ -96,11 +96,13 @@ def message(op, arguments):
     return str(caught.value)
 
 
+def faked(arguments, mode):
+    return {name: mode.from_tensor(v) if torch.is_tensor(v) else v for name, v in arguments.items()}
+
+
 def fake_message(op, arguments):
     with FakeTensorMode() as mode:
-        return message(
-            op, {name: mode.from_tensor(v) if torch.is_tensor(v) else v for name, v in arguments.items()}
-        )
+        return message(op, faked(arguments, mode))
 
 
 def test_messages():

@@ -8,7 +8,7 @@ import torch
 from compare import Wrapped, assert_accurate, assert_same, call, run
 from programs import python
 from snapshot import assert_snapshot
-from table import OPS, each
+from table import OPS, each_rich
 from torch._inductor import aoti_compile_and_package
 from torch.export import Dim
 
@@ -54,7 +54,7 @@ def saved_and_loaded(program):
     return torch.export.load(io.BytesIO(buffer.getvalue()))
 
 
-@each()
+@each_rich()
 def test_export_save_and_load(sample, device):
     module = Everything([sample])
     exported = module.export(device=device)
@@ -93,6 +93,7 @@ def check_strict_export():
     torch.testing.assert_close(program.run_decompositions().module()(*inputs), module(*inputs))
 
 
+@pytest.mark.slow
 def test_strict_export():
     # After opcheck and compile in one process, torch 2.11 can fail this even for a trivial op.
     python("-c", "import test_export; test_export.check_strict_export()")
@@ -108,20 +109,21 @@ torch.testing.assert_close(model(*inputs), want, rtol=1e-4, atol=1e-4)
 """
 
 
-@pytest.mark.parametrize("entries", [table.ROW_OPS, table.HSTU_OPS], ids=["rows", "hstu"])
+@pytest.mark.slow
+@pytest.mark.parametrize("entries", [table.forms(table.ROW_OPS), table.HSTU_OPS], ids=["rows", "hstu"])
 def test_a_package_runs_without_this_one(entries, device, tmp_path):
     # Dropout is on for the GPU, where the kernels are embedded. The CPU's graph is for evaluation.
     off = [flag for flag in ("training", "dropout_p") if device == "cpu"]
     flags = {entry.name: (*entry.rich, *(flag for flag in off if flag in entry.flags)) for entry in entries}
     module = Everything([table.Sample(entry, flags[entry.name]) for entry in entries])
-    with torch.no_grad():
+    with torch.no_grad(), torch._inductor.config.patch({"aot_inductor.compile_wrapper_opt_level": "O0"}):
         package = aoti_compile_and_package(
             module.export(device=device), package_path=str(tmp_path / "model.pt2")
         )
     inputs = module.inputs(18, device=device)
     torch.save((inputs, module(*inputs)), tmp_path / "data.pt")
     python("-c", WITHOUT_THE_PACKAGE, package, tmp_path / "data.pt", cwd=tmp_path)
-    embedded = b"residual_forward" if entries is table.ROW_OPS else b"attention_forward"
+    embedded = b"attention_forward" if entries is table.HSTU_OPS else b"residual_forward"
     assert (embedded in (tmp_path / "model.pt2").read_bytes()) == (device == "cuda")
 
 

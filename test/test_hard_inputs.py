@@ -4,7 +4,7 @@ import pytest
 import table
 import torch
 from compare import assert_accurate, assert_same, call, cotangent, is_float, map_floats, run
-from table import DIFFERENTIABLE, OPS, ROW_OPS, each, each_rich
+from table import DIFFERENTIABLE, ROW_OPS, each, each_rich, forms
 
 ops = torch.ops.normops
 
@@ -39,7 +39,9 @@ NORMS = [entry.name for entry in ROW_OPS if entry.name != "swish_layer_norm"]
 CENTERED = [name for name in NORMS if "rms" not in name]
 
 
-@pytest.mark.parametrize("name", [name for name in NORMS if name != "rms_norm"])
+@pytest.mark.parametrize(
+    "name", [name for name in NORMS if name != "rms_norm" and not table.entry(name).twin]
+)
 @pytest.mark.parametrize("rows", [1, 131, 133, 1025])
 def test_partial_sums_lose_no_row(name, rows, backend, poisoned):
     y, bias = as_plain_norm(name, torch.randn(rows, 40, device=backend.device))
@@ -73,7 +75,7 @@ def test_squares_do_not_overflow_float16(name, backend):
     assert_same(as_plain_norm(name, x)[0], torch.ones_like(x))
 
 
-@each_rich(ROW_OPS)
+@each_rich(forms(ROW_OPS))
 def test_a_constant_row_far_from_zero_stays_finite(sample, backend):
     arguments = sample((2,), 21, dtype=torch.float16, device=backend.device)
     arguments[next(iter(arguments))].fill_(512)
@@ -87,7 +89,7 @@ def test_saturated_activations(sample, backend):
     assert_accurate(sample, arguments)
 
 
-@each(ROW_OPS, ("base",))
+@each(forms(ROW_OPS), ("base",))
 def test_sums_over_many_rows_are_float32(sample, device):
     arguments = sample(
         (32768,), 128 if "num_heads" not in sample() else 96, dtype=torch.bfloat16, device=device
@@ -99,7 +101,7 @@ def test_sums_over_many_rows_are_float32(sample, device):
         ].abs().max()
 
 
-@each_rich(ROW_OPS)
+@each_rich(forms(ROW_OPS))
 @pytest.mark.parametrize(("width", "dtype"), [(16385, torch.float32), (65537, torch.float16)], ids=str)
 def test_wide_rows(sample, width, dtype, backend, poisoned):
     assert_accurate(sample, sample((2,), width, dtype=dtype, device=backend.device))
@@ -123,7 +125,7 @@ def test_wide_heads(backend, poisoned):
     assert_accurate(sample, sample((2,), 2 * 16387, device=backend.device))
 
 
-@each(ROW_OPS, ("base",))
+@each(forms(ROW_OPS), ("base",))
 def test_the_widest_row(sample, device):
     assert_accurate(sample, sample((1,), 2**20, dtype=torch.float16, device=device))
 
@@ -162,7 +164,7 @@ def broadcast_rows(tensor):
     return tensor[:1].expand(tensor.shape) if tensor.is_floating_point() else tensor
 
 
-@each_rich()
+@each_rich(forms())
 @pytest.mark.parametrize("layout", [every_other, transposed, from_a_wider_tensor, misaligned, broadcast_rows])
 def test_strided_inputs_and_gradients(sample, layout, backend):
     arguments = {k: layout(v) if torch.is_tensor(v) else v for k, v in sample(device=backend.device).items()}
@@ -187,7 +189,7 @@ def far_apart(tensor, buffer, offset):
     return view
 
 
-@each_rich([entry for entry in OPS if entry.name != "delta_hstu_mha"])
+@each_rich(forms(DIFFERENTIABLE))
 def test_offsets_beyond_32_bits(sample, backend):
     arguments = sample((3,), 16, dtype=torch.float16, device=backend.device)
     if "seq_offsets" in arguments:

@@ -4,9 +4,8 @@ import pytest
 import table
 import torch
 from compare import Wrapped, assert_same, call, map_floats, resolve, run
+from launches import recorded_launches
 from torch.utils.flop_counter import FlopCounterMode
-
-from torchnorm_ops.kernels import launcher
 
 INPUT, OUTPUT = table.entry("hstu_preprocess_and_attention"), table.entry("hstu_compute_output")
 TOKENS, WIDTH, COLUMNS = 40, 24, 28
@@ -48,18 +47,19 @@ class TestRecompute:
         assert_same(*found)
 
 
-def test_q_k_v_and_their_gradients_are_never_copied(kernels, monkeypatch):
-    launches, launch, sample = [], launcher.run, table.Sample(INPUT)
-    monkeypatch.setattr(launcher, "run", lambda call: launches.append(call) or launch(call))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+def test_q_k_v_and_their_gradients_are_never_copied(kernels):
+    sample, activities = table.Sample(INPUT), [torch.profiler.ProfilerActivity.CPU]
+    with recorded_launches() as launches, torch.profiler.profile(activities=activities) as profile:
         run(sample, sample(device=kernels.device))
 
-    def buffers(name, tensors):
-        (call,) = [call for call in launches if call.kernel.fn.__name__ == name]
-        return {tensor.untyped_storage().data_ptr() for tensor in call.tensors[tensors]}
+    def buffers(kernel, *names):
+        (launch,) = [launch for launch in launches if launch.name == kernel]
+        return {launch.arguments[f"{name}_ptr"].untyped_storage().data_ptr() for name in names}
 
-    assert len(buffers("attention_forward", slice(3)) | buffers("attention_backward", slice(3))) == 1
-    assert len(buffers("attention_backward", slice(4, 7))) == 1
+    assert (
+        len(buffers("attention_forward", "q", "k", "v") | buffers("attention_backward", "q", "k", "v")) == 1
+    )
+    assert len(buffers("attention_backward", "dq", "dk", "dv")) == 1
     assert not {"aten::cat", "aten::clone"} & {event.name for event in profile.events()}
 
 

@@ -1,11 +1,24 @@
-"""The kernels compile for GPUs that this machine lacks, and fit their shared memory."""
+"""The CUDA path on GPUs that this machine lacks. Each check needs a process without the interpreter."""
 
 import pytest
 from programs import python
 
+pytestmark = pytest.mark.slow
+# sm_80 and sm_86 get the same code, so the one with less shared memory takes the large tiles.
+CHECKS = {
+    "sm_80": ["every_kernel_compiles"],
+    "sm_86": ["the_largest_tiles_fit"],
+    "sm_90": ["the_largest_tiles_fit", "direct_launches_are_tritons_own"],
+    "gfx942": ["every_kernel_compiles", "the_largest_tiles_fit", "direct_launches_are_tritons_own"],
+}
 
-@pytest.mark.parametrize(
-    ("target", "launches"), [("sm_80", 25), ("sm_86", 15), ("sm_90", 40), ("gfx942", 40)]
-)
-def test_the_kernels_compile(target, launches):
-    assert int(python("test/offline.py", target)) >= launches
+
+@pytest.mark.parametrize("gpu", CHECKS)
+def test_the_kernels_compile_fit_and_launch(gpu):
+    assert python("test/offline.py", gpu, *CHECKS[gpu]).splitlines() == [
+        f"passed: {check}" for check in CHECKS[gpu]
+    ]
+
+
+def test_inductor_traces_every_kernel_and_its_copies_compile():
+    assert python("test/offline_inductor.py") == "passed\n"

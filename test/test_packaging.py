@@ -48,7 +48,8 @@ def test_a_bare_checkout_needs_no_triton_and_no_build(tmp_path):
 
 
 def test_the_interpreter_switch_sends_cpu_tensors_to_the_kernels():
-    assert python("-c", USE, TRITON_INTERPRET="1").split()[-1] == "True"
+    patched = f"import interpreter; interpreter.patch()\n{USE}"
+    assert python("-c", patched, TRITON_INTERPRET="1").split()[-1] == "True"
 
 
 COMPILED = """
@@ -60,9 +61,10 @@ print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
 """
 
 
+@pytest.mark.slow
 def test_an_upgrade_never_runs_the_old_compile_cache(tmp_path):
     copy_package(tmp_path)
     assert [python("-c", COMPILED, cwd=tmp_path).split() for _ in range(2)][1] == ["-1.0", "1"]
     source = tmp_path / "torchnorm_ops/ops/norm.py"
-    source.write_text(source.read_text().replace('eps, True, "none"', 'eps, False, "none"'))
+    source.write_text(source.read_text().replace("eps=eps)", "eps=eps, center=False)"))
     assert python("-c", COMPILED, cwd=tmp_path).split() == ["0.45", "0"]

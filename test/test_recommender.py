@@ -90,6 +90,7 @@ def test_metrics():
     assert (hit_rate, ndcg) == pytest.approx((3 / 4, (2 / math.log2(3) + 1 / math.log2(6)) / 4))
 
 
+@pytest.mark.slow
 def test_it_learns_and_serves():
     printed = python("-m", "examples.recommender", "--epochs", 8)
     popular, ours = map(float, re.findall(r"HR@10 (\S+)", printed))
@@ -169,6 +170,7 @@ def test_a_whole_training_step_in_one_cuda_graph():
         torch.testing.assert_close(loss, eager(*batch), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_cpp_program_reproduces_python(device, tmp_path):
     model, package = small(device).eval(), tmp_path / "model.pt2"
     histories = [*ratings.generate(5).users, [3]]

@@ -4,17 +4,19 @@ import re
 from pathlib import Path
 
 import pytest
+import table
 import torch
 from compare import Wrapped, call, map_floats, resolve, run
 from expecttest import assert_expected_inline
 from snapshot import assert_snapshot
-from table import OPS, each, each_rich
+from table import OPS, each, each_rich, forms, one_per_private_op, registered_names
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchnorm_ops import internals
 
 ops = torch.ops.normops
+PRIVATE_FORWARDS = sorted(n for n in registered_names() if n.startswith("_") and not n.endswith("_backward"))
 
 
 def test_public_schemas():
@@ -24,9 +26,8 @@ def test_public_schemas():
 
 def test_private_forward_schemas():
     """Saved programs name these, so they can only gain trailing arguments with defaults."""
-    names = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("normops::_"))
-    forwards = [getattr(ops, name.partition("::")[2]) for name in names if not name.endswith("_backward")]
-    assert_snapshot("private_schemas.txt", "".join(f"{op.default._schema}\n" for op in forwards))
+    schemas = [getattr(ops, name).default._schema for name in PRIVATE_FORWARDS]
+    assert_snapshot("private_schemas.txt", "".join(f"{schema}\n" for schema in schemas))
 
 
 def test_the_package_exports_only_its_version():
@@ -41,7 +42,7 @@ def awkward(sample, device):
     return map_floats(lambda t: t.float() if t.dim() == 1 else t.mT.contiguous().mT, arguments)
 
 
-@each()
+@each_rich()
 def test_opcheck_public(sample, device):
     arguments = map_floats(lambda t: t.requires_grad_(sample.differentiable), awkward(sample, device))
     if "rowscale" in arguments:
@@ -60,7 +61,16 @@ class PrivateCalls(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@each()
+def test_an_entry_stands_for_each_private_op():
+    assert sorted(entry.private_op for entry in one_per_private_op()) == PRIVATE_FORWARDS
+    for entry in one_per_private_op():
+        sample = table.Sample(entry, entry.rich)
+        with PrivateCalls() as recorder:
+            call(sample.op, sample())
+        assert [op.name() for op, _ in recorder.calls] == [f"normops::{entry.private_op}"]
+
+
+@each(forms())
 def test_opcheck_private(sample, device):
     with PrivateCalls() as recorder:
         run(sample, awkward(sample, device))
@@ -147,23 +157,28 @@ class TestInternals:
             assert not internals.is_plain_eager([x])
         assert not torch.vmap(lambda row: row * internals.is_plain_eager([x]))(x).any()
 
-    def test_layout_test(self):
-        x, y = torch.ones(2, 2), torch.ones(2, 2)
-        matches = internals.layout_test([x, y])
-        assert matches(y + 1, x)
-        subclass, lazy = y.as_subclass(type("Subclass", (torch.Tensor,), {})), y._neg_view()
-        for other in (
-            x,
-            y.T,
-            y[:1],
-            y[None],
-            y.half(),
-            y.to("meta"),
-            y.clone().requires_grad_(),
-            subclass,
-            lazy,
-        ):
-            assert not matches(x, other)
+    def test_lazy_and_storageless_tensors_are_not_plain(self):
+        x, seen = torch.ones(2, requires_grad=True), []
+        assert not internals.is_plain_eager([x._neg_view()])
+        assert not internals.is_plain_eager([torch._efficientzerotensor(4)[1:]])
+        x.register_hook(lambda grad: seen.append(internals.is_plain_eager([grad])))
+        torch.autograd.grad(x * 2, x, torch.eye(2), is_grads_batched=True)
+        assert seen == [False]
+
+    @pytest.mark.cuda
+    @pytest.mark.parametrize("shape", [(3,), (0,), (2, 3), (0, 3), (2, 0, 3), (2, 1, 4, 5)], ids=str)
+    def test_empty_on_current_gpu(self, shape):
+        got = internals.empty_on_current_gpu(torch.Size(shape), torch.float16)
+        want = torch.empty(shape, dtype=torch.float16, device="cuda")
+        assert (got.shape, got.stride(), got.dtype, got.device) == (
+            shape,
+            want.stride(),
+            want.dtype,
+            want.device,
+        )
+
+    def test_name_backward_node(self):
+        assert ops.rms_norm(torch.ones(2, requires_grad=True)).grad_fn.name() == "NormBackward"
 
     def test_is_traced_and_is_vmapped(self):
         x, seen = torch.ones(2), []

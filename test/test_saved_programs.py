@@ -28,8 +28,7 @@ def test_it_loads_and_gives_its_values(folder, form):
 
 def test_together_they_use_every_op_that_a_program_can_name():
     used = set().union(*[targets(torch.export.load(f / f"{form}.pt2")) for f in FOLDERS for form in FORMS])
-    names = [name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names() if "normops::" in name]
-    assert used == {name for name in names if not name.endswith("_backward")}
+    assert used == {name for name in table.registered_names() if not name.endswith("_backward")}
 
 
 def save(folder):

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from compare import Wrapped, assert_accurate, assert_same, is_float, map_floats, resolve, run
-from table import DIFFERENTIABLE, HSTU_OPS, ROW_OPS, each, each_rich
+from table import DIFFERENTIABLE, HSTU_OPS, ROW_OPS, each, each_rich, forms, one_per_private_op
 from test_compile import assert_backward_uses_the_forwards_masks, two_dropouts
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -16,7 +16,7 @@ def under_autocast(function, device, dtype):
     return torch.autocast(device, dtype)(lambda **arguments: function(**arguments))
 
 
-@each(ROW_OPS)
+@each(forms(ROW_OPS))
 @HALVES
 def test_autocast_leaves_the_norms_alone(sample, dtype, device):
     single = sample(device=device)
@@ -76,7 +76,7 @@ def test_checkpointing_equals_the_plain_run(sample, kind, device):
     )
 
 
-@each_rich(DIFFERENTIABLE)
+@each_rich(one_per_private_op())
 @pytest.mark.parametrize("kind", ["non-reentrant", "saving ours"])
 def test_compiled_checkpointing(sample, kind, device):
     arguments = resolve(sample(device=device))

@@ -1,0 +1,84 @@
+"""The CUDA path under `torch.compile`, for an absent H100. test_offline.py runs this."""
+
+import runpy
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import absent_gpu
+import table
+import torch
+from compare import Wrapped, run
+from functorch.compile import make_boxed_func
+from launches import Launch
+from offline import RMS, SAMPLES, compile_and_fit, every_kernel
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code
+from triton.runtime.jit import JITFunction
+
+# AOTInductor turns a kernel's arguments into C++ variables. These are the keywords that Python allows.
+CPP_KEYWORDS = """
+auto case char const default delete do double export extern float inline int long new operator private public
+register short signed static switch template this union unsigned virtual void
+"""
+
+
+def inductors_copy(kernel):
+    """Inductor compiles this text in a file of its own, where nothing else of ours can be seen."""
+    imports = "import triton\nimport triton.language as tl\n"
+    decorator = f"@triton.jit(do_not_specialize={kernel.do_not_specialize})\n"
+    source = imports + decorator + user_defined_triton_kernel_transitive_closure_source_code(kernel)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "copy.py")).write_text(source, encoding="utf-8")
+        return runpy.run_path(path)[kernel.fn.__name__]
+
+
+def check_graph(graph, _):
+    nodes = graph.graph.nodes
+    assert not [node for node in nodes if str(node.target).startswith("normops.")], (
+        "the compiler sees no kernel"
+    )
+    written = [
+        node.kwargs["kwargs"][name] for node in nodes for name in node.kwargs.get("tensors_to_clone", ())
+    ]
+    # An input that Inductor takes to be written is copied, or breaks the graph.
+    assert {node.target for node in written} == {torch.ops.aten.empty.memory_format}, written
+    return make_boxed_func(graph.forward)
+
+
+@torch._dynamo.config.patch(error_on_recompile=True)
+@torch.fx.experimental._config.patch(use_duck_shape=False)
+def traced_launches(sample, width):
+    """What one graph with dynamic sizes launches, forward and backward."""
+    launches = []
+
+    def note(kernel, *, grid, warmup, **arguments):
+        options = {name: arguments.pop(name) for name in list(arguments) if name not in kernel.arg_names}
+        launches.append(Launch(kernel, (1,), arguments, options))
+
+    torch.compiler.reset()
+    module, backend = Wrapped(sample.op, sample((5,), width)), aot_autograd(fw_compiler=check_graph)
+    function = module.through(torch.compile(module, fullgraph=True, dynamic=True, backend=backend))
+    with mock.patch.object(JITFunction, "run", note):
+        for rows in (37, 18):
+            launches.clear()
+            run(sample, sample((rows,), width, dtype=torch.bfloat16), function)
+    return launches
+
+
+def main():
+    absent_gpu.install("sm_90")
+    # The subset form's stores depend on what it loads, which is the hard case for Inductor's analysis.
+    samples = [s for s in SAMPLES if s.private_op or s.entry not in table.ROW_OPS or "subset" in s.name]
+    launches = [
+        launch for sample in samples for launch in traced_launches(sample, 40000 if sample == RMS else 300)
+    ]
+    copies = {launch.kernel: inductors_copy(launch.kernel) for launch in launches}
+    assert {kernel.fn.__name__ for kernel in copies} == every_kernel()
+    assert not set(CPP_KEYWORDS.split()) & {name for kernel in copies for name in kernel.arg_names}
+    compile_and_fit([launch._replace(kernel=copies[launch.kernel]) for launch in launches], "sm_90")
+    print("passed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""The rule that judges every result must itself reject wrong ones."""
+
+import pytest
+import table
+import torch
+from compare import assert_accurate, map_floats, run
+from table import ROW_OPS, each
+
+
+def assert_rejected(sample, arguments, name, corrupt, reason):
+    got = run(sample, arguments)
+    assert_accurate(sample, arguments, got)
+    with pytest.raises(AssertionError, match=f"{name}: {reason}"):
+        assert_accurate(sample, arguments, got | {name: corrupt(got[name])})
+
+
+@each(ROW_OPS, ("base",))
+def test_a_result_that_is_slightly_off(sample):
+    assert_rejected(sample, sample(dtype=torch.bfloat16), "result 0", lambda y: y * 1.015, ".*off by")
+
+
+@each(ROW_OPS, ("base",))
+def test_a_result_whose_smallest_tenth_is_zero(sample):
+    def zeroed(y):
+        return y * (y.abs() > y[y != 0].abs().float().quantile(0.1))
+
+    assert_rejected(sample, sample(dtype=torch.bfloat16), "result 0", zeroed, ".*off by")
+
+
+@each(ROW_OPS, ("base",))
+def test_a_float32_gradient_that_went_through_float16(sample):
+    arguments = map_floats(lambda tensor: tensor.half() if tensor.dim() > 1 else tensor, sample())
+    name = "dweight0" if "weight0" in arguments else "dweight"
+    assert_rejected(sample, arguments, name, lambda grad: grad.half().float(), "an element is off by")
+
+
+@each(table.OPS, ("base",))
+def test_a_result_of_another_dtype(sample):
+    assert_rejected(sample, sample(dtype=torch.bfloat16), "result 0", torch.Tensor.float, "has the dtype")
