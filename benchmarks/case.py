@@ -1,6 +1,8 @@
 """What a benchmark case is, and how one is checked and timed."""
 
 import functools
+import itertools
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +18,7 @@ from . import liger, measure
 CLOCKS: dict[str, Callable[[measure.Work], float]] = {
     "graph": measure.graph_time,
     "short graph": functools.partial(measure.graph_time, calls=20),
-    "host": functools.partial(measure.wall_time, calls=200),
+    "host": functools.partial(measure.wall_time, calls=200, repeats=5),
     "wall": measure.wall_time,
 }
 
@@ -29,6 +31,7 @@ class Workload:
     flops: int | None = None  # of the forward; the backward counts 2.5 times as many
     trains: bool = True
     tolerance: float | None = 1.0  # on the error against float64, in units of the dtype's epsilon
+    row_counts: Sequence[int] = ()  # if any, each call takes the next one's rows of every matrix
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Case:
     peers: tuple[str, ...] = ("eager", "compiled")
     clock: str = "graph"
     series: tuple[str, int] | None = None  # its line and place in a plot
+    rounds: int = 1  # in which the contenders take turns, so that a drift of the machine hits all alike
 
     @property
     def contenders(self) -> list[str]:
@@ -66,13 +70,24 @@ def prepare(workload: Workload, contender: str) -> tuple[measure.Work, measure.W
         torch.randn_like(result, dtype=torch.bfloat16).to(result.dtype) for result in function(*inputs)
     ]
 
+    def first_rows(tensors: list[Tensor], rows: int) -> list[Tensor]:
+        return [t.detach()[:rows].requires_grad_(t.requires_grad) if t.dim() == 2 else t for t in tensors]
+
+    resized = [(first_rows(inputs, rows), first_rows(cotangents, rows)) for rows in workload.row_counts]
+    batches = itertools.cycle(resized or [(inputs, cotangents)])
+
+    def forward() -> list[Tensor]:
+        inputs, _ = next(batches)
+        return function(*inputs)
+
     def both() -> list[Tensor]:
+        inputs, cotangents = next(batches)
         results = function(*inputs)
         grads = torch.autograd.grad(results, inputs, cotangents) if workload.trains else ()
         return [*(result.detach() for result in results), *grads]
 
     both()
-    return lambda: function(*inputs), both
+    return forward, both
 
 
 def error_against_float64(workload: Workload) -> float | None:
@@ -104,14 +119,17 @@ def run(case: Case, contenders: list[str], bandwidth: float | None) -> dict[str,
         record["floor"] = [count / bandwidth for count in workload.bytes_moved]
     if workload.flops:
         record["flops"] = [workload.flops, 2.5 * workload.flops]
-    record["times"], record["peak_mb"] = {}, {}
-    for contender in contenders:
+    record["peak_mb"] = {}
+    rounds: dict[str, list[list[float]]] = {contender: [] for contender in contenders}
+    for contender in contenders * case.rounds:
         forward, both = prepare(workload, contender)
-        if workload.inputs[0].is_cuda:
+        if workload.inputs[0].is_cuda and not workload.row_counts:
             record["peak_mb"][contender] = measure.peak_megabytes(both)
-        forward_time = clock(forward)
-        record["times"][contender] = [
-            forward_time,
-            *([clock(both) - forward_time] if workload.trains else []),
-        ]
+        rounds[contender].append(
+            [clock(work) for work in ([forward, both] if workload.trains else [forward])]
+        )
+    record["times"] = {}
+    for contender, times in rounds.items():
+        forward_time, *both_ways = map(statistics.median, zip(*times, strict=True))
+        record["times"][contender] = [forward_time, *(total - forward_time for total in both_ways)]
     return record

@@ -59,14 +59,38 @@ def layer(batch: int, longest: int, recompute: bool) -> Workload:
 
     def call(ops: Any, x: Tensor, *weights: Tensor) -> Tensor:
         u, attn, _, _ = ops.hstu_preprocess_and_attention(
-            x, *weights[:2], 1e-6, HEADS, size, size, *weights[2:4], longest, offsets, size**-0.5,
-            causal=True, num_targets=None, max_attn_len=0, contextual_seq_len=0, sort_by_length=False,
-            recompute_uvqk_in_backward=recompute, recompute_normed_x_in_backward=recompute,
-        )  # fmt: skip
+            x,
+            *weights[:2],
+            1e-6,
+            HEADS,
+            size,
+            size,
+            *weights[2:4],
+            longest,
+            offsets,
+            size**-0.5,
+            causal=True,
+            num_targets=None,
+            max_attn_len=0,
+            contextual_seq_len=0,
+            sort_by_length=False,
+            recompute_uvqk_in_backward=recompute,
+            recompute_normed_x_in_backward=recompute,
+        )
         return ops.hstu_compute_output(
-            attn, u, x, *weights[4:6], 1e-6, weights[6], HEADS, size, 0.1, True, True,
+            attn,
+            u,
+            x,
+            *weights[4:6],
+            1e-6,
+            weights[6],
+            HEADS,
+            size,
+            0.1,
+            True,
+            True,
             recompute_y_in_backward=recompute,
-        )  # fmt: skip
+        )
 
     projection = [randn(width, 4 * width) * width**-0.5, randn(4 * width)]
     norms, output = [randn(width) for _ in range(4)], randn(3 * width, width) * width**-0.5

@@ -1,6 +1,8 @@
 """Cases for the row ops. Bytes count the row-sized tensors only: parameters and statistics are overhead."""
 
+import dataclasses
 import functools
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -95,6 +97,19 @@ def across_widths(family: str, width: int, dtype: str) -> Case:
     return case(family, rows, width, dtype, peers=peers, series=(f"{family} {dtype}", width))
 
 
+def with_new_row_counts(family: str) -> Case:
+    """As in training on jagged batches. They are few enough that the GPU waits for the host."""
+    row_counts = random.Random(0).sample(range(1, 1001), 1000)
+    largest = case(family, max(row_counts), 512)
+    return Case(
+        f"{family}, 1 to 1000 rows of 512 bf16",
+        lambda: dataclasses.replace(largest.make(), row_counts=row_counts),
+        peers=("eager",),
+        clock="host",
+        rounds=5,
+    )
+
+
 SUITES = {
     "rows": [
         *[case(family, 262144, 512) for family in GATED],
@@ -118,6 +133,6 @@ SUITES = {
         for rows in (1, 64, 512, 4096)
     ],
     "scaling": [case(family, rows, 768, peers=()) for family in ONE_OF_EACH for rows in (65536, 655360)],
-    "host": [case(family, 64, 512, peers=("eager",), clock="host") for family in ONE_OF_EACH],
+    "host": [with_new_row_counts(family) for family in ONE_OF_EACH],
     "cpu": [case("layer_norm_mul_dropout", 4096, 512, "fp32", "cpu", peers=("eager",), clock="wall")],
 }

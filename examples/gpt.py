@@ -103,9 +103,18 @@ class GPT(nn.Module):
                 shuffled, count = every_row[torch.rand(batch, device=x.device).argsort()], survivors * length
                 rows_out = shuffled.masked_fill(shuffled > count, 0)
             x, residual, _ = ops.dropout_add_layer_norm_subset(
-                x, residual, norm.weight, norm.bias, p, EPS, x0_subset=rows_in, out_subset=rows_out,
-                rowscale_const=batch / len(x), out_numrows=count, **STREAM,
-            )  # fmt: skip
+                x,
+                residual,
+                norm.weight,
+                norm.bias,
+                p,
+                EPS,
+                x0_subset=rows_in,
+                out_subset=rows_out,
+                rowscale_const=batch / len(x),
+                out_numrows=count,
+                **STREAM,
+            )
             x, rows_in = branch(x), rows_out
         return x
 

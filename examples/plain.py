@@ -23,17 +23,30 @@ def swish_layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5)
 
 
 def layer_norm_mul_dropout(
-    x: Tensor, u: Tensor, weight: Tensor, bias: Tensor, eps: float, p: float, training: bool,
+    x: Tensor,
+    u: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    p: float,
+    training: bool,
     concat_ux: bool = False,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     y = layer_norm(x, weight, bias, eps) * u
     return F.dropout(torch.cat([u, x, y], -1) if concat_ux else y, p, training)
 
 
 def group_norm_mul_dropout(
-    x: Tensor, u: Tensor, weight: Tensor, bias: Tensor, eps: float, p: float, training: bool, concat_ux: bool,
+    x: Tensor,
+    u: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    p: float,
+    training: bool,
+    concat_ux: bool,
     num_heads: int,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     y = F.group_norm(x.unflatten(1, (num_heads, -1)), num_heads, weight, bias, eps).flatten(1) * u
     return F.dropout(torch.cat([u, x, y], -1) if concat_ux else y, p, training)
 
@@ -45,18 +58,35 @@ def _add(branch: Tensor, residual: Tensor | None, residual_in_fp32: bool) -> Ten
 
 
 def dropout_add_layer_norm(
-    x0: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, p: float, eps: float, *,
-    prenorm: bool = False, residual_in_fp32: bool = False,
-) -> tuple[Tensor, Tensor | None, None]:  # fmt: skip
+    x0: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    p: float,
+    eps: float,
+    *,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+) -> tuple[Tensor, Tensor | None, None]:
     total = _add(F.dropout(x0, p), residual, residual_in_fp32)
     return layer_norm(total, weight, bias, eps).to(x0.dtype), total if prenorm else None, None
 
 
 def dropout_add_layer_norm_subset(
-    x0: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, p: float, eps: float, *,
-    x0_subset: Tensor, out_subset: Tensor, rowscale_const: float, out_numrows: int, prenorm: bool = False,
+    x0: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    p: float,
+    eps: float,
+    *,
+    x0_subset: Tensor,
+    out_subset: Tensor,
+    rowscale_const: float,
+    out_numrows: int,
+    prenorm: bool = False,
     residual_in_fp32: bool = False,
-) -> tuple[Tensor, Tensor | None, None]:  # fmt: skip
+) -> tuple[Tensor, Tensor | None, None]:
     def sources(subset: Tensor, rows: int) -> Tensor:
         places = torch.arange(subset.numel(), device=subset.device)
         return places.new_zeros(rows + 1).scatter(0, subset.flatten().long(), places)[1:]
@@ -74,10 +104,19 @@ def dropout_add_layer_norm_subset(
 
 
 def dropout_add_layer_norm_parallel_residual(
-    x0: Tensor, x1: Tensor | None, residual: Tensor | None, weight0: Tensor, bias0: Tensor,
-    weight1: Tensor | None, bias1: Any, p: float, eps: float, *, prenorm: bool = False,
+    x0: Tensor,
+    x1: Tensor | None,
+    residual: Tensor | None,
+    weight0: Tensor,
+    bias0: Tensor,
+    weight1: Tensor | None,
+    bias1: Any,
+    p: float,
+    eps: float,
+    *,
+    prenorm: bool = False,
     residual_in_fp32: bool = False,
-) -> tuple[Tensor, Tensor | None, Tensor | None, None, None]:  # fmt: skip
+) -> tuple[Tensor, Tensor | None, Tensor | None, None, None]:
     branch = F.dropout(x0, p) if x1 is None else F.dropout(x0, p) + F.dropout(x1, p)
     total = _add(branch, residual, residual_in_fp32)
     out1 = None if weight1 is None else layer_norm(total, weight1, bias1, eps).to(x0.dtype)
@@ -103,10 +142,20 @@ def hstu_mha(max_seq_len: int, alpha: float, q: Tensor, k: Tensor, v: Tensor, se
 
 
 def hstu_preprocess_and_attention(
-    x: Tensor, norm_weight: Tensor, norm_bias: Tensor, norm_eps: float, num_heads: int, attn_dim: int,
-    hidden_dim: int, uvqk_weight: Tensor, uvqk_bias: Tensor, max_seq_len: int, seq_offsets: Tensor,
-    attn_alpha: float, **unused: Any,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    x: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    norm_eps: float,
+    num_heads: int,
+    attn_dim: int,
+    hidden_dim: int,
+    uvqk_weight: Tensor,
+    uvqk_bias: Tensor,
+    max_seq_len: int,
+    seq_offsets: Tensor,
+    attn_alpha: float,
+    **unused: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     uvqk = torch.addmm(uvqk_bias, layer_norm(x, norm_weight, norm_bias, norm_eps), uvqk_weight)
     u, *vqk = uvqk.split([num_heads * size for size in (hidden_dim, hidden_dim, attn_dim, attn_dim)], 1)
     v, q, k = [t.unflatten(1, (num_heads, -1)) for t in vqk]
@@ -114,10 +163,20 @@ def hstu_preprocess_and_attention(
 
 
 def hstu_compute_output(
-    attn: Tensor, u: Tensor, x: Tensor, norm_weight: Tensor, norm_bias: Tensor, norm_eps: float,
-    output_weight: Tensor, num_heads: int, linear_dim: int, p: float, training: bool, concat_ux: bool,
+    attn: Tensor,
+    u: Tensor,
+    x: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    norm_eps: float,
+    output_weight: Tensor,
+    num_heads: int,
+    linear_dim: int,
+    p: float,
+    training: bool,
+    concat_ux: bool,
     **unused: Any,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     return (
         x
         + layer_norm_mul_dropout(attn, u, norm_weight, norm_bias, norm_eps, p, training, concat_ux)

@@ -61,17 +61,38 @@ class Layer(nn.Module):
     def _output(self, attn: Tensor, u: Tensor, x: Tensor) -> Tensor:
         config, norm = self.config, self.output_norm
         return training.ops(config.plain).hstu_compute_output(
-            attn, u, x, norm.weight, norm.bias, EPS, self.output_weight, config.heads, self.head_size,
-            config.dropout, self.training, concat_ux=True, recompute_y_in_backward=config.recompute,
-        )  # fmt: skip
+            attn,
+            u,
+            x,
+            norm.weight,
+            norm.bias,
+            EPS,
+            self.output_weight,
+            config.heads,
+            self.head_size,
+            config.dropout,
+            self.training,
+            concat_ux=True,
+            recompute_y_in_backward=config.recompute,
+        )
 
     def forward(self, x: Tensor, offsets: Tensor, prefill: bool = False) -> tuple[Tensor, KeysValues]:
         config = self.config
         results = training.ops(config.plain).hstu_preprocess_and_attention(
-            x, *self._projection(), config.max_length, offsets, self.head_size**-0.5, causal=True,
-            num_targets=None, max_attn_len=0, contextual_seq_len=0, sort_by_length=False, prefill=prefill,
-            recompute_uvqk_in_backward=config.recompute, recompute_normed_x_in_backward=config.recompute,
-        )  # fmt: skip
+            x,
+            *self._projection(),
+            config.max_length,
+            offsets,
+            self.head_size**-0.5,
+            causal=True,
+            num_targets=None,
+            max_attn_len=0,
+            contextual_seq_len=0,
+            sort_by_length=False,
+            prefill=prefill,
+            recompute_uvqk_in_backward=config.recompute,
+            recompute_normed_x_in_backward=config.recompute,
+        )
         return self._output(results[1], results[0], x), (results[2], results[3])
 
     def extend(
