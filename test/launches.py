@@ -1,6 +1,7 @@
 """Watching the kernels that a call launches."""
 
 import contextlib
+import functools
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -19,15 +20,26 @@ class Launch(NamedTuple):
 
 
 @contextlib.contextmanager
+def each_launch_through(function):
+    """In the block, every launcher's `launch` is `function`, which also gets the launcher."""
+    launch = property(
+        lambda launcher: functools.partial(function, launcher),
+        lambda launcher, own: vars(launcher).update(launch=own),
+    )
+    with mock.patch.object(Launcher, "launch", launch, create=True):
+        yield
+
+
+@contextlib.contextmanager
 def recorded_launches(start=True):
     """Lists the launches in the block. Unless `start`, they are not made."""
-    launches, launch = [], Launcher.launch
+    launches = []
 
-    def record(launcher, grid, names, values):
-        arguments = dict(zip(names, values, strict=True)) | launcher.constants
-        launches.append(Launch(launcher.kernel, grid, arguments, launcher.options))
+    def record(launcher, grid, *values, **keywords):
+        arguments = dict(zip(launcher.positional, values, strict=True)) | keywords
+        launches.append(Launch(launcher.kernel, grid, arguments | launcher.constants, launcher.options))
         if start:
-            launch(launcher, grid, names, values)
+            launcher.through_triton(grid, **arguments)
 
-    with mock.patch.object(Launcher, "launch", record):
+    with each_launch_through(record):
         yield launches

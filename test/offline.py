@@ -10,11 +10,10 @@ import table
 import torch
 import triton
 from compare import resolve, run
-from launches import recorded_launches
+from launches import each_launch_through, recorded_launches
 from triton.runtime.jit import JITFunction
 
 from torchnorm_ops import kernels
-from torchnorm_ops.kernels.runtime.launcher import Launcher
 
 # The layer ops launch no kernel of their own.
 SAMPLES = table.samples(
@@ -76,15 +75,13 @@ def c_arguments(arguments):
 
 def direct_launches_are_tritons_own(gpu):
     """Whatever the arguments, a launcher starts the kernel that Triton would, with the same values."""
-    launch, direct, started = Launcher.launch, [], absent_gpu.STARTED
+    direct, started = [], absent_gpu.STARTED
 
-    def launch_both_ways(launcher, grid, names, values):
+    def launch_both_ways(launcher, grid, *values, **keywords):
         with mock.patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run) as lookup:
-            launch(launcher, grid, names, values)
+            vars(launcher)["launch"](grid, *values, **keywords)
         direct.append(not lookup.called)
-        launcher.kernel[grid](
-            **dict(zip(names, values, strict=True)), **launcher.constants, **launcher.options
-        )
+        launcher.through_triton(grid, **dict(zip(launcher.positional, values, strict=True)), **keywords)
         assert c_arguments(started[-2]) == c_arguments(started[-1]), launcher.kernel
 
     def expect(is_direct, function, *arguments):
@@ -93,7 +90,7 @@ def direct_launches_are_tritons_own(gpu):
         assert direct == [is_direct and gpu != "gfx942"] * len(direct) != []
 
     rms_norm, buffer = torch.ops.normops.rms_norm, torch.empty(2**31 + 64, dtype=torch.float16)
-    with mock.patch.object(Launcher, "launch", launch_both_ways):
+    with each_launch_through(launch_both_ways):
         for sample in (GATED, MHA) if gpu != "gfx942" else ():
             for rows, is_direct in ((9, False), (16, True), (3, True)):
                 expect(is_direct, run, sample, resolve(sample((rows,), 32, dtype=torch.float16)))

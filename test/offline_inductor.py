@@ -52,9 +52,11 @@ def traced_launches(sample, width):
     """What one graph with dynamic sizes launches, forward and backward."""
     launches = []
 
-    def note(kernel, *, grid, warmup, **arguments):
-        options = {name: arguments.pop(name) for name in list(arguments) if name not in kernel.arg_names}
-        launches.append(Launch(kernel, (1,), arguments, options))
+    def note(kernel, *args, grid, warmup, **kwargs):
+        options = {name: kwargs.pop(name) for name in list(kwargs) if name not in kernel.arg_names}
+        launches.append(
+            Launch(kernel, (1,), dict(zip(kernel.arg_names, args, strict=False)) | kwargs, options)
+        )
 
     torch.compiler.reset()
     module, backend = Wrapped(sample.op, sample((5,), width)), aot_autograd(fw_compiler=check_graph)

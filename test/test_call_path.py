@@ -103,7 +103,8 @@ def test_a_prepared_call_refuses_what_a_fake_one_does(sample, kernels):
 @each_rich(forms())
 def test_what_is_prepared_holds_no_tensor(sample, kernels):
     arguments = map_floats(torch.Tensor.requires_grad_, sample(device=kernels.device))
-    got = run(sample, arguments)
+    with torch.autograd.set_multithreading_enabled(False):  # autograd's own thread lets go of a graph late
+        got = run(sample, arguments)
     storages = [
         weakref.ref(t.untyped_storage()) for t in (*arguments.values(), *got.values()) if torch.is_tensor(t)
     ]

@@ -95,7 +95,8 @@ def test_one_pass_each_way(sample):
 def test_new_sizes_compile_nothing(sample, monkeypatch):
     import triton
 
-    run(sample, sample((10,), device="cuda"))
+    for rows in (1, 10):  # a view with one row is contiguous, and attention compiles its strides in
+        run(sample, sample((rows,), device="cuda"))
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **info: compiled.append(info["repr"]))
     for rows in range(1, 201):

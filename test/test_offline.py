@@ -15,10 +15,10 @@ CHECKS = {
 
 @pytest.mark.parametrize("gpu", CHECKS)
 def test_the_kernels_compile_fit_and_launch(gpu):
-    assert python("test/offline.py", gpu, *CHECKS[gpu]).splitlines() == [
+    assert python("test/offline.py", gpu, *CHECKS[gpu], CUDA_VISIBLE_DEVICES="").splitlines() == [
         f"passed: {check}" for check in CHECKS[gpu]
     ]
 
 
 def test_inductor_traces_every_kernel_and_its_copies_compile():
-    assert python("test/offline_inductor.py") == "passed\n"
+    assert python("test/offline_inductor.py", CUDA_VISIBLE_DEVICES="") == "passed\n"

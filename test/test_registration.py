@@ -152,7 +152,8 @@ class TestInternals:
     def test_is_plain_eager(self):
         x = torch.ones(2)
         assert internals.is_plain_eager([x, None, torch.nn.Parameter(x)])
-        assert not internals.is_plain_eager([x.as_subclass(type("Subclass", (torch.Tensor,), {}))])
+        assert internals.is_plain_eager([x.as_subclass(type("Subclass", (torch.Tensor,), {}))])
+        assert not internals.is_plain_eager([FakeTensorMode().from_tensor(x)])
         with PrivateCalls():
             assert not internals.is_plain_eager([x])
         assert not torch.vmap(lambda row: row * internals.is_plain_eager([x]))(x).any()

@@ -1,4 +1,4 @@
-"""Reading several named fields in one call, which a Python loop would make a cost of every op."""
+"""Reading several named fields at once, where a Python loop would add to the cost of every call."""
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter, itemgetter
@@ -7,27 +7,21 @@ from typing import Any
 Getter = Callable[[Any], tuple[Any, ...]]
 
 
-def _always_a_tuple(getter: Callable[..., Any], keys: Sequence[Any]) -> Getter:
-    if len(keys) > 1:
-        return getter(*keys)
-    if not keys:
-        return lambda source: ()
-    lone = getter(*keys)
-    return lambda source: (lone(source),)
-
-
 def attributes(names: Sequence[str]) -> Getter:
-    """`attrgetter`, for any number of names."""
-    return _always_a_tuple(attrgetter, names)
+    """`attrgetter`, which would return a lone value bare."""
+    if len(names) > 1:
+        return attrgetter(*names)
+    return lambda source: tuple([getattr(source, name) for name in names])
 
 
-def items(keys: Sequence[Any]) -> Getter:
-    """`itemgetter`, for any number of keys."""
-    return _always_a_tuple(itemgetter, keys)
+def of_named_tuple(kind: Any, names: Sequence[str]) -> Getter:
+    """The same for that class of named tuples, of which a slice gives a lone value faster."""
+    if len(names) != 1:
+        return attributes(names)
+    index = kind._fields.index(*names)
+    return itemgetter(slice(index, index + 1))
 
 
-def positions(indices: Sequence[int]) -> Getter:
-    """`items` for a tuple, of which a slice gives one value or none without a Python call."""
-    if len(indices) > 1:
-        return itemgetter(*indices)
-    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+def by_name(arguments: Any) -> dict[str, Any]:
+    """A dataclass's fields. `dataclasses.asdict` would copy them."""
+    return {name: getattr(arguments, name) for name in arguments.__dataclass_fields__}

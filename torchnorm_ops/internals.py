@@ -28,6 +28,12 @@ FUNCTIONALIZATION = FunctionalTensorMode
 # torch.func, and the older vmap behind `is_grads_batched`.
 TRANSFORM_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# Source for "{0} is an ordinary tensor". The dispatcher has to make a lazily negated or zero one real.
+# `data_ptr` raises a RuntimeError if it has no storage, like a gradient under `is_grads_batched`.
+IS_PLAIN = (
+    "(type({0}) in PLAIN_TYPES or not is_wrapper({0}))"
+    " and not {0}.is_neg() and not {0}._is_zerotensor() and {0}.data_ptr() >= 0"
+)
 
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -35,21 +41,25 @@ _transforms_active = torch._C._are_functorch_transforms_active
 _in_dynamo = torch.compiler.is_dynamo_compiling
 
 
+def is_watched() -> bool:
+    """Whether a mode, a tracer or a transform has to see each op."""
+    return _in_dynamo() or _dispatch_modes() > 0 or _transforms_active()
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that handles ops itself."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+_is_plain = eval(f"lambda tensor: {IS_PLAIN.format('tensor')}")
+
+
 def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether these are ordinary tensors, and no mode, tracer or transform has to see each op."""
-    if _in_dynamo() or _dispatch_modes() or _transforms_active():
+    """Whether these are ordinary tensors, and nothing is watching."""
+    try:
+        return not is_watched() and all(tensor is None or _is_plain(tensor) for tensor in tensors)
+    except RuntimeError:
         return False
-    for tensor in tensors:
-        if tensor is None:
-            continue
-        # The last two are lazy values, which the dispatcher makes real.
-        if type(tensor) not in PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor():
-            return False
-        try:
-            tensor.data_ptr()
-        except RuntimeError:  # it has no storage, like a gradient under `is_grads_batched`
-            return False
-    return True
 
 
 def empty_on_current_gpu(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -16,32 +16,35 @@ def register_gradient(
     forward_op: PrivateOp[Arguments, Results],
     backward_op: PrivateOp[Any, Any],
     *,
-    save: Callable[[Arguments, Results], dict[str, Any]] = lambda a, results: {},
     no_gradient: Collection[str] = (),
     skip_connection: str | None = None,
+    amend_saved: Callable[[Arguments, Results], tuple[Any, Any]] | None = None,
 ) -> None:
     """Connect the two ops by the names of their fields.
 
-    The backward op gets the forward's arguments, amended by what `save` returns, and `d<name>` for each
-    result that it differentiates. With several, each may be None. It returns gradients named after inputs.
+    The backward op takes the forward's arguments and results of the same names, and `d<name>` for each result
+    that it differentiates. With several of those, each may be None. Its results are named after the inputs.
 
     `no_gradient` lists the other tensor inputs, so that none can be forgotten. The input `skip_connection`
-    gets the one incoming gradient itself, which an op could only return as a copy.
+    gets the one incoming gradient itself, which an op could only return as a copy. `amend_saved` gives
+    stand-ins for the arguments and the results, to leave out what backward can do without.
     """
     served = backward_op.results._fields
     wrt = (*served, skip_connection) if skip_connection else served
     if forgotten := set(forward_op.tensor_names) - {*wrt, *no_gradient}:
         raise TypeError(
-            f"{forward_op.name} must give {sorted(forgotten)} gradients, or list them as having none"
+            f"{forward_op.name} must give {sorted(forgotten)} gradients, or list them in no_gradient"
         )
     differentiable = [name for name in forward_op.results._fields if f"d{name}" in backward_op.names]
     incoming = [f"d{name}" for name in differentiable]
-    saved_tensors = [name for name in backward_op.tensor_names if name not in incoming]
-    saved_scalars = [name for name in backward_op.names if name not in (*backward_op.tensor_names, "needs")]
+    saved_results = [name for name in forward_op.results._fields if name in backward_op.names]
+    saved_inputs = [name for name in backward_op.tensor_names if name not in (*incoming, *saved_results)]
+    scalars = [name for name in backward_op.names if name not in (*backward_op.tensor_names, "needs")]
 
-    names = (*saved_tensors, *saved_scalars, *incoming, "needs")
+    backward_names = (*saved_inputs, *saved_results, *scalars, *incoming, "needs")
     inputs_of, outputs_of = fields.attributes(wrt), attrgetter(*differentiable)
-    tensors_of, scalars_of = fields.items(saved_tensors), fields.items(saved_scalars)
+    saved_inputs_of, scalars_of = fields.attributes(saved_inputs), fields.attributes(scalars)
+    saved_results_of = fields.of_named_tuple(forward_op.results, saved_results)
 
     class Formula(torch.autograd.Function):
         """Autograd is shown only what can have a gradient, since each argument and result costs host time."""
@@ -50,24 +53,22 @@ def register_gradient(
         def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor | None) -> Any:
             run, a, found = call
             found.append(results := run(a))
-            saved = vars(a) | save(a, results)
-            ctx.save_for_backward(*tensors_of(saved))
-            ctx.scalars = scalars_of(saved)
+            outputs = outputs_of(results)
+            if amend_saved is not None:
+                a, results = amend_saved(a, results)
+            ctx.save_for_backward(*saved_inputs_of(a), *saved_results_of(results))
+            ctx.scalars = scalars_of(a)
             ctx.set_materialize_grads(False)
-            return outputs_of(results)
+            return outputs
 
         @staticmethod
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             if grads[0] is None and all(grad is None for grad in grads):
                 return (None,) * (1 + len(wrt))
             needs = backward_op.results(*ctx.needs_input_grad[1 : 1 + len(served)])
-            named = zip(names, (*ctx.saved_tensors, *ctx.scalars, *grads, needs))
-            if is_dynamo_compiling():  # compiled autograd
-                found = backward_op.dispatch(backward_op.arguments(**dict(named)))
-            else:
-                a = object.__new__(backward_op.arguments)  # as `copy` does: keywords take three times as long
-                vars(a).update(named)
-                found = backward_op(a)
+            values = (*ctx.saved_tensors, *ctx.scalars, *grads, needs)
+            a = backward_op.arguments(**dict(zip(backward_names, values)))
+            found = backward_op.dispatch(a) if is_dynamo_compiling() else backward_op(a)  # compiled autograd
             return (None, *found, *grads) if skip_connection else (None, *found)
 
     internals.name_backward_node(Formula, backward_op.name.title().replace("_", ""))

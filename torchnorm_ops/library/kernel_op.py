@@ -14,21 +14,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import fields, internals
-from ..meta.common import Empty, Launch, empty_on
-from . import schema, sharding
+from .. import internals
+from ..meta.common import Launch, empty_on
+from . import sharding
 from .private import Arguments, PrivateOp, Results
+from .signature import Signature, signature_function
 
 INTERPRET = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INTERPRETER_DTYPES = (torch.float32, torch.float16)  # its bfloat16 arithmetic is wrong
 MOST_SIGNATURES = 1024  # for each op; a schedule for a float option brings a new one at every step
-
-
-class Prepared(NamedTuple):
-    launch: Launch
-    empty: Empty
-    gpu: int | None  # the CUDA device that must be current
 
 
 class ShapeAndDtype(NamedTuple):
@@ -64,40 +59,25 @@ class KernelOp(PrivateOp[Arguments, Results]):
     ) -> None:
         super().__init__(name, arguments, results, shard)
         self._check, self._allocate, self._formula, self._prepare = check, allocate, formula, prepare
-        options = [p.name for p in self.parameters if not schema.is_tensor(p) and not schema.is_symbolic(p)]
-        self._options_of = fields.attributes(options)
-        self._have_widths = [schema.has_width(p) for p in self.parameters if schema.is_tensor(p)]
-        self.prepared: dict[tuple[Any, ...], Prepared] = {}
+        self.signature = signature_function(self.parameters)
+        self.prepared: dict[Signature | None, Callable[..., Results]] = {}
 
-    def signature(self, a: Arguments) -> tuple[Any, ...]:
-        """The options, and each tensor's dtype, device, rank and width, and whether it is contiguous."""
-        signature: list[Any] = [self._options_of(a)]
-        for tensor, has_width in zip(self._tensors_of(a), self._have_widths):
-            if tensor is None:
-                signature.append(None)
-            else:
-                shape = tensor.shape
-                width = has_width and shape and shape[-1]
-                signature += tensor.dtype, tensor.device, len(shape), width, tensor.is_contiguous()
-        return tuple(signature)
+    def __call__(self, a: Arguments) -> Results:
+        run = self.prepared.get(self.signature(a))
+        return super().__call__(a) if run is None else self._differentiably(run, a)
 
     def execute(self, a: Arguments, into: Results | None = None) -> Results:
         """With `into`, the results are written to those tensors, and no size is checked."""
+        if not uses_kernels(self.first_input(a)):
+            return self._execute_without_kernels(a, into)
+        self._check(a)
         signature = self.signature(a)
-        prepared = self.prepared.get(signature)
-        if prepared is None:
-            if not uses_kernels(self.first_input(a)):
-                return self._execute_without_kernels(a, into)
+        run = self.prepared.get(signature) or self._prepare_call(a)
+        if signature is not None:
             if len(self.prepared) >= MOST_SIGNATURES:
                 self.prepared.clear()
-            prepared = self.prepared[signature] = self._check_and_prepare(a)
-        launch, empty, gpu = prepared
-        if gpu is not None and gpu != internals.current_cuda_device():
-            with torch.cuda.device(gpu):
-                return self.execute(a, into)
-        results = into or self._allocate(a, empty)
-        launch(a, results, empty)
-        return results
+            self.prepared[signature] = run
+        return run(a, into)
 
     def fake(self, a: Arguments) -> Results:
         self._check(a)
@@ -115,12 +95,20 @@ class KernelOp(PrivateOp[Arguments, Results]):
         # A package has to run where this op is not registered. Otherwise calling it keeps eager's bits.
         return self.reference if internals.building_aot_package() else None
 
-    def _check_and_prepare(self, a: Arguments) -> Prepared:
-        self._check(a)
-        device = self.first_input(a).device
-        if device.type == "cuda":
-            return Prepared(self._prepare(a), internals.empty_on_current_gpu, device.index)
-        return Prepared(self._prepare(a), empty_on(device), gpu=None)
+    def _prepare_call(self, a: Arguments) -> Callable[..., Results]:
+        device, allocate, launch = self.first_input(a).device, self._allocate, self._prepare(a)
+        gpu = device.index if device.type == "cuda" else None
+        empty = empty_on(device) if gpu is None else internals.empty_on_current_gpu
+
+        def run(a: Arguments, into: Results | None = None) -> Results:
+            if gpu is not None and gpu != internals.current_cuda_device():
+                with torch.cuda.device(gpu):
+                    return run(a, into)
+            results = into or allocate(a, empty)
+            launch(a, results, empty)
+            return results
+
+        return run
 
     def _execute_without_kernels(self, a: Arguments, into: Results | None) -> Results:
         results = self.fake(a) if self.first_input(a).is_meta else self.reference(a)

@@ -28,7 +28,7 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
     ) -> None:
         self.name, self.arguments, self.shard = name, arguments, shard
         self.results: Any = results
-        self._has_one_result = len(self.results._fields) == 1
+        self._has_one_result = len(schema.parameters_of(results)) == 1
         # A backward's own fields are keyword-only and required. A schema wants them ahead of any default.
         parameters = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) for p in schema.parameters_of(arguments)]
         self.parameters = sorted(parameters, key=lambda p: p.default is not p.empty)
@@ -68,7 +68,7 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
     def __call__(self, a: Arguments) -> Results:
         tensors = self._tensors_of(a)
         if internals.is_plain_eager(tensors):
-            return self._differentiably(self.execute, a, tensors)
+            return self._differentiably(self.execute, a)
         if sharding.any_dtensor(tensors):
             return sharding.run_on_shards(self, self.fake, self.shard, a)
         return self.dispatch(a)
@@ -85,12 +85,10 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
             named["needs"] = self.results(*named["needs"])
         return self.arguments(**named)
 
-    def _differentiably(
-        self, run: Callable[[Arguments], Results], a: Arguments, tensors: tuple[Any, ...]
-    ) -> Results:
+    def _differentiably(self, run: Callable[[Arguments], Results], a: Arguments) -> Results:
         if internals.forward_ad_active():
             return self.reference(a)
-        if torch.is_grad_enabled() and internals.any_requires_grad(*tensors):
+        if torch.is_grad_enabled() and internals.any_requires_grad(*self._tensors_of(a)):
             return self.reference(a) if self.with_gradient is None else self.with_gradient(run, a)
         return run(a)
 
@@ -102,7 +100,7 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
         return kernel
 
     def _at_autograd_key(self, a: Arguments) -> Results:
-        return self._differentiably(self._below_autograd, a, self._tensors_of(a))
+        return self._differentiably(self._below_autograd, a)
 
     def _below_autograd(self, a: Arguments) -> Results:
         with internals.below_autograd():

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import fields
+
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
@@ -52,7 +54,7 @@ def _row_ids(shape: Sequence[int], mesh: Any, placements: Sequence[Any], device:
 def run_on_shards(op: Callable[[Any], Any], fake: Callable[[Any], Any], rule: Rule | None, a: Any) -> Any:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-    tensors = {name: value for name, value in vars(a).items() if isinstance(value, Tensor)}
+    tensors = {name: value for name, value in fields.by_name(a).items() if isinstance(value, Tensor)}
     first_input, local = next(iter(tensors.values())), dict(tensors)
     # Checks the whole shapes, and gives those of the results.
     stand_ins = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}

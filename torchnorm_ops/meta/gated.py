@@ -13,7 +13,7 @@ ACTIVATIONS = ("none", "silu", "sigmoid")
 PRODUCT_STREAM, U_STREAM, X_STREAM = 0, 1, 2
 
 
-@dataclass
+@dataclass(slots=True)
 class Forward:
     x: Tensor
     u: Tensor
@@ -35,7 +35,7 @@ class Results(NamedTuple):
     stats: Tensor
 
 
-@dataclass(kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Backward(Forward):
     stats: Tensor
     dy: Tensor

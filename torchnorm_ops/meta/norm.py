@@ -10,7 +10,7 @@ from .checks import check_at_least, check_dtype, check_rows, check_vectors
 from .common import Empty, Needs, empty_stats
 
 
-@dataclass
+@dataclass(slots=True)
 class Forward:
     x: Tensor
     weight: Tensor | None = None
@@ -28,7 +28,7 @@ class Results(NamedTuple):
     stats: Tensor
 
 
-@dataclass(kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Backward(Forward):
     stats: Tensor
     dy: Tensor

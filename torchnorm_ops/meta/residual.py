@@ -24,7 +24,7 @@ from .common import Empty, Needs, PerRow, SymInt, empty_stats
 X0_STREAM, X1_STREAM = 0, 1
 
 
-@dataclass
+@dataclass(slots=True)
 class Forward:
     """With subsets, x0 and residual are matrices and the subsets are vectors."""
 
@@ -62,7 +62,7 @@ class Results(NamedTuple):
     stats: Tensor
 
 
-@dataclass(kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Backward(Forward):
     """Given `total`, its terms are not saved.
 

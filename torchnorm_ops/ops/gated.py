@@ -39,12 +39,7 @@ gated_norm_backward = KernelOp(
     formula=reference.gradients,
     prepare=lambda a: _kernels().prepare_backward(a),
 )
-register_gradient(
-    gated_norm,
-    gated_norm_backward,
-    save=lambda a, results: {"stats": results.stats},
-    no_gradient=("seed", "row_ids"),
-)
+register_gradient(gated_norm, gated_norm_backward, no_gradient=("seed", "row_ids"))
 
 
 @public_op("norm_mul_dropout")

@@ -38,7 +38,7 @@ norm_backward = KernelOp(
     formula=reference.gradients,
     prepare=lambda a: _kernels().prepare_backward(a),
 )
-register_gradient(norm, norm_backward, save=lambda a, results: {"stats": results.stats})
+register_gradient(norm, norm_backward)
 
 
 @public_op("layer_norm")

@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import fields
 from ..library.autograd import register_gradient
 from ..library.kernel_op import KernelOp
 from ..library.public import Composite, public_op
@@ -26,12 +27,12 @@ def _kernels() -> ModuleType:
     return residual
 
 
-def _save_sum_or_terms(a: meta.Forward, results: meta.Results) -> dict[str, Any]:
+def _sum_or_terms(a: meta.Forward, results: meta.Results) -> tuple[Any, meta.Results]:
     """Backward reads the sum if it was returned anyway, and otherwise adds its terms up again."""
-    saved = {"x0_shape": a.x0.shape, "total": results.total, "stats": results.stats}
-    if results.total is None:
-        return saved
-    return saved | {"x0": a.x0.new_empty(0) if a.layerscale is None else a.x0, "x1": None, "residual": None}
+    saved = SimpleNamespace(**fields.by_name(a), x0_shape=a.x0.shape)
+    if results.total is not None:
+        saved.x0, saved.x1, saved.residual = a.x0.new_empty(0) if a.layerscale is None else a.x0, None, None
+    return saved, results
 
 
 dropout_add_norm = KernelOp(
@@ -60,8 +61,8 @@ dropout_add_norm_backward = KernelOp(
 register_gradient(
     dropout_add_norm,
     dropout_add_norm_backward,
-    save=_save_sum_or_terms,
     no_gradient=("rowscale", "x0_subset", "out_subset", "seed", "row_ids"),
+    amend_saved=_sum_or_terms,
 )
 
 

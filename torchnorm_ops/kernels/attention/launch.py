@@ -69,7 +69,7 @@ class AttentionKernel:
                 stages=tile.stages,
                 registers=tile.registers,
             )
-        self._launchers[variant].launch_named(
+        self._launchers[variant].launch(
             (plan.shape[0] * heads, 1),
             plan_ptr=plan,
             max_seq_len=a.max_seq_len,

@@ -130,7 +130,7 @@ class Planner:
         delta: Any = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
         slots = tokens // self._block + batch + 1 if delta is None else batch * ceil_div(delta, self._block)
         plan = empty((slots, FIELDS.value), torch.int64)
-        self._launcher.launch_named(
+        self._launcher.launch(
             (ceil_div(slots, _SLOTS_A_PROGRAM), 1),
             offsets_ptr=a.seq_offsets.contiguous(),
             targets_ptr=None if a.num_targets is None else a.num_targets.contiguous(),

@@ -43,12 +43,12 @@ def prepare_row_forward(
     device, width = device_of(streamed[0]), int(streamed[0].shape[-1]) // (heads or 1)
     tile = tiling.forward(width, work, tiling.traffic_of(streamed), device)
     constants = dict(constants, **input_constants, WIDTH=width, ROWS=tile.rows, BLOCK=tile.block)
-    launcher = Launcher(kernel, device, constants=constants, warps=tile.warps)
-    names = (*input_names, "rows", *(f"{name}_ptr" for name in results._fields))
+    positional = (*input_names, "rows", *(f"{name}_ptr" for name in results._fields))
+    launcher = Launcher(kernel, device, constants=constants, positional=positional, warps=tile.warps)
 
     def launch(a: Any, results: Any, empty: Empty) -> None:
         rows = results.stats.shape[0]
-        launcher.launch((ceil_div(rows, tile.rows), 1), names, (*inputs_of(a), rows, *results))
+        launcher.launch((ceil_div(rows, tile.rows), 1), *inputs_of(a), rows, *results)
 
     return launch
 
@@ -95,12 +95,12 @@ def prepare_row_backward(
     )
     launcher = functools.partial(Launcher, kernel, device, warps=tile.warps)
     reduction_pass = launcher(
-        constants=dict(constants, **dict.fromkeys(outputs), sums_in_ptr=None, OVERLAP=False)
+        constants=dict(constants, **dict.fromkeys(outputs), sums_in_ptr=None, OVERLAP=False),
+        positional=(*input_names, "rows", "sums_out_ptr"),
     )
-    main_pass = launcher(constants=dict(constants, sums_out_ptr=None, OVERLAP=overlap))
-    reduction_names, names = (
-        (*input_names, "rows", "sums_out_ptr"),
-        (*input_names, "rows", "sums_in_ptr", *outputs),
+    main_pass = launcher(
+        constants=dict(constants, sums_out_ptr=None, OVERLAP=overlap),
+        positional=(*input_names, "rows", "sums_in_ptr", *outputs),
     )
 
     def launch(a: Any, grads: Any, empty: Empty) -> None:
@@ -110,9 +110,9 @@ def prepare_row_backward(
         grid, partial_rows, sums = (groups * group_size, chunks), groups * partials_a_group, None
         if chunks > 1:
             sums = empty((rows, chunks, 2), torch.float32)
-            reduction_pass.launch(grid, reduction_names, (*inputs, rows, sums))
+            reduction_pass.launch(grid, *inputs, rows, sums)
         partials = [empty((partial_rows, parameter_size), torch.float32) for _ in summed]
-        main_pass.launch(grid, names, (*inputs, rows, sums, *written_of(grads), *partials))
+        main_pass.launch(grid, *inputs, rows, sums, *written_of(grads), *partials)
         add_up(partial_rows, partials, totals_of(grads))
 
     return launch

@@ -76,12 +76,16 @@ def prepare_add_up(
         for first in range(0, count, 2)
     }
 
-    names = ("rows", "first_partials_ptr", "first_total_ptr", "second_partials_ptr", "second_total_ptr")
-
     def add_up(rows: int, partials: Sequence[Tensor], totals: Sequence[Tensor]) -> None:
         for first, launcher in launchers.items():
             paired = first + 1 < count
-            second = (partials[first + 1], totals[first + 1]) if paired else (None, None)
-            launcher.launch((programs, 1 + paired), names, (rows, partials[first], totals[first], *second))
+            launcher.launch(
+                (programs, 2 if paired else 1),
+                first_partials_ptr=partials[first],
+                first_total_ptr=totals[first],
+                second_partials_ptr=partials[first + 1] if paired else None,
+                second_total_ptr=totals[first + 1] if paired else None,
+                rows=rows,
+            )
 
     return add_up

@@ -11,7 +11,7 @@ from ..common import Empty, Needs, PerRow, SymInt
 MAX_HEAD_SIZE = 256
 
 
-@dataclass
+@dataclass(slots=True)
 class Forward:
     q: Tensor
     k: Tensor
@@ -32,7 +32,7 @@ class Results(NamedTuple):
     out: Tensor
 
 
-@dataclass(kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Backward(Forward):
     dout: Tensor
     needs: Needs

@@ -10,7 +10,7 @@ from ..common import Needs, PerRow, SymInt
 from .attention import check_head_size
 
 
-@dataclass
+@dataclass(slots=True)
 class Projection:
     x: Tensor
     norm_weight: Tensor | None
@@ -24,7 +24,7 @@ class Projection:
     silu_qkv: bool
 
 
-@dataclass
+@dataclass(slots=True)
 class Forward(Projection):
     seq_offsets: PerRow
     num_targets: PerRow | None
@@ -47,7 +47,7 @@ class Results(NamedTuple):
     stats: Tensor
 
 
-@dataclass(kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Backward(Forward):
     uvqk: Tensor | None  # None if it is recomputed, like the next
     normed_x: Tensor | None

@@ -10,7 +10,7 @@ from ..common import Needs, PerRow
 from ..gated import check_heads
 
 
-@dataclass
+@dataclass(slots=True)
 class Forward:
     attn: Tensor
     u: Tensor
@@ -33,7 +33,7 @@ class Results(NamedTuple):
     out: Tensor
 
 
-@dataclass(kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Backward(Forward):
     x: Tensor | None  # type: ignore[assignment]  # not saved: its gradient is dout
     dout: Tensor

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from ... import fields
 from ...library.autocast import product_dtype
 from ...library.autograd import register_gradient
 from ...library.compound_op import CompoundBackward, CompoundForward, pull_back
@@ -80,7 +81,7 @@ def _projection_gradient(a: meta.Backward, uvqk: Tensor) -> Tensor:
         torch.ops.aten.silu_backward.grad_input(a.du, u, grad_input=du)
     if a.dattn is not None:
         arguments = attention_meta.Backward(
-            **vars(_attention_arguments(a, qkv)),
+            **fields.by_name(_attention_arguments(a, qkv)),
             dout=_by_head(a, a.dattn),
             needs=attention_backward.results(q=True, k=True, v=True),
         )
@@ -96,7 +97,9 @@ def _norm_gradients(a: meta.Backward, duvqk: Tensor) -> norm_meta.Gradients:
         return norm_meta.Gradients(x=None, weight=None, bias=None)
     needs = norm_backward.results(x=a.needs.x, weight=a.needs.norm_weight, bias=a.needs.norm_bias)
     dy = duvqk @ a.uvqk_weight.T
-    return norm_backward(norm_meta.Backward(**vars(_norm_arguments(a)), stats=a.stats, dy=dy, needs=needs))
+    return norm_backward(
+        norm_meta.Backward(**fields.by_name(_norm_arguments(a)), stats=a.stats, dy=dy, needs=needs)
+    )
 
 
 def _gradients(a: meta.Backward) -> meta.Gradients:
@@ -114,12 +117,12 @@ def _gradients(a: meta.Backward) -> meta.Gradients:
     )
 
 
-def _save_unless_recomputed(a: meta.Forward, results: meta.Results) -> dict[str, Any]:
-    return {
-        "uvqk": None if a.recompute_uvqk else results.uvqk,
-        "normed_x": None if a.recompute_normed_x else results.normed_x,
-        "stats": results.stats,
-    }
+def _without_recomputed(a: meta.Forward, results: Any) -> tuple[meta.Forward, Any]:
+    uvqk, normed_x = (
+        None if a.recompute_uvqk else results.uvqk,
+        None if a.recompute_normed_x else results.normed_x,
+    )
+    return a, results._replace(uvqk=uvqk, normed_x=normed_x)
 
 
 project_and_attend = CompoundForward("_hstu_project_and_attend", meta.Forward, meta.Results, compose=_results)
@@ -133,8 +136,8 @@ project_and_attend_backward = CompoundBackward(
 register_gradient(
     project_and_attend,
     project_and_attend_backward,
-    save=_save_unless_recomputed,
     no_gradient=("seq_offsets", "num_targets"),
+    amend_saved=_without_recomputed,
 )
 
 

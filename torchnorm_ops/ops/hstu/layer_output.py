@@ -1,10 +1,12 @@
 """The second half of an HSTU layer: norm, multiply, dropout, the output projection and the skip."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
+from ... import fields
 from ...library.autocast import product_dtype
 from ...library.autograd import register_gradient
 from ...library.compound_op import CompoundBackward, CompoundForward, pull_back
@@ -53,7 +55,9 @@ def _gradients(a: meta.Backward) -> meta.Gradients:
     needs = gated_norm_backward.results(
         x=a.needs.attn, u=a.needs.u, weight=a.needs.norm_weight, bias=a.needs.norm_bias
     )
-    of_gate = gated_norm_backward(gated_meta.Backward(**vars(gate), stats=stats, dy=dy, needs=needs))
+    of_gate = gated_norm_backward(
+        gated_meta.Backward(**fields.by_name(gate), stats=stats, dy=dy, needs=needs)
+    )
     return meta.Gradients(
         attn=of_gate.x,
         u=of_gate.u,
@@ -76,9 +80,9 @@ recomputed_output_backward = CompoundBackward(
 register_gradient(
     recomputed_output,
     recomputed_output_backward,
-    save=lambda a, results: {"x": None},
     no_gradient=("seed", "row_ids"),
     skip_connection="x",
+    amend_saved=lambda a, results: (SimpleNamespace(**fields.by_name(a) | {"x": None}), results),
 )
 
 
