@@ -39,7 +39,7 @@ def recorded_launches(start=True):
         arguments = dict(zip(launcher.positional, values, strict=True)) | keywords
         launches.append(Launch(launcher.kernel, grid, arguments | launcher.constants, launcher.options))
         if start:
-            launcher.through_triton(grid, **arguments)
+            launcher.launch_through_triton(grid, **arguments)
 
     with each_launch_through(record):
         yield launches

@@ -81,7 +81,8 @@ def direct_launches_are_tritons_own(gpu):
         with mock.patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run) as lookup:
             vars(launcher)["launch"](grid, *values, **keywords)
         direct.append(not lookup.called)
-        launcher.through_triton(grid, **dict(zip(launcher.positional, values, strict=True)), **keywords)
+        arguments = dict(zip(launcher.positional, values, strict=True)) | keywords
+        launcher.kernel[grid](**arguments, **launcher.constants, **launcher.options)
         assert c_arguments(started[-2]) == c_arguments(started[-1]), launcher.kernel
 
     def expect(is_direct, function, *arguments):
@@ -89,20 +90,27 @@ def direct_launches_are_tritons_own(gpu):
         function(*arguments)
         assert direct == [is_direct and gpu != "gfx942"] * len(direct) != []
 
-    rms_norm, buffer = torch.ops.normops.rms_norm, torch.empty(2**31 + 64, dtype=torch.float16)
+    rms_norm, buffer = torch.ops.normops.rms_norm, torch.empty(2**31 + 128, dtype=torch.float16)
     with each_launch_through(launch_both_ways):
         for sample in (GATED, MHA) if gpu != "gfx942" else ():
             for rows, is_direct in ((9, False), (16, True), (3, True)):
                 expect(is_direct, run, sample, resolve(sample((rows,), 32, dtype=torch.float16)))
+        # Each is direct if Triton gives it the kernel of the one before. The gap is the stride less 16.
         for offset, stride, is_direct in (
-            (1, 32, False),  # unusual, so its kernel must not be the one that is kept
             (0, 32, False),
             (8, 48, True),
             (0, 0, True),
             (1, 32, False),
-            (0, 17, False),
+            (3, 32, True),
+            (0, 32, False),
             (0, 24, False),
+            (0, 19, True),
+            (0, 17, False),
+            (0, 17, True),
+            (0, 33, False),
             (0, 2**31 + 16, False),
+            (8, 2**31 + 32, True),
+            (0, 32, False),
         ):
             expect(is_direct, rms_norm, buffer.as_strided((2, 16), (stride, 1), offset))
         small = torch.empty(2, 16, dtype=torch.float16)

@@ -83,7 +83,9 @@ def attention_backward(
             dout = load_tile(dout_rows, i, length, STEP, DOUT_STRIDE, V)
             scores = tl.dot(own_k, q.T, input_precision=PRECISION)
             dweights = tl.dot(own_v, dout.T, input_precision=PRECISION)
-            weights, derivative = masked_silu(scores, half_alpha, i, first, rule, True, CAUSAL, APPROXIMATE)
+            weights, derivative = masked_silu(
+                scores, half_alpha, i, first, rule, TRANSPOSED=True, CAUSAL=CAUSAL, APPROXIMATE=APPROXIMATE
+            )
             dv = tl.dot(weights.to(q.dtype), dout, dv, input_precision=PRECISION)
             dk = tl.dot((dweights + dweights * derivative).to(q.dtype), q, dk, input_precision=PRECISION)
         if dk_ptr is not None:
@@ -106,7 +108,9 @@ def attention_backward(
             v = load_tile(v_rows, j, length, STEP, V_STRIDE, V)
             scores = tl.dot(own_q, k.T, input_precision=PRECISION)
             dweights = tl.dot(own_dout, v.T, input_precision=PRECISION)
-            _, derivative = masked_silu(scores, half_alpha, first, j, rule, False, CAUSAL, APPROXIMATE)
+            _, derivative = masked_silu(
+                scores, half_alpha, first, j, rule, TRANSPOSED=False, CAUSAL=CAUSAL, APPROXIMATE=APPROXIMATE
+            )
             dq = tl.dot((dweights + dweights * derivative).to(k.dtype), k, dq, input_precision=PRECISION)
         dq_rows = head_rows(dq_ptr, start, head, dq_gap, DQ_STRIDE, A)
         store_tile(dq_rows, first, length, dq * (half_alpha * scale), DQ_STRIDE, A, rotation)

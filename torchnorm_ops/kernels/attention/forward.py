@@ -65,7 +65,9 @@ def attention_forward(
         k = load_tile(k_rows, j, length, STEP, K_STRIDE, A)
         v = load_tile(v_rows, j, length, STEP, V_STRIDE, V)
         scores = tl.dot(q, k.T, input_precision=PRECISION)
-        weights, _ = masked_silu(scores, half_alpha, first, j, rule, False, CAUSAL, APPROXIMATE)
+        weights, _ = masked_silu(
+            scores, half_alpha, first, j, rule, TRANSPOSED=False, CAUSAL=CAUSAL, APPROXIMATE=APPROXIMATE
+        )
         out = tl.dot(weights.to(v.dtype), v, out, input_precision=PRECISION)
     out_rows = head_rows(out_ptr, q_start, head, out_gap, OUT_STRIDE, V)
     out *= output_scale(max_seq_len, scaling_seqlen)

@@ -252,7 +252,7 @@ def gated_backward(
         u = load(u_ptr, token, x_column, mask, X_WIDTH, u_gap)
         if RELOAD:
             weight, bias = load_affine(weight_ptr, bias_ptr, first_row, column, HEADS, WIDTH)
-        xhat, rstd = restandardize(x, row, row_mask, stats_ptr, True)
+        xhat, rstd = restandardize(x, row, row_mask, stats_ptr, CENTER=True)
 
         keep = keep_mask(seed, mask_row, mask_start, threshold, PRODUCT_STREAM, BLOCK, RUN)
         dproduct = drop(load(dy_ptr, token, Y_WIDTH - X_WIDTH + x_column, mask, Y_WIDTH, dy_gap), keep, scale)
@@ -267,7 +267,16 @@ def gated_backward(
         dweight += dnormed * xhat
         dbias += dnormed
         dx = standardize_grad(
-            dnormed * weight, xhat, rstd, row, row_mask, column, sums_out_ptr, sums_in_ptr, True, WIDTH
+            dnormed * weight,
+            xhat,
+            rstd,
+            row,
+            row_mask,
+            column,
+            sums_out_ptr=sums_out_ptr,
+            sums_in_ptr=sums_in_ptr,
+            CENTER=True,
+            WIDTH=WIDTH,
         )
         if X_BLOCK:
             keep = keep_mask(seed, mask_row, mask_start, threshold, X_STREAM, BLOCK, RUN)

@@ -78,7 +78,7 @@ def prepare_row_backward(
 
     summed = [name for name in summed if getattr(a.needs, name)]
     written = [name for name in a.needs._fields if name not in summed]
-    written_of, totals_of = fields.attributes(written), fields.attributes(summed)
+    written_of, totals_of = [fields.of_named_tuple(type(a.needs), names) for names in (written, summed)]
     outputs = [f"d{name}_ptr" for name in (*written, *summed)]
     # Inductor cannot analyze the instructions that an overlap needs.
     overlap = device.nvidia and device.hopper and not device.traced

@@ -143,11 +143,11 @@ def norm_backward(
             row,
             row_mask,
             column,
-            sums_out_ptr,
-            sums_in_ptr,
-            CENTER,
-            WIDTH,
-            outer,
+            sums_out_ptr=sums_out_ptr,
+            sums_in_ptr=sums_in_ptr,
+            CENTER=CENTER,
+            WIDTH=WIDTH,
+            plus=outer,
         )
         store(dx_ptr, row, column, mask, WIDTH, dx)
     store_partial(dweight_ptr, dweight, WIDTH)

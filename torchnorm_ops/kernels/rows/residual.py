@@ -303,7 +303,16 @@ def residual_backward(
             dbias1 += dout1
             dxhat += dout1 * weight1
         dtotal = standardize_grad(
-            dxhat, xhat, rstd, row, row_mask, column, sums_out_ptr, sums_in_ptr, CENTER, WIDTH
+            dxhat,
+            xhat,
+            rstd,
+            row,
+            row_mask,
+            column,
+            sums_out_ptr=sums_out_ptr,
+            sums_in_ptr=sums_in_ptr,
+            CENTER=CENTER,
+            WIDTH=WIDTH,
         )
         dtotal += load(dtotal_ptr, row, column, mask, WIDTH, dtotal_gap)
         store(dresidual_ptr, row, column, mask, WIDTH, dtotal)

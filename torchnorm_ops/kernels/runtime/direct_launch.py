@@ -1,8 +1,4 @@
-"""Starting a compiled kernel without Triton's lookup, which takes longer than a small kernel runs.
-
-That serves the usual arguments, for all of which Triton compiles the same kernel: integers that fit 32 bits,
-and addresses and specialized integers that divide by 16.
-"""
+"""Starting a compiled kernel without Triton's lookup, which takes longer than a small kernel runs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,17 +8,29 @@ from torch import Tensor
 from ... import codegen, internals
 from . import triton_internals
 
-_IS_USUAL = """
-def is_usual({names}):
-    return {usual}
-"""
-_LAUNCH = """
+_TEMPLATE = """
 def launch(grid, {names}):
-    if {usual}:
+    {read_addresses}
+    if {same_kernel} and not is_instrumented():
         start(*grid, 1, current_stream(gpu), *handles, {values})
     else:
-        through_triton(grid, {keywords})
+        otherwise(grid, {keywords})
 """
+
+
+def _same_kernel(addresses: dict[str, int], integers: dict[str, int], unspecialized: list[str]) -> str:
+    """Source for "Triton's NVIDIA backend would compile the same kernel as for these values"."""
+    specialized = {name: value for name, value in integers.items() if name not in unspecialized}
+    remainders = {name: value % 16 for name, value in (addresses | specialized).items()}
+    aligned = " | ".join(name for name, remainder in remainders.items() if not remainder)
+    conditions = [f"({aligned}) & 15 == 0"] if aligned else []
+    conditions += [f"{name} & 15" for name, remainder in remainders.items() if remainder]
+    conditions += [
+        f"{name} {'==' if value == 1 else '!='} 1" for name, value in specialized.items() if value % 16
+    ]
+    for name, value in integers.items():
+        conditions.append(f"{'' if -(2**31) <= value < 2**31 else 'not '}-2**31 <= {name} < 2**31")
+    return " and ".join(conditions)
 
 
 def direct_launch(
@@ -32,18 +40,17 @@ def direct_launch(
     *,
     constants: dict[str, Any],
     gpu: int | None,
-    through_triton: Callable[..., Any],
-) -> Callable[..., None] | None:
-    """What launches with arguments like the `example` that Triton `compiled` for. None if that is unusual."""
-    addresses = {name: f"{name}_address" for name, value in example.items() if isinstance(value, Tensor)}
-    integers = [name for name, value in example.items() if isinstance(value, int)]
-    aligned = [f"({address} := {name}.data_ptr())" for name, address in addresses.items()]
-    aligned += [name for name in integers if name not in triton_internals.unspecialized_names(kernel)]
-    fit = [f"-2**31 <= {name} < 2**31" for name in integers]
-    pieces = dict(
+    otherwise: Callable[..., None],
+) -> Callable[..., None]:
+    """What launches `compiled` for arguments like the `example`, and calls `otherwise` for others."""
+    tensors = {name: f"{name}_address" for name, value in example.items() if isinstance(value, Tensor)}
+    addresses = {address: example[name].data_ptr() for name, address in tensors.items()}
+    integers = {name: value for name, value in example.items() if isinstance(value, int)}
+    source = _TEMPLATE.format(
         names=", ".join(example),
-        usual=" and ".join([f"({' | '.join(aligned)}) & 15 == 0", *fit, "not is_instrumented()"]),
-        values=", ".join(addresses.get(name, name) for name in triton_internals.parameter_names(kernel)),
+        read_addresses="; ".join(f"{address} = {name}.data_ptr()" for name, address in tensors.items()),
+        same_kernel=_same_kernel(addresses, integers, triton_internals.unspecialized_names(kernel)),
+        values=", ".join(tensors.get(name, name) for name in triton_internals.parameter_names(kernel)),
         keywords=", ".join(f"{name}={name}" for name in example),
     )
     start, handles = triton_internals.entry_point(compiled)
@@ -54,8 +61,6 @@ def direct_launch(
         gpu=gpu,
         current_stream=internals.current_cuda_stream,
         is_instrumented=triton_internals.is_instrumented,
-        through_triton=through_triton,
+        otherwise=otherwise,
     )
-    if not codegen.define("is_usual", _IS_USUAL.format(**pieces), scope)(**example):
-        return None
-    return codegen.define("launch", _LAUNCH.format(**pieces), scope)
+    return codegen.define("launch", source, scope)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from . import triton_internals
 from .device import Device
 from .direct_launch import direct_launch
 
@@ -35,30 +36,27 @@ class Launcher:
         nvidia_only = {"maxnreg": registers, "launch_pdl": starts_early}
         self.options = {"num_warps": warps, "num_stages": stages}
         self.options |= {name: value for name, value in nvidia_only.items() if value}
-        self.launch: Callable[..., None] = self._launch_and_learn
+        self.launch: Callable[..., None] = self.launch_through_triton
 
-    def _launch_and_learn(self, grid: Grid, *values: Any, **keywords: Any) -> None:
-        arguments = dict(zip(self.positional, values, strict=True)) | keywords
-        compiled = self.through_triton(grid, **arguments)
+    def launch_through_triton(self, grid: Grid, *values: Any, **keywords: Any) -> None:
+        """Also makes `launch` direct for arguments like these."""
+        arguments = dict(zip(self.positional, values, strict=False)) | keywords
+        if self.device.traced:
+            torch.library.wrap_triton(self.kernel)[grid](**arguments, **self.constants, **self.options)
+            return
+        if 0 in grid:
+            return
+        compiled = self.kernel[grid](**arguments, **self.constants, **self.options)
         # For AMD, Triton also looks at the size of a tensor's storage.
-        if compiled is not None and self.device.nvidia:
-            direct = direct_launch(
+        if self.device.nvidia and not triton_internals.is_instrumented():
+            self.launch = direct_launch(
                 self.kernel,
                 compiled,
                 arguments,
                 constants=self.constants,
                 gpu=self.device.gpu,
-                through_triton=self.through_triton,
+                otherwise=self.launch_through_triton,
             )
-            if direct is not None:
-                self.launch = direct
-
-    def through_triton(self, grid: Grid, **arguments: Any) -> Any:
-        """Returns the compiled kernel, if one ran."""
-        if self.device.traced:
-            torch.library.wrap_triton(self.kernel)[grid](**arguments, **self.constants, **self.options)
-            return None
-        return None if 0 in grid else self.kernel[grid](**arguments, **self.constants, **self.options)
 
 
 def ceil_div(count: int, size: int) -> int:
