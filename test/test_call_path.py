@@ -74,6 +74,7 @@ def spoiled(tensor):
     yield tensor.to(torch.int16)
     yield tensor.to("meta")
     yield tensor[None]
+    yield tensor.flatten()[0]
     for dim in range(tensor.dim()):
         yield torch.cat([tensor, tensor.narrow(dim, 0, 1)], dim)
 
@@ -88,7 +89,7 @@ def fake_error(op, arguments):
 
 
 @each_rich(forms())
-def test_a_prepared_call_refuses_what_a_fake_one_does(sample, kernels):
+def test_a_call_refuses_what_a_fake_one_does_after_a_good_one(sample, kernels):
     arguments, refused = resolve(sample(device=kernels.device)), 0
     call(sample.op, arguments)
     for name in [name for name, value in arguments.items() if torch.is_tensor(value)]:

@@ -1,9 +1,10 @@
-"""Programs that earlier releases saved must load and give the values that they gave then.
+"""Programs that earlier releases saved must load, give the values that they gave then, and train.
 
 Never rewrite a folder of `saved/`. When a private forward schema grows, add one, on the oldest
 supported torch: `PYTHONPATH=.:test python test/test_saved_programs.py test/saved/NAME`.
 """
 
+import functools
 import sys
 import zipfile
 from pathlib import Path
@@ -11,29 +12,56 @@ from pathlib import Path
 import pytest
 import table
 import torch
+from compare import cotangent
 from test_export import Everything, targets
 
 FOLDERS = sorted((Path(__file__).parent / "saved").iterdir())
 FORMS = ("exported", "decomposed")
 
 
+@functools.cache
+def load(folder, form):
+    return torch.export.load(folder / f"{form}.pt2")
+
+
+def gradients(program, inputs, trained):
+    """A program takes a tuple of inputs for each public op that it calls. `trained` says which take part."""
+    inputs = [
+        tuple(t.detach().requires_grad_(trains and t.is_floating_point()) for t in tensors)
+        for tensors, trains in zip(inputs, trained, strict=True)
+    ]
+    results = [result for results in program.module()(*inputs) for result in results if result.requires_grad]
+    torch.autograd.backward(results, [cotangent(result) for result in results])
+    return [[tensor.grad for tensor in tensors] for tensors in inputs]
+
+
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-@pytest.mark.parametrize("form", FORMS)
-def test_it_loads_and_gives_its_values(folder, form):
+def test_they_load_give_their_values_and_train(folder):
     inputs, want = torch.load(folder / "values.pt")
-    torch.testing.assert_close(
-        torch.export.load(folder / f"{form}.pt2").module()(*inputs), want, rtol=1e-5, atol=1e-5
-    )
+    exported, decomposed = [load(folder, form) for form in FORMS]
+    for program in (exported, decomposed):
+        torch.testing.assert_close(program.module()(*inputs), want, rtol=1e-5, atol=1e-5)
+
+    # The exported form calls today's public ops, whose gradients the oracle has checked.
+    calls = [
+        str(node.target).split(".")
+        for node in exported.graph.nodes
+        if str(node.target).startswith("normops.")
+    ]
+    trained = [table.entry(name).differentiable for _, name, *_ in calls]
+    found = gradients(decomposed, inputs, trained)
+    assert [grads[0] is not None for grads in found] == trained
+    torch.testing.assert_close(found, gradients(exported, inputs, trained), rtol=1e-5, atol=1e-5)
 
 
 def test_together_they_use_every_op_that_a_program_can_name():
-    used = set().union(*[targets(torch.export.load(f / f"{form}.pt2")) for f in FOLDERS for form in FORMS])
+    used = set().union(*[targets(load(f, form)) for f in FOLDERS for form in FORMS])
     assert used == {name for name in table.registered_names() if not name.endswith("_backward")}
 
 
 def save(folder):
     folder.mkdir()
-    module = Everything(table.samples(kinds=("rich",)))
+    module = Everything(table.samples(kinds=("base",)) + table.samples(table.one_per_private_op(), ("rich",)))
     exported, inputs = module.export(), module.inputs(16)
     torch.save((inputs, module(*inputs)), folder / "values.pt")
     for form, program in zip(FORMS, (exported, exported.run_decompositions()), strict=True):

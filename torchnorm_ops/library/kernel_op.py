@@ -96,6 +96,7 @@ class KernelOp(PrivateOp[Arguments, Results]):
         return self.reference if internals.building_aot_package() else None
 
     def _prepare_call(self, a: Arguments) -> Callable[..., Results]:
+        self._allocate(a, ShapeAndDtype)  # so that a bad size gets its own error, and is not prepared for
         device, allocate, launch = self.first_input(a).device, self._allocate, self._prepare(a)
         gpu = device.index if device.type == "cuda" else None
         empty = empty_on(device) if gpu is None else internals.empty_on_current_gpu
