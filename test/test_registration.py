@@ -162,6 +162,7 @@ class TestInternals:
         x, seen = torch.ones(2, requires_grad=True), []
         assert not internals.is_plain_eager([x._neg_view()])
         assert not internals.is_plain_eager([torch._efficientzerotensor(4)[1:]])
+        assert not internals.is_plain_eager([torch._efficientzerotensor(2**40)[-1:]])
         x.register_hook(lambda grad: seen.append(internals.is_plain_eager([grad])))
         torch.autograd.grad(x * 2, x, torch.eye(2), is_grads_batched=True)
         assert seen == [False]

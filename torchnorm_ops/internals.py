@@ -30,9 +30,10 @@ TRANSFORM_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Source for "{0} is an ordinary tensor". The dispatcher has to make a lazily negated or zero one real.
 # `data_ptr` raises a RuntimeError if it has no storage, like a gradient under `is_grads_batched`.
+# A zero tensor's address is only its offset, so a high address saves asking.
 IS_PLAIN = (
     "(type({0}) in PLAIN_TYPES or not is_wrapper({0}))"
-    " and not {0}.is_neg() and not {0}._is_zerotensor() and {0}.data_ptr() >= 0"
+    " and not {0}.is_neg() and ({0}.data_ptr() > 2**44 or not {0}._is_zerotensor())"
 )
 
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -64,10 +65,12 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
 
 def empty_on_current_gpu(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """`torch.empty` for a shape of one or more dimensions, in half the time: it skips the dispatcher."""
-    shape, rank = tuple(shape), len(shape)
-    strides: tuple[int, ...] = (1,) if rank == 1 else (shape[-1], 1)
-    while len(strides) < rank:
-        strides = (strides[0] * (shape[-len(strides)] or 1), *strides)
+    shape = tuple(shape)
+    if len(shape) == 2:
+        return _empty_strided_cuda(shape, (shape[1], 1), dtype)
+    strides: tuple[int, ...] = (1,)
+    for size in shape[:0:-1]:
+        strides = (strides[0] * (size or 1), *strides)
     return _empty_strided_cuda(shape, strides, dtype)
 
 
