@@ -56,9 +56,9 @@ def register_gradient(
             outputs = outputs_of(results)
             if amend_saved is not None:
                 a, results = amend_saved(a, results)
-            ctx.save_for_backward(*saved_inputs_of(a), *saved_results_of(results))
+            # What `save_for_backward` and `set_materialize_grads` do, without the cost of calling them.
+            ctx.to_save, ctx.materialize_grads = saved_inputs_of(a) + saved_results_of(results), False
             ctx.scalars = scalars_of(a)
-            ctx.set_materialize_grads(False)
             return outputs
 
         @staticmethod

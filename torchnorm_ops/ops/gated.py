@@ -68,23 +68,15 @@ def norm_mul_dropout(
     `concat_ux`. With `group_norm`, each head is normalized alone, and has one weight and one bias.
     """
     check_probability("dropout_ratio", dropout_ratio)
+    p = dropout_ratio if training else 0.0
+    # Assigning this many fields takes half the host time of passing them by keyword.
+    a = meta.Forward(x, u, weight, bias)
     if group_norm:
         meta.check_heads("x", x, num_heads, linear_dim)
-    p = dropout_ratio if training else 0.0
-    a = meta.Forward(
-        x,
-        u,
-        weight,
-        bias,
-        seed=draw_seed(seed, p, x),
-        p=p,
-        eps=eps,
-        heads=num_heads if group_norm else None,
-        concat_u=concat_ux or concat_u,
-        concat_x=concat_ux or concat_x,
-        silu_u=silu_u,
-        activation=mul_u_activation_type,
-    )
+        a.heads = num_heads
+    a.seed, a.p, a.eps = draw_seed(seed, p, x), p, eps
+    a.concat_u, a.concat_x = concat_ux or concat_u, concat_ux or concat_x
+    a.silu_u, a.activation = silu_u, mul_u_activation_type
     return gated_norm(a).y
 
 
