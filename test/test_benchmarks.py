@@ -7,16 +7,20 @@ import torch
 from programs import ROOT, python
 
 from benchmarks import case, report
+from benchmarks.__main__ import main
 
 
 @pytest.mark.slow
-def test_it_writes_a_table_and_json_and_overwrites_nothing(tmp_path):
+def test_it_writes_a_table_and_json_and_overwrites_nothing(tmp_path, monkeypatch, capsys):
     printed = python("-m", "benchmarks", "cpu", "--out", tmp_path)
     (record,) = json.loads((tmp_path / "results.json").read_text())["suites"]["cpu"]
     assert list(record["times"]) == ["normops", "eager"]
     assert 0 < record["error"] <= 1e-5  # the command's own limit for float32
     assert printed.startswith((tmp_path / "results.md").read_text(encoding="utf-8"))
-    assert "new or empty folder" in python("-m", "benchmarks", "cpu", "--out", tmp_path, succeeds=False)
+    monkeypatch.setattr("sys.argv", ["benchmarks", "cpu", "--out", str(tmp_path)])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert "new or empty folder" in capsys.readouterr().err
 
 
 def test_a_wrong_result_is_not_timed():

@@ -20,10 +20,14 @@ def test_sharded_runs_equal_the_single_process(where, ranks):
 
 
 @DEVICES
+def test_the_gpt_runs_under_torchrun(where, ranks):
+    """DDP is left to the recommender, which wraps its model with the same code."""
+    flags = ("--device", where, "--fsdp", "--steps", 2, "--eager", "--drop-path", 0.25)
+    assert "at the last" in torchrun(ranks, "-m", "examples.gpt", *flags)
+
+
+@DEVICES
 @pytest.mark.parametrize("strategy", [(), ("--fsdp",)], ids=["ddp", "fsdp"])
-def test_the_examples_run_under_torchrun(where, ranks, strategy):
+def test_the_recommender_runs_under_torchrun(where, ranks, strategy):
     flags = ("--device", where, *strategy)
-    assert "at the last" in torchrun(
-        ranks, "-m", "examples.gpt", "--steps", 2, "--eager", "--drop-path", 0.25, *flags
-    )
     assert torchrun(ranks, "-m", "examples.recommender", "--epochs", 1, *flags).count("HR@10") == 2

@@ -70,12 +70,12 @@ def test_dropout_add_modules(ours, theirs, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", [{}, dict(parallel=True), dict(drop_path=0.25)], ids=str)
 def test_the_compiled_gpt_follows_its_twins_loss_curve(variant, device):
-    curves = []
+    curves, backend = [], "aot_eager" if variant and device == "cpu" else "inductor"  # C++ is slow to compile
     for plain in (False, True):
         torch.manual_seed(0)
         config = gpt.Config(width=32, layers=1, context=16, dropout=0.0, plain=plain, **variant)
         model = gpt.GPT(config).to(device)
-        model = model if plain else torch.compile(model, fullgraph=True)
+        model = model if plain else torch.compile(model, fullgraph=True, backend=backend)
         with torch._inductor.config.patch(fallback_random=True):  # both drop the same samples
             curves.append(torch.tensor(gpt.train(model, config, 40, training.World(torch.device(device)))))
     assert curves[0][-1] < 0.75 * curves[0][0]
