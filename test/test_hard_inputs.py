@@ -50,12 +50,12 @@ def test_partial_sums_lose_no_row(name, rows, backend, poisoned):
 
 
 @pytest.mark.parametrize("name", CENTERED)
-def test_overhanging_lanes_stay_out_of_the_variance(name, backend):
+def test_padding_columns_stay_out_of_the_variance(name, backend):
     y, _ = as_plain_norm(name, torch.tensor([[1.0, 2.0, 3.0]], device=backend.device))
     torch.testing.assert_close(y.cpu(), torch.tensor([[-1.2247, 0, 1.2247]]), rtol=0, atol=1e-4)
 
 
-def test_overhanging_lanes_stay_out_of_each_head(backend):
+def test_padding_columns_stay_out_of_each_head(backend):
     x = torch.arange(15.0, device=backend.device)[None] + 1000
     y, _ = as_plain_norm("group_norm_mul_dropout", x, heads=3)
     torch.testing.assert_close(y.cpu()[0], (torch.arange(15) % 5 - 2) / 2**0.5, rtol=0, atol=1e-4)
