@@ -69,6 +69,10 @@ class Entry:
     def oracle(self):
         return getattr(oracle, self.name)
 
+    def takes(self, name):
+        """Whether the op has that argument, or numbered ones such as `weight0`."""
+        return any(argument.name.rstrip("01") == name for argument in self.op.default._schema.arguments)
+
 
 @dataclass(frozen=True)
 class Sample:

@@ -27,7 +27,7 @@ def test_a_result_whose_smallest_tenth_is_zero(sample):
     assert_rejected(sample, sample(dtype=torch.bfloat16), "result 0", zeroed, ".*off by")
 
 
-@each(ROW_OPS, ("base",))
+@each([entry for entry in ROW_OPS if entry.takes("weight")], ("base",))
 def test_a_float32_gradient_that_went_through_float16(sample):
     arguments = map_floats(lambda tensor: tensor.half() if tensor.dim() > 1 else tensor, sample())
     name = "dweight0" if "weight0" in arguments else "dweight"

@@ -39,9 +39,7 @@ NORMS = [entry.name for entry in ROW_OPS if entry.name != "swish_layer_norm"]
 CENTERED = [name for name in NORMS if "rms" not in name]
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in NORMS if name != "rms_norm" and not table.entry(name).twin]
-)
+@pytest.mark.parametrize("name", [e.name for e in forms(ROW_OPS) if e.name in NORMS and e.takes("bias")])
 @pytest.mark.parametrize("rows", [1, 131, 133, 1025])
 def test_partial_sums_lose_no_row(name, rows, backend, poisoned):
     y, bias = as_plain_norm(name, torch.randn(rows, 40, device=backend.device))
