@@ -3,7 +3,7 @@
 import pytest
 import table
 import torch
-from compare import Wrapped, assert_accurate, assert_same, resolve, run
+from compare import Wrapped, assert_accurate, assert_same, map_floats, resolve, run
 from table import RANDOM, ROW_OPS, each, each_rich, forms, one_per_private_op
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
@@ -39,6 +39,49 @@ def test_two_calls_in_one_graph_draw_two_masks(sample, device):
     twice = torch.compile(lambda *inputs: (module(*inputs)[0], module(*inputs)[0]), fullgraph=True)
     results = [*twice(*module.inputs(arguments)), *twice(*module.inputs(arguments))]
     assert len(torch.stack(results).unique(dim=0)) == 4
+
+
+def assert_runs_eagerly_after_a_graph_break_in_a_loop(op, **arguments):
+    """Dynamo gives up the loop's frame, and would compile each Python function that runs next."""
+
+    def loop():
+        for _ in range(1):
+            torch._dynamo.graph_break()
+            results = op(**arguments)
+            result = results if type(results) is torch.Tensor else results[0]
+            grads = torch.autograd.grad(result, leaves, result, allow_unused=True) if leaves else ()
+        return [result, *grads]
+
+    leaves = [value for value in arguments.values() if torch.is_tensor(value) and value.requires_grad]
+    counter = CompileCounterWithBackend("eager")
+    assert_same(torch.compile(loop, backend=counter)(), loop())
+    assert counter.frame_count == 0
+
+
+@each_rich(forms())
+def test_a_graph_break_does_not_lead_dynamo_into_an_op(sample, kernels):
+    arguments = resolve(sample(device=kernels.device))
+    arguments = map_floats(lambda tensor: tensor.requires_grad_(sample.differentiable), arguments)
+    assert_runs_eagerly_after_a_graph_break_in_a_loop(sample.op, **arguments)
+
+
+def test_nor_into_the_private_op_of_a_saved_program(kernels):
+    x = torch.randn(2, 8, device=kernels.device, requires_grad=True)
+    assert_runs_eagerly_after_a_graph_break_in_a_loop(ops._norm, x=x)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_transform_takes_row_counts_that_depend_on_data(device):
+    def gradient(x, u, x_rows, u_rows):
+        def loss(x, u):
+            return ops.layer_norm_mul_dropout(x, u, None, None, 1e-5, 0.0, False).sum()
+
+        return torch.func.grad(loss)(x[x_rows], u[u_rows])
+
+    kept = torch.tensor([True, False, True, True], device=device)
+    inputs = (*torch.randn(2, 4, 16, device=device), kept, kept.flip(0))
+    got = torch.compile(gradient, fullgraph=True, backend="aot_eager")(*inputs)
+    torch.testing.assert_close(got, gradient(*inputs))
 
 
 def two_dropouts(x):

@@ -138,6 +138,14 @@ def test_every_tensor_is_checked_under_its_own_name(sample, spoil, backend):
         assert message(sample.op, arguments | {name: value}).startswith(f"{name} must "), name
 
 
+@each(table.ROW_OPS, ("base",))
+def test_a_sparse_input_is_refused(sample, backend):
+    arguments = sample(device=backend.device)
+    name = next(iter(arguments))
+    got = message(sample.op, arguments | {name: arguments[name].to_sparse()})
+    assert got == f"{name} must be dense, got a sparse tensor"
+
+
 @each([table.entry("delta_hstu_mha")], ("base",))
 def test_cached_attention_has_no_backward(sample, backend):
     with pytest.raises(RuntimeError, match="delta_hstu_mha serves inference and has no backward"):

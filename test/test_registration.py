@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import table
@@ -179,8 +180,20 @@ class TestInternals:
             want.device,
         )
 
-    def test_name_backward_node(self):
-        assert ops.rms_norm(torch.ones(2, requires_grad=True)).grad_fn.name() == "NormBackward"
+    def test_name_function(self):
+        with torch.autograd.profiler.profile() as profile:
+            node = ops.rms_norm(torch.ones(2, requires_grad=True)).grad_fn
+        assert "Norm" in [event.name for event in profile.function_events]
+        assert type(node).__name__ == "NormBackward"
+        assert ".NormBackward object" in repr(node)
+
+    def test_save_for_backward(self):
+        ctx = SimpleNamespace()
+        internals.save_for_backward(ctx, (1, None))
+        public = torch.autograd.function.FunctionCtx()
+        public.save_for_backward(1, None)
+        public.set_materialize_grads(False)
+        assert vars(ctx) == vars(public)
 
     def test_is_traced_and_is_vmapped(self):
         x, seen = torch.ones(2), []

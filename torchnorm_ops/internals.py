@@ -18,6 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 below_autograd = torch._C._AutoDispatchBelowAutograd
 check = torch._check
+transforms_active = torch._C._are_functorch_transforms_active
 # A view that autograd takes for a new tensor, so that users may write to it in place.
 unsafe_view = torch.ops.aten._unsafe_view.default
 without_autocast = torch._C._DisableAutocast
@@ -38,13 +39,11 @@ IS_PLAIN = (
 
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_transforms_active = torch._C._are_functorch_transforms_active
-_in_dynamo = torch.compiler.is_dynamo_compiling
 
 
 def is_watched() -> bool:
-    """Whether a mode, a tracer or a transform has to see each op."""
-    return _in_dynamo() or _dispatch_modes() > 0 or _transforms_active()
+    """Whether a mode or a transform has to see each op."""
+    return _dispatch_modes() > 0 or transforms_active()
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -117,9 +116,27 @@ def only_values_matter(*tensors: Tensor) -> bool:
     return is_plain_eager(tensors) and not recorded and not forward_ad_active()
 
 
-def name_backward_node(function: type[torch.autograd.Function], name: str) -> None:
-    """Set what `grad_fn`, the profiler and anomaly detection call this function's backward."""
-    function._backward_cls.__name__ = name
+def name_function(function: type[torch.autograd.Function], name: str) -> None:
+    """Set what `grad_fn`, the profiler and anomaly detection call this function and its backward."""
+    function.__name__ = function.__qualname__ = name
+    function._backward_cls.__name__ = function._backward_cls.__qualname__ = f"{name}Backward"
+
+
+def save_for_backward(ctx: Any, tensors: tuple[Tensor | None, ...]) -> None:
+    """`ctx.save_for_backward` and `ctx.set_materialize_grads(False)`, in less host time."""
+    ctx.to_save, ctx.materialize_grads = tensors, False
+
+
+def not_a_compile_target(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep Dynamo from starting a graph in this function or below it, at no cost to a call.
+
+    Where Dynamo gives up a user's frame, as for a graph break in a loop, it compiles each Python function
+    that runs next. It would go through our call path frame by frame, and into Triton.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

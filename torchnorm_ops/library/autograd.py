@@ -56,12 +56,12 @@ def register_gradient(
             outputs = outputs_of(results)
             if amend_saved is not None:
                 a, results = amend_saved(a, results)
-            # What `save_for_backward` and `set_materialize_grads` do, without the cost of calling them.
-            ctx.to_save, ctx.materialize_grads = saved_inputs_of(a) + saved_results_of(results), False
+            internals.save_for_backward(ctx, saved_inputs_of(a) + saved_results_of(results))
             ctx.scalars = scalars_of(a)
             return outputs
 
         @staticmethod
+        @internals.not_a_compile_target
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             if grads[0] is None and all(grad is None for grad in grads):
                 return (None,) * (1 + len(wrt))
@@ -71,7 +71,7 @@ def register_gradient(
             found = backward_op.dispatch(a) if is_dynamo_compiling() else backward_op(a)  # compiled autograd
             return (None, *found, *grads) if skip_connection else (None, *found)
 
-    internals.name_backward_node(Formula, backward_op.name.title().replace("_", ""))
+    internals.name_function(Formula, forward_op.name.title().replace("_", ""))
     apply = internals.bare_apply(Formula)
 
     def with_gradient(run: Callable[[Arguments], Results], a: Arguments) -> Results:

@@ -93,6 +93,7 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
         return run(a)
 
     def _for_dispatcher(self, function: Callable[[Arguments], Results]) -> Callable[..., Any]:
+        @internals.not_a_compile_target
         def kernel(*args: Any, **kwargs: Any) -> Any:
             results = tuple(function(self.bind(*args, **kwargs)))
             return results[0] if self._has_one_result else results

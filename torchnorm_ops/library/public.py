@@ -17,6 +17,7 @@ def public_op(name: str, returns: str = "Tensor") -> Callable[[Composite], Compo
     def register(composite: Composite) -> Composite:
         parameters = parameters_of(composite)
 
+        @internals.not_a_compile_target
         def kernel(*args: Any, **kwargs: Any) -> Any:
             try:
                 return composite(*args, **kwargs)

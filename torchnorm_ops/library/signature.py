@@ -1,7 +1,7 @@
 """A call's signature: all that its `check` and its prepared launches may depend on.
 
 That is its options, and each tensor's dtype, device, rank and width and whether it is contiguous. Leading
-sizes and `SymInt` arguments are no part of it. Of the seed, which is our own, only its presence is.
+sizes and `SymInt` arguments are no part of it. Nor is the width of a `PerRow` tensor, or the seed's layout.
 
 Taking the signature is the largest cost of an eager call, so the function is written out for each op.
 """
@@ -31,7 +31,7 @@ def _part(parameter: Parameter) -> str:
     if not schema.is_tensor(parameter):
         return f"a.{name}"
     if name == "seed":
-        return "a.seed is None"
+        return "a.seed is not None and (a.seed.dtype, a.seed.device)"
     width = "shape and shape[-1]" if schema.has_width(parameter) else "None"
     layout = f"len(shape := {name}.shape), {width}, {name}.is_contiguous()"
     return f"{name} is not None and ({name}.dtype, {name}.device, {layout})"

@@ -35,6 +35,8 @@ def check_rank(name: str, tensor: Tensor, rank: int, layout: str) -> None:
 def check_rows(name: str, x: Tensor) -> int:
     """Check a row op's first input, and return its width."""
     check_dtype(name, x.dtype)
+    if x.is_sparse:
+        raise RuntimeError(f"{name} must be dense, got a sparse tensor")
     shape = x.shape
     if not shape:
         raise RuntimeError(f"{name} must have shape [..., width], got []")
@@ -59,7 +61,8 @@ def check_operand(
 
 def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     actual = tensor.shape
-    if type(tensor) is Tensor and actual == shape:  # on symbolic sizes, `==` would add guards
+    # On symbolic sizes, `==` would add guards. A transform's wrapper hides the type of what it wraps.
+    if type(tensor) is Tensor and not internals.transforms_active() and actual == shape:
         return
     matches = len(actual) == len(shape)
     for got, wanted in zip(actual, shape, strict=False):
