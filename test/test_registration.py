@@ -182,10 +182,10 @@ class TestInternals:
 
     def test_name_function(self):
         with torch.autograd.profiler.profile() as profile:
-            node = ops.rms_norm(torch.ones(2, requires_grad=True)).grad_fn
+            y = ops.rms_norm(torch.ones(2, requires_grad=True))
         assert "Norm" in [event.name for event in profile.function_events]
-        assert type(node).__name__ == "NormBackward"
-        assert ".NormBackward object" in repr(node)
+        assert y.grad_fn.name() == type(y.grad_fn).__name__ == "NormBackward"
+        assert ".NormBackward object" in repr(y.grad_fn)
 
     def test_save_for_backward(self):
         ctx = SimpleNamespace()

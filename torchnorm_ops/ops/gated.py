@@ -69,7 +69,7 @@ def norm_mul_dropout(
     """
     check_probability("dropout_ratio", dropout_ratio)
     p = dropout_ratio if training else 0.0
-    # Assigning this many fields takes half the host time of passing them by keyword.
+    # Assigning this many fields takes less host time than passing them by keyword.
     a = meta.Forward(x, u, weight, bias)
     if group_norm:
         meta.check_heads("x", x, num_heads, linear_dim)
