@@ -1,18 +1,38 @@
 """Public ops: thin compositions of private ones, which PyTorch traces and differentiates through."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from inspect import Parameter
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from .. import internals
+from ..meta.checks import check_dense
+from . import nested
 from .schema import LIBRARY, define, parameters_of
 
 Composite = TypeVar("Composite", bound=Callable[..., Any])
 
 
+def _by_name(parameters: Sequence[Parameter], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The dispatcher's arguments. It lets None pass as a Tensor, which this refuses."""
+    for parameter, value in zip(parameters, args, strict=False):
+        if value is None and parameter.annotation is Tensor:
+            raise RuntimeError(f"{parameter.name} must be a tensor, got None") from None
+    return {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | kwargs
+
+
+def _check_all_dense(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):
+            check_dense(name, value)
+
+
 def public_op(name: str, returns: str = "Tensor") -> Callable[[Composite], Composite]:
-    """Register a function as `torch.ops.normops.<name>`, with its signature as the schema."""
+    """Register a function as `torch.ops.normops.<name>`, with its signature as the schema.
+
+    The ops with "norm" in their names are the row ops, and take jagged tensors.
+    """
 
     def register(composite: Composite) -> Composite:
         parameters = parameters_of(composite)
@@ -21,16 +41,22 @@ def public_op(name: str, returns: str = "Tensor") -> Callable[[Composite], Compo
         def kernel(*args: Any, **kwargs: Any) -> Any:
             try:
                 return composite(*args, **kwargs)
-            except AttributeError:
-                # The dispatcher lets None pass as a Tensor. Looking only now keeps good calls fast.
-                for parameter, value in zip(parameters, args, strict=False):
-                    if value is None and parameter.annotation is Tensor:
-                        raise RuntimeError(f"{parameter.name} must be a tensor, got None") from None
+            except (AttributeError, RuntimeError):
+                # None or a sparse tensor can fail ahead of its check. Looking only now keeps good calls fast.
+                _check_all_dense(_by_name(parameters, args, kwargs))
                 raise
 
-        define(name, parameters, returns)
+        @internals.not_a_compile_target
+        def nested_kernel(*args: Any, **kwargs: Any) -> Any:
+            arguments = _by_name(parameters, args, kwargs)
+            if "norm" not in name or not args[0].is_nested:
+                _check_all_dense(arguments)
+            return nested.run_on_values(overload, arguments)
+
+        overload = define(name, parameters, returns)
         for key in ("CompositeImplicitAutograd", *internals.TRANSFORM_KEYS):
             LIBRARY.impl(name, kernel, key)
+        LIBRARY.impl(name, nested_kernel, "CompositeImplicitAutogradNestedTensor")
         return composite
 
     return register

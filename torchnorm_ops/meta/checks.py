@@ -27,6 +27,12 @@ def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype] = 
         raise RuntimeError(f"{name} must be {' or '.join(map(_name, allowed))}, got {_name(dtype)}")
 
 
+def check_dense(name: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "a nested" if tensor.is_nested else "an MKL-DNN" if tensor.is_mkldnn else "a sparse"
+        raise RuntimeError(f"{name} must be dense, got {kind} tensor") from None
+
+
 def check_rank(name: str, tensor: Tensor, rank: int, layout: str) -> None:
     if tensor.dim() != rank:
         raise RuntimeError(f"{name} must have shape {layout}, got {list(tensor.shape)}")
@@ -35,8 +41,8 @@ def check_rank(name: str, tensor: Tensor, rank: int, layout: str) -> None:
 def check_rows(name: str, x: Tensor) -> int:
     """Check a row op's first input, and return its width."""
     check_dtype(name, x.dtype)
-    if x.is_sparse:
-        raise RuntimeError(f"{name} must be dense, got a sparse tensor")
+    if x.layout is not torch.strided:  # asked here to save a call
+        check_dense(name, x)
     shape = x.shape
     if not shape:
         raise RuntimeError(f"{name} must have shape [..., width], got []")
@@ -51,9 +57,11 @@ def check_rows(name: str, x: Tensor) -> int:
 def check_operand(
     name: str, tensor: Tensor | None, device: torch.device, dtypes: Sequence[torch.dtype] = FLOATS
 ) -> None:
-    """Check the dtype and the device of a tensor, if there is one."""
+    """Check the layout, the dtype and the device of a tensor, if there is one."""
     if tensor is None:
         return
+    if tensor.layout is not torch.strided:
+        check_dense(name, tensor)
     check_dtype(name, tensor.dtype, dtypes)
     if tensor.device != device:
         raise RuntimeError(f"{name} must be on {device} like the first input, got {tensor.device}")

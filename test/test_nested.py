@@ -1,0 +1,208 @@
+"""Jagged nested tensors give what their rows would, and other layouts are refused."""
+
+import itertools
+
+import pytest
+import table
+import torch
+from compare import Wrapped, assert_accurate, assert_same, call, resolve, run
+from table import HSTU_OPS, ROW_OPS, each, each_rich, one_per_private_op
+from test_errors import message
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors is in prototype|support is in beta)")
+
+ops = torch.ops.normops
+from_jagged = torch.nested.nested_tensor_from_jagged
+ROWS, OFFSETS = 9, [0, 2, 2, 6, 9]
+SHARED = ("weight", "bias", "layerscale")
+
+
+def without_indices(arguments):
+    """The subset form takes jagged tensors only as the basic form."""
+    if "x0_subset" not in arguments:
+        return arguments
+    plain = dict(residual=arguments["x0"].flip(0), x0_subset=None, out_subset=None)
+    return resolve(arguments) | plain | dict(rowscale_const=1.0)
+
+
+def row_operands(arguments):
+    return [name for name, v in arguments.items() if torch.is_tensor(v) and not name.startswith(SHARED)]
+
+
+def nest(arguments, offsets, lengths=None, dim=1):
+    return arguments | {
+        name: from_jagged(arguments[name], offsets, lengths, jagged_dim=dim)
+        for name in row_operands(arguments)
+    }
+
+
+def on_jagged(function, offsets, lengths=None, dim=1):
+    """The function of dense values. It also checks that each result has the first input's structure."""
+
+    def wrapped(**arguments):
+        arguments = nest(arguments, offsets, lengths, dim)
+        results, first = call(function, arguments), next(iter(arguments.values()))
+        assert all(result is None or result.shape[:-1] == first.shape[:-1] for result in results)
+        return [None if result is None else result.values() for result in results]
+
+    return wrapped
+
+
+@each_rich(ROW_OPS)
+def test_results_and_gradients(sample, backend):
+    arguments = without_indices(sample((ROWS,), device=backend.device))
+    jagged = on_jagged(sample.op, torch.tensor(OFFSETS, device=backend.device))
+    assert_accurate(sample, arguments, run(sample, arguments, jagged))
+
+
+@each_rich(one_per_private_op(ROW_OPS))
+@pytest.mark.parametrize(
+    ("lead", "offsets", "dim"),
+    [((ROWS, 2), OFFSETS, 1), ((2, ROWS), OFFSETS, 2), ((0,), [0, 0], 1)],
+    ids=["heads", "heads first", "empty"],
+)
+def test_other_shapes(sample, lead, offsets, dim, device):
+    arguments = sample(lead, device=device)
+    jagged = on_jagged(sample.op, torch.tensor(offsets, device=device), dim=dim)
+    assert_same(run(sample, arguments, jagged), run(sample, arguments))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_block_trains_as_with_pytorchs_norm(compiled, device):
+    def gradients(norm):
+        def block(x, weight):
+            x = x.unflatten(-1, (2, 4))
+            return x + norm(x, weight)
+
+        torch.manual_seed(0)
+        parts = [torch.randn(length, 8) for length in (3, 1, 4)]
+        x = torch.nested.nested_tensor(parts, layout=torch.jagged, device=device, requires_grad=True)
+        weight = torch.randn(4, device=device, requires_grad=True)
+        y = (torch.compile(block, fullgraph=True, backend="aot_eager") if compiled else block)(x, weight)
+        y.values().square().sum().backward()
+        return y.values(), x.grad.values(), weight.grad, y._maybe_max_seqlen
+
+    want = gradients(lambda x, weight: torch.nn.functional.layer_norm(x, (4,), weight))
+    torch.testing.assert_close(gradients(ops.layer_norm), want, rtol=1e-4, atol=1e-4)
+
+
+@each_rich(one_per_private_op(ROW_OPS))
+def test_one_graph_serves_every_batch(sample, device):
+    module = Wrapped(sample.op, sample())
+    backend = "inductor" if device == "cuda" or sample.private_op == "_norm" else "aot_eager"
+    compiled = module.through(torch.compile(module, fullgraph=True, dynamic=True, backend=backend))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for offsets in (OFFSETS, [0, 7, 11]):
+            arguments = sample((offsets[-1],), device=device)
+            jagged = on_jagged(compiled, torch.tensor(offsets, device=device))
+            assert_accurate(sample, arguments, run(sample, arguments, jagged))
+
+
+@each_rich(one_per_private_op(ROW_OPS))
+def test_inference_mode(sample, device):
+    arguments, offsets = sample((ROWS,), device=device), torch.tensor(OFFSETS, device=device)
+    want, made_outside = call(sample.op, arguments), nest(arguments, offsets)
+    with torch.inference_mode():
+        for inputs in (made_outside, nest(sample((ROWS,), device=device), offsets)):
+            assert_same([result.values() for result in call(sample.op, inputs)], want)
+
+
+@each(one_per_private_op(ROW_OPS))
+@pytest.mark.parametrize("dim", [1, 2])
+def test_what_lies_in_holes_reaches_nothing(sample, dim, device):
+    check_holes(sample, dim, device)
+
+
+def test_holes_compile(device):
+    sample = table.Sample(table.entry("layer_norm"))
+    check_holes(sample, dim=1, device=device, wrap=torch.compile(fullgraph=True, backend="aot_eager"))
+
+
+def check_holes(sample, dim, device, wrap=lambda function: function):
+    offsets, lengths = torch.tensor([1, 3, 4, 6, 8], device=device), torch.tensor([2, 0, 1, 2], device=device)
+    present = torch.tensor([1, 2, 4, 6, 7], device=device)
+    arguments = sample((5, 2) if dim == 1 else (2, 5), device=device)
+    arguments |= {name: 0.0 for name in ("dropout_p", "dropout_ratio") if name in arguments}
+
+    def spread(rows):
+        shape = (*rows.shape[: dim - 1], ROWS, *rows.shape[dim:])
+        return rows.new_full(shape, torch.nan).index_copy(dim - 1, present, rows)
+
+    op = sample.op
+
+    @wrap
+    def values_of_results(arguments):  # PyTorch cannot differentiate a graph that returns holes
+        return [None if result is None else result.values() for result in call(op, arguments)]
+
+    def with_holes(**arguments):
+        arguments |= {name: spread(arguments[name]) for name in row_operands(arguments)}
+        results = values_of_results(nest(arguments, offsets, lengths, dim))
+        for result in results:
+            if result is not None and result.requires_grad:
+                result.register_hook(lambda grad: spread(grad.index_select(dim - 1, present)))
+        return [None if result is None else result.index_select(dim - 1, present) for result in results]
+
+    assert_accurate(sample, arguments, run(sample, arguments, with_holes))
+
+
+def two_parts(tensor):
+    """A nested tensor of the older, strided layout."""
+    return torch.nested.nested_tensor([tensor, tensor])
+
+
+@each_rich(ROW_OPS)
+def test_an_operand_that_does_not_fit_is_named(sample):
+    dense, offsets = without_indices(sample((ROWS,))), torch.tensor(OFFSETS)
+    jagged, (first, *others) = nest(dense, offsets), row_operands(dense)
+
+    def refused(arguments, name, value):
+        return message(sample.op, arguments | {name: value}).removeprefix(f"{name} must ")
+
+    assert refused(jagged, first, two_parts(dense[first])).startswith("have the layout torch.jagged")
+    assert refused(jagged, first, jagged[first].mT).startswith("have a last dimension that is not ragged")
+    for name in others:
+        assert refused(dense, name, jagged[name]) == "be dense, got a nested tensor"
+        assert refused(jagged, name, dense[name]).startswith(f"be jagged like {first}, got a tensor")
+        assert refused(jagged, name, two_parts(dense[name])).startswith(f"be jagged like {first}")
+        elsewhere = from_jagged(dense[name], torch.tensor([0, 1, 2, 3, ROWS]))
+        assert refused(jagged, name, elsewhere).startswith("have the offsets")
+    for name in [name for name, v in dense.items() if torch.is_tensor(v) and name.startswith(SHARED)]:
+        vector = from_jagged(dense[name], torch.tensor([0, 1, len(dense[name])]))
+        assert (
+            refused(jagged, name, vector) == refused(dense, name, vector) == "be dense, got a nested tensor"
+        )
+
+
+@each([entry for entry in ROW_OPS if entry.takes("x0_subset")], ("base",))
+def test_indices_into_a_jagged_tensor_are_refused(sample):
+    arguments = resolve(sample((ROWS,)))
+    got = message(sample.op, arguments | dict(x0=from_jagged(arguments["x0"], torch.tensor(OFFSETS))))
+    assert got == "x0_subset must be None when x0 is nested, got a tensor"
+
+
+@each_rich(HSTU_OPS)
+def test_the_hstu_ops_refuse_nested_tensors(sample):
+    arguments = resolve(sample())
+    for name, value in arguments.items():
+        if torch.is_tensor(value):
+            for nested in (from_jagged(value, torch.tensor([0, len(value)])), two_parts(value)):
+                got = message(sample.op, arguments | {name: nested})
+                assert got == f"{name} must be dense, got a nested tensor"
+
+
+def in_other_layouts(tensor):
+    yield tensor.to_sparse(), "a sparse"
+    if tensor.dim() == 2:
+        yield tensor.to_sparse_csr(), "a sparse"
+    if tensor.is_cpu and tensor.is_floating_point() and torch.backends.mkldnn.is_available():
+        yield tensor.to_mkldnn(), "an MKL-DNN"
+
+
+@each_rich()
+def test_no_operand_may_be_sparse(sample, backend):
+    arguments = resolve(sample((ROWS,), device=backend.device))
+    call(sample.op, arguments)  # a prepared call must not let one through
+    for name in [name for name, value in arguments.items() if torch.is_tensor(value)]:
+        for (value, kind), grad in itertools.product(in_other_layouts(arguments[name]), (False, True)):
+            value = value.requires_grad_(grad and value.is_floating_point())
+            assert message(sample.op, arguments | {name: value}) == f"{name} must be dense, got {kind} tensor"

@@ -1,0 +1,71 @@
+"""Jagged nested tensors: run a row op on their values, and give its results their structure."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import internals_features
+from ..meta.checks import check_dense
+from .schema import NAMESPACE
+
+# What all rows share, and what names rows by number. A row op's other tensors have a part for each row.
+_SHARED = re.compile(r"(weight|bias)\d?|layerscale")
+_INDICES = re.compile(r"\w+_subset")
+
+internals_features.exempt_from_jagged_overrides(NAMESPACE)
+
+
+def _check_first(name: str, x: Tensor) -> None:
+    if x.layout != torch.jagged:
+        raise RuntimeError(f"{name} must have the layout torch.jagged if it is nested, got {x.layout}")
+    if internals_features.ragged_dim(x) == x.dim() - 1:
+        raise RuntimeError(f"{name} must have a last dimension that is not ragged, got {list(x.shape)}")
+
+
+def _check_structure(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+    if tensor.layout != torch.jagged:
+        found = "a nested tensor of another layout" if tensor.is_nested else "a tensor that is not nested"
+        raise RuntimeError(f"{name} must be jagged like {first_name}, got {found}")
+    dim = internals_features.ragged_dim(first)
+    if internals_features.ragged_dim(tensor) != dim or tensor.shape[dim] != first.shape[dim]:
+        raise RuntimeError(
+            f"{name} must have the offsets and the ragged dimension of {first_name}, {list(first.shape)}, "
+            f"got {list(tensor.shape)}"
+        )
+
+
+def _without_holes(jagged: Any) -> Callable[[Tensor], Tensor]:
+    """What zeroes the values that are in no sequence, and their gradients."""
+    if jagged.lengths() is None:
+        return lambda values: values
+    dim, starts = internals_features.ragged_dim(jagged) - 1, jagged.offsets()[:-1]
+    edges, ones = starts.new_zeros(jagged.values().shape[dim] + 1), torch.ones_like(starts)
+    edges = edges.index_add(0, starts, ones).index_add(0, starts + jagged.lengths(), -ones)
+    hole = edges.cumsum(0)[:-1] == 0
+    return lambda values: values.masked_fill(hole.view(-1, *[1] * (values.dim() - 1 - dim)), 0)
+
+
+def run_on_values(row_op: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    """Call the op, whose first argument is nested."""
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    first_name, first = next(iter(tensors.items()))
+    _check_first(first_name, first)
+    for name in filter(_INDICES.fullmatch, tensors):
+        raise RuntimeError(f"{name} must be None when {first_name} is nested, got a tensor")
+
+    clear, values = _without_holes(first), {}
+    for name, tensor in tensors.items():
+        if _SHARED.fullmatch(name):
+            check_dense(name, tensor)
+        else:
+            _check_structure(name, tensor, first_name, first)
+            values[name] = clear(tensor.values())
+
+    def nest(result: Tensor | None) -> Tensor | None:
+        return None if result is None else internals_features.nest_like(first, clear(result))
+
+    results = row_op(**{**arguments, **values})
+    return tuple(map(nest, results)) if isinstance(results, tuple) else nest(results)
