@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import internals
 from ..meta.checks import check_dense
-from . import nested
+from . import jit_trace, nested
 from .schema import LIBRARY, define, parameters_of
 
 Composite = TypeVar("Composite", bound=Callable[..., Any])
@@ -57,6 +57,7 @@ def public_op(name: str, returns: str = "Tensor") -> Callable[[Composite], Compo
         for key in ("CompositeImplicitAutograd", *internals.TRANSFORM_KEYS):
             LIBRARY.impl(name, kernel, key)
         LIBRARY.impl(name, nested_kernel, "CompositeImplicitAutogradNestedTensor")
+        jit_trace.register(overload, name, parameters, returns)
         return composite
 
     return register
