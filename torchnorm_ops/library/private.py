@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from .. import fields, internals
-from . import schema, sharding
+from . import onnx, schema, sharding
 from .compile_cache import tag_compile_cache
 from .schema import LIBRARY
 
@@ -115,8 +115,15 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
         if internals.has_subclass(types):
             return NotImplemented
         a = self.bind(*args, **kwargs)
-        inlined = None if internals.export_keeps_custom_ops() else self.for_compiler(a)
+        inlined = self._in_its_place(a)
         if inlined is None:
             return mode.__torch_dispatch__(op, types, args, kwargs)
         with mode:
             return self._for_dispatcher(inlined)(*args, **kwargs)
+
+    def _in_its_place(self, a: Arguments) -> Callable[[Arguments], Results] | None:
+        """What the graph being traced gets, or None for the op itself."""
+        if onnx.is_exporting():
+            onnx.check_exportable(a)
+            return self.reference
+        return None if internals.export_keeps_custom_ops() else self.for_compiler(a)
