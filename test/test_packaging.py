@@ -1,6 +1,7 @@
 """Installing, importing without the optional parts, and upgrading."""
 
 import shutil
+import tarfile
 import zipfile
 
 import pytest
@@ -25,14 +26,33 @@ def copy_package(folder):
     )
 
 
-@pytest.mark.parametrize("compiler", [True, False])
-def test_a_wheel_works_outside_the_checkout(compiler, tmp_path):
-    copy_package(source := tmp_path / "source")
-    for name in ("setup.py", "pyproject.toml", "CMakeLists.txt", "README.md"):
+def build(kind, source, **environment):
+    program = f"from setuptools import build_meta; print(build_meta.build_{kind}('dist'))"
+    return source / "dist" / python("-c", program, cwd=source, **environment).split()[-1]
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    copy_package(source := tmp_path_factory.mktemp("checkout"))
+    shutil.copytree(ROOT / "test", source / "test")
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "CMakeLists.txt", "README.md"):
         shutil.copy(ROOT / name, source)
-    build = "from setuptools import build_meta; print(build_meta.build_wheel('dist'))"
-    wheel = python("-c", build, cwd=source, **{} if compiler else {"CXX": "no-such-compiler"}).split()[-1]
-    zipfile.ZipFile(source / "dist" / wheel).extractall(site := tmp_path / "site")
+    return build("sdist", source)
+
+
+def test_the_sdist_has_no_tests(sdist):
+    """They need the rest of a checkout: the docs, the examples and the benchmarks."""
+    with tarfile.open(sdist) as archive:
+        folders = {member.name.split("/")[1] for member in archive if member.isdir() and "/" in member.name}
+    assert folders == {"torchnorm_ops", "torchnorm_ops.egg-info"}
+
+
+@pytest.mark.parametrize("compiler", [True, False])
+def test_a_wheel_from_the_sdist_works_outside_the_checkout(compiler, sdist, tmp_path):
+    shutil.unpack_archive(sdist, tmp_path)
+    source = tmp_path / sdist.name.removesuffix(".tar.gz")
+    wheel = build("wheel", source, **{} if compiler else {"CXX": "no-such-compiler"})
+    zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
     native = compiler and shutil.which("c++") is not None
     assert python("-c", USE, cwd=site).split() == [
         str(site / "torchnorm_ops/__init__.py"),
