@@ -21,12 +21,13 @@ class SwappedRMSNorm(nn.Module):
         super().__init__()
         self.weight, self.options = original.weight, RMS_NORMS[type(original).__name__]
         self.eps = original.eps if hasattr(original, "eps") else original.variance_epsilon
-        # T5 in float16 has a float32 residual stream, which its norms bring back down.
-        self.returns_weights_dtype = type(original).__name__ == "T5LayerNorm"
+        self.is_t5 = type(original).__name__ == "T5LayerNorm"
 
     def forward(self, x: Tensor) -> Tensor:
-        out_dtype = self.weight.dtype if self.returns_weights_dtype else None
-        return torch.ops.normops.rms_norm(x, self.weight, self.eps, out_dtype=out_dtype, **self.options)
+        if self.is_t5 and x.dtype != self.weight.dtype:
+            # T5 rounds to its weight's dtype, never to that of x. In float16 its residual stream is float32.
+            return torch.ops.normops.rms_norm(x, self.weight, self.eps, out_dtype=self.weight.dtype)
+        return torch.ops.normops.rms_norm(x, self.weight, self.eps, **self.options)
 
 
 def swap_norms(model: nn.Module) -> int:

@@ -137,3 +137,13 @@ def test_swapping_a_hugging_face_models_norms(name, dtype, device):
         logits_and_gradients(swapped), logits_and_gradients(original), exact, strict=True
     ):
         assert (got - want).norm() <= 2 * (eager - want).norm() + 1e-6 * want.norm()
+
+
+def test_t5_rounds_to_its_weights_dtype_and_not_to_that_of_x(device):
+    from transformers.models.t5.modeling_t5 import T5LayerNorm
+
+    original, x = randomized(T5LayerNorm(32)).to(device), torch.randn(4, 32, device=device)
+    swapped = huggingface.SwappedRMSNorm(original)
+    torch.testing.assert_close(swapped(x.bfloat16()), original(x.bfloat16()))
+    original.half()
+    torch.testing.assert_close(swapped(x), original(x))
