@@ -146,20 +146,19 @@ def train(model: Any, config: Config, steps: int, world: training.World) -> list
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=training.positive, default=200)
+    parser.add_argument("--steps", type=training.whole_number(1), default=200)
     parser.add_argument("--dropout", type=training.fraction, default=0.1)
     variant = parser.add_mutually_exclusive_group()
     variant.add_argument("--parallel", action="store_true", help="attention and MLP side by side")
     variant.add_argument("--drop-path", type=training.fraction, default=0.0, help="stochastic depth")
     parser.add_argument("--eager", action="store_true", help="leave out torch.compile")
-    training.add_flags(parser)
-    args = parser.parse_args()
+    args = training.parse_flags(parser)
 
     config = Config(dropout=args.dropout, parallel=args.parallel, drop_path=args.drop_path, plain=args.plain)
     with training.join(args.device) as world:
         torch.manual_seed(args.seed)
         model = world.wrap(GPT(config), args.fsdp)
-        torch.manual_seed(args.seed + world.rank)  # the same weights on every rank, but its own masks
+        world.seed_masks(args.seed)
         curve = train(model if args.eager else torch.compile(model), config, args.steps, world)
         if world.rank == 0:
             print(f"loss {curve[0]:.3f} at the first step, {curve[-1]:.3f} at the last")

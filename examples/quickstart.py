@@ -13,6 +13,8 @@ from torch import Tensor
 
 import torchnorm_ops  # noqa: F401
 
+from .training import whole_number
+
 Block = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
 
 
@@ -67,20 +69,21 @@ def saved_megabytes(block: Block, inputs: list[Tensor], dy: Tensor, p: float) ->
 def main() -> None:
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=262144 if device == "cuda" else 4096)
-    parser.add_argument("--width", type=int, default=512)
+    parser.add_argument("--rows", type=whole_number(1), default=262144 if device == "cuda" else 4096)
+    parser.add_argument("--width", type=whole_number(1, 2**20), default=512)
     args = parser.parse_args()
-    if args.rows < 1 or args.width < 1:
-        parser.error(f"--rows and --width must be at least 1, got {args.rows} and {args.width}")
+    torch.manual_seed(0)
+    try:
+        x, u, dy = torch.randn(3, args.rows, args.width, device=device, dtype=dtype).unbind()
+    except RuntimeError as failure:
+        parser.error(f"--rows {args.rows} of --width {args.width} do not fit in memory: {failure}")
+    inputs = [x.clone(), u.clone(), *[torch.randn_like(x[0]) for _ in range(2)]]
 
     blocks: dict[str, Block] = {"PyTorch": plain, "normops": fused}
     if shutil.which(os.environ.get("CXX", "g++")) or shutil.which("clang++"):
         blocks |= {f"{name}, compiled": torch.compile(f, fullgraph=True) for name, f in blocks.items()}
     else:
         print("No C++ compiler, so torch.compile is left out.")
-    torch.manual_seed(0)
-    x, u, dy = torch.randn(3, args.rows, args.width, device=device, dtype=dtype).unbind()
-    inputs = [x.clone(), u.clone(), *[torch.randn_like(x[0]) for _ in range(2)]]
 
     print(f"{args.rows} x {args.width}, {dtype}, {device}, dropout 0.2: forward and backward")
     print(f"{'':20}{'error':>10}{'time, ms':>12}{'saved, MB':>12}")

@@ -3,7 +3,8 @@
 import argparse
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,10 +19,14 @@ from . import plain
 Batch = TypeVar("Batch", bound=Sequence[Any] | torch.Tensor)
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, got {text}")
-    return int(text)
+def whole_number(least: int, most: int = sys.maxsize) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if least <= int(text) <= most:
+                return int(text)
+        raise argparse.ArgumentTypeError(f"must be a whole number from {least} to {most}, got {text}")
+
+    return number
 
 
 def fraction(text: str) -> float:
@@ -30,13 +35,18 @@ def fraction(text: str) -> float:
     return float(text)
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def parse_flags(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """The parser's own flags, and those that the examples share."""
     parser.add_argument("--plain", action="store_true", help="train the plain-PyTorch twin")
     parser.add_argument("--fsdp", action="store_true", help="under torchrun, use FSDP2 in place of DDP")
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=whole_number(-(2**63), 2**64 - 1), default=0)  # what PyTorch takes
+    args = parser.parse_args()
+    if args.fsdp and "LOCAL_RANK" not in os.environ:
+        parser.error("--fsdp needs torchrun, as in: torchrun --nproc-per-node 2 -m examples.gpt --fsdp")
+    return args
 
 
 def ops(use_plain: bool) -> Any:
@@ -51,6 +61,10 @@ class World:
 
     def share(self, batch: Batch) -> Batch:
         return batch[self.rank :: self.size]  # type: ignore[return-value]
+
+    def seed_masks(self, seed: int) -> None:
+        """Give each rank its own dropout masks, once all have drawn the same weights."""
+        torch.manual_seed((seed + self.rank) % 2**64)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda")

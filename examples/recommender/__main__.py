@@ -28,11 +28,10 @@ def parse_flags() -> tuple[argparse.Namespace, ratings.Histories]:
     parser.add_argument(
         "ratings", nargs="?", type=Path, help="u.data, ratings.dat, ratings.csv or a .inter file"
     )
-    parser.add_argument("--epochs", type=training.positive, default=40)
+    parser.add_argument("--epochs", type=training.whole_number(1), default=40)
     parser.add_argument("--compile", action="store_true", help="train under torch.compile")
     parser.add_argument("--export", type=Path, metavar="FILE.pt2", help="write an AOTInductor package")
-    training.add_flags(parser)
-    args = parser.parse_args()
+    args = training.parse_flags(parser)
     if args.export:
         if args.export.suffix != ".pt2" or not args.export.parent.is_dir():
             parser.error(f"--export must be a .pt2 file in a folder that exists, got {args.export}")
@@ -56,7 +55,7 @@ def main() -> None:
         torch.manual_seed(args.seed)
         model = Recommender(config)
         wrapped = world.wrap(model, args.fsdp)
-        torch.manual_seed(args.seed + world.rank)  # the same weights on every rank, but its own masks
+        world.seed_masks(args.seed)
         trained = torch.compile(wrapped, dynamic=True) if args.compile else wrapped
         fit.train(trained, data.users, config.max_length, args.epochs, world, args.seed)
 
