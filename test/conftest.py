@@ -17,6 +17,7 @@ if not HAS_CUDA:
 
 import hypothesis  # noqa: E402
 import interpreter  # noqa: E402
+import launches  # noqa: E402
 from table import KERNEL_OPS  # noqa: E402
 
 from torchnorm_ops import internals  # noqa: E402
@@ -88,6 +89,17 @@ def kernels(request, monkeypatch):
         pytest.skip("the interpreter has no bfloat16")
     monkeypatch.setattr(kernel_op, "INTERPRET", not HAS_CUDA)
     return Backend(KERNELS)
+
+
+@pytest.fixture
+def traced_kernels(monkeypatch):
+    """The kernels inside compiled graphs and packages. Without a GPU, those call the interpreter."""
+    if HAS_CUDA:
+        yield Backend(KERNELS)
+        return
+    monkeypatch.setattr(kernel_op, "uses_kernels", lambda _: True)
+    with launches.as_custom_ops():
+        yield Backend(KERNELS)
 
 
 @pytest.fixture(params=["reference", KERNELS])

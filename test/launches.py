@@ -5,7 +5,12 @@ import functools
 from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
+from torch import Tensor
+
+from torchnorm_ops import internals
 from torchnorm_ops.kernels.runtime.launcher import Launcher
+from torchnorm_ops.library import kernel_op
 
 
 class Launch(NamedTuple):
@@ -43,3 +48,57 @@ def recorded_launches(start=True):
 
     with each_launch_through(record):
         yield launches
+
+
+TRACED = []  # for each traced launch: its launcher, its tensors' and integers' names, and its other arguments
+
+
+@torch.library.custom_op("normops_test::launch", mutates_args=())
+def launch_op(index: int, inputs: list[Tensor], outputs: list[Tensor], integers: list[int]) -> list[Tensor]:
+    launcher, names, absent = TRACED[index]
+    outputs, grid = [tensor.clone() for tensor in outputs], tuple(integers[:2])
+    arguments = dict(zip(names, [*inputs, *outputs, *integers[2:]], strict=True))
+    launcher.launch_through_triton(grid, **arguments, **absent)
+    return outputs
+
+
+launch_op.register_fake(lambda index, inputs, outputs, integers: [torch.empty_like(t) for t in outputs])
+
+
+@contextlib.contextmanager
+def as_custom_ops():
+    """A traced launch becomes an op that runs it, since Inductor takes Triton kernels only for a GPU.
+
+    As there, the graph computes the grid and the arguments, and the constants stay as they were traced.
+    """
+    allocated, empty_on = [], kernel_op.empty_on
+
+    def noting_empty_on(device):
+        def empty(shape, dtype):
+            allocated.append(empty_on(device)(shape, dtype))
+            return allocated[-1]
+
+        return empty
+
+    def launch(launcher, grid, *values, **keywords):
+        arguments = dict(zip(launcher.positional, values, strict=True)) | keywords
+        tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+        if not any(map(internals.is_traced, tensors.values())):
+            return launcher.launch_through_triton(grid, **arguments)
+        outputs = {name: t for name, t in tensors.items() if any(t is new for new in allocated)}
+        inputs = {name: t for name, t in tensors.items() if name not in outputs}
+        absent = {name: None for name, value in arguments.items() if value is None}
+        integers = {name: value for name, value in arguments.items() if name not in tensors | absent}
+        TRACED.append((launcher, [*inputs, *outputs, *integers], absent))
+        written = launch_op(
+            len(TRACED) - 1, [*inputs.values()], [*outputs.values()], [*grid, *integers.values()]
+        )
+        for output, value in zip(outputs.values(), written, strict=True):
+            output.copy_(value)
+
+    with (
+        each_launch_through(launch),
+        mock.patch.object(kernel_op, "empty_on", noting_empty_on),
+        torch.compiler.config.patch(force_disable_caches=True),  # an index means nothing to another process
+    ):
+        yield

@@ -1,5 +1,6 @@
 """The CUDA path under `torch.compile`, for an absent H100. test_offline.py runs this."""
 
+import contextlib
 import runpy
 import tempfile
 from pathlib import Path
@@ -14,6 +15,7 @@ from launches import Launch
 from offline import RMS, SAMPLES, compile_and_fit, every_kernel
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code
+from torch._inductor.sizevars import SizeVarAllocator
 from triton.runtime.jit import JITFunction
 
 # AOTInductor turns a kernel's arguments into C++ variables. These are the keywords that Python allows.
@@ -46,10 +48,8 @@ def check_graph(graph, _):
     return make_boxed_func(graph.forward)
 
 
-@torch._dynamo.config.patch(error_on_recompile=True)
-@torch.fx.experimental._config.patch(use_duck_shape=False)
-def traced_launches(sample, width):
-    """What one graph with dynamic sizes launches, forward and backward."""
+@contextlib.contextmanager
+def launches_of_graphs():
     launches = []
 
     def note(kernel, *args, grid, warmup, **kwargs):
@@ -59,12 +59,45 @@ def traced_launches(sample, width):
         )
 
     torch.compiler.reset()
+    with mock.patch.object(JITFunction, "run", note):
+        yield launches
+
+
+@torch._dynamo.config.patch(error_on_recompile=True)
+@torch.fx.experimental._config.patch(use_duck_shape=False)
+def traced_launches(sample, width):
+    """What one graph with dynamic sizes launches, forward and backward."""
     module, backend = Wrapped(sample.op, sample((5,), width)), aot_autograd(fw_compiler=check_graph)
     function = module.through(torch.compile(module, fullgraph=True, dynamic=True, backend=backend))
-    with mock.patch.object(JITFunction, "run", note):
+    with launches_of_graphs() as launches:
         for rows in (37, 18):
             launches.clear()
             run(sample, sample((rows,), width, dtype=torch.bfloat16), function)
+    return launches
+
+
+def launches_with_a_dynamic_stride():
+    """Inductor must know that 16 divides it, or the kernel would load one element at a time."""
+
+    def check_alignment(graph, inputs):
+        arguments = [node.kwargs.get("kwargs", {}) for node in graph.graph.nodes]
+        (stride,) = [given["q_stride"].meta["val"].node for given in arguments if given.get("q_stride")]
+        assert SizeVarAllocator(stride.shape_env).statically_known_multiple_of(stride.expr, 16)
+        return check_graph(graph, inputs)
+
+    def attend(q, k, offsets):
+        return torch.ops.normops.delta_hstu_mha(64, 0.125, q, k, k, offsets)
+
+    function = torch.compile(
+        attend, fullgraph=True, dynamic=True, backend=aot_autograd(fw_compiler=check_alignment)
+    )
+    k = torch.empty(40, 2, 64, dtype=torch.bfloat16)
+    with launches_of_graphs() as launches:
+        for stride in (640, 1168):
+            q = torch.empty_strided((3, 2, 64), (stride, 64, 1), dtype=k.dtype)
+            with torch._dynamo.config.patch(error_on_recompile=True):
+                function(q, k, torch.arange(4))
+            assert launches[-1].arguments["q_stride"] == stride
     return launches
 
 
@@ -75,6 +108,7 @@ def main():
     launches = [
         launch for sample in samples for launch in traced_launches(sample, 40000 if sample == RMS else 300)
     ]
+    launches += launches_with_a_dynamic_stride()
     copies = {launch.kernel: inductors_copy(launch.kernel) for launch in launches}
     assert {kernel.fn.__name__ for kernel in copies} == every_kernel()
     assert not set(CPP_KEYWORDS.split()) & {name for kernel in copies for name in kernel.arg_names}

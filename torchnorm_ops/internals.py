@@ -101,6 +101,54 @@ def size_hint(size: int) -> int:
     return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
+def is_constant(size: int) -> bool:
+    """Also true of a symbol that has been found to have one value."""
+    return not isinstance(size, torch.SymInt) or size.node.expr.is_number
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    return tensor._has_symbolic_sizes_strides  # type: ignore[attr-defined]
+
+
+def surely(condition: bool) -> bool:
+    """Whether this holds on every call that will run the code. False if it depends on data.
+
+    A compiled graph can guard on it. An AOTInductor package checks no guards, and so needs a proof.
+    """
+    if type(condition) is bool:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+    return (statically_known_true if building_aot_package() else guard_or_false)(condition)
+
+
+@contextlib.contextmanager
+def fixed_sizes(sizes: Iterable[int]) -> Iterator[None]:
+    """The block may take these sizes for constants, and must look at no other symbol.
+
+    An AOTInductor package gets a check of each. There a guard would put the example's value in the symbol's
+    place, check included, so the block adds none.
+    """
+    symbols = [size for size in sizes if isinstance(size, torch.SymInt)]
+    if not symbols or not building_aot_package():
+        yield
+        return
+    for size in {str(size): size for size in symbols}.values():
+        message = f"a size that is compiled into a kernel must be {size_hint(size)}"
+        # PyTorch would solve a plain equation, with the same effect.
+        torch.ops.aten._assert_scalar(abs(size - size_hint(size)) == 0, message)
+    with symbols[0].node.shape_env.suppress_guards():
+        yield
+
+
+def fixed_size(size: int) -> int:
+    """`int(size)`, which an AOTInductor package checks too."""
+    if type(size) is int:
+        return size
+    with fixed_sizes([size]):
+        return int(size)
+
+
 def has_subclass(types: Iterable[type]) -> bool:
     """Whether a subclass other than the compiler's own has yet to unwrap a traced call."""
     return any(kind not in (Tensor, FakeTensor, FunctionalTensor) for kind in types)

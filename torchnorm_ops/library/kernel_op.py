@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .. import internals
 from ..meta.common import Launch, empty_on
-from . import sharding
+from . import schema, sharding
 from .private import Arguments, PrivateOp, Results
 from .signature import Signature, signature_function
 
@@ -121,9 +121,12 @@ class KernelOp(PrivateOp[Arguments, Results]):
         return into
 
     def _trace_kernels(self, a: Arguments) -> Results:
-        """Both stages, with nothing cached."""
+        """Both stages, with nothing cached. Of the signature, only the widths can be symbolic."""
         results = self.fake(a)
-        self._prepare(a)(a, results, empty_on(self.first_input(a).device))
+        tensors = [getattr(a, p.name) for p in self.parameters if schema.has_width(p)]
+        with internals.fixed_sizes(t.shape[-1] for t in tensors if t is not None and t.dim()):
+            launch = self._prepare(a)
+        launch(a, results, empty_on(self.first_input(a).device))
         return results
 
 

@@ -27,6 +27,13 @@ def attention_backward(
     dq_gap,
     dk_gap,
     dv_gap,
+    q_stride,
+    k_stride,
+    v_stride,
+    dout_stride,
+    dq_stride,
+    dk_stride,
+    dv_stride,
     max_seq_len,
     scaling_seqlen,
     context,
@@ -67,20 +74,20 @@ def attention_backward(
         length=length, targets=targets if HAS_TARGETS else None, context=context, window=window, full=full
     )
     half_alpha, scale = tl.cast(alpha, tl.float32) * 0.5, output_scale(max_seq_len, scaling_seqlen)
-    q_rows = head_rows(q_ptr, start, head, q_gap, Q_STRIDE, A)
-    k_rows = head_rows(k_ptr, start, head, k_gap, K_STRIDE, A)
-    v_rows = head_rows(v_ptr, start, head, v_gap, V_STRIDE, V)
-    dout_rows = head_rows(dout_ptr, start, head, dout_gap, DOUT_STRIDE, V)
+    q_rows = head_rows(q_ptr, start, head, q_gap, q_stride, Q_STRIDE, A)
+    k_rows = head_rows(k_ptr, start, head, k_gap, k_stride, K_STRIDE, A)
+    v_rows = head_rows(v_ptr, start, head, v_gap, v_stride, V_STRIDE, V)
+    dout_rows = head_rows(dout_ptr, start, head, dout_gap, dout_stride, DOUT_STRIDE, V)
 
     if dk_ptr is not None or dv_ptr is not None:
-        own_k = load_tile(k_rows, first, length, BLOCK, K_STRIDE, A)
-        own_v = load_tile(v_rows, first, length, BLOCK, V_STRIDE, V)
+        own_k = load_tile(k_rows, first, length, BLOCK, A)
+        own_v = load_tile(v_rows, first, length, BLOCK, V)
         dk, dv = zero_tile(BLOCK, A), zero_tile(BLOCK, V)
         schedule = query_schedule(first, rule, BLOCK, STEP, CAUSAL)
         for step in range(tl.where(targets >= 0, schedule.steps, 0)):
             i = index_at(step, schedule, STEP)
-            q = load_tile(q_rows, i, length, STEP, Q_STRIDE, A)
-            dout = load_tile(dout_rows, i, length, STEP, DOUT_STRIDE, V)
+            q = load_tile(q_rows, i, length, STEP, A)
+            dout = load_tile(dout_rows, i, length, STEP, V)
             scores = tl.dot(own_k, q.T, input_precision=PRECISION)
             dweights = tl.dot(own_v, dout.T, input_precision=PRECISION)
             weights, derivative = masked_silu(
@@ -89,28 +96,28 @@ def attention_backward(
             dv = tl.dot(weights.to(q.dtype), dout, dv, input_precision=PRECISION)
             dk = tl.dot((dweights + dweights * derivative).to(q.dtype), q, dk, input_precision=PRECISION)
         if dk_ptr is not None:
-            dk_rows = head_rows(dk_ptr, start, head, dk_gap, DK_STRIDE, A)
-            store_tile(dk_rows, first, length, dk * (half_alpha * scale), DK_STRIDE, A)
+            dk_rows = head_rows(dk_ptr, start, head, dk_gap, dk_stride, DK_STRIDE, A)
+            store_tile(dk_rows, first, length, dk * (half_alpha * scale), A)
         if dv_ptr is not None:
-            dv_rows = head_rows(dv_ptr, start, head, dv_gap, DV_STRIDE, V)
-            store_tile(dv_rows, first, length, dv * scale, DV_STRIDE, V)
+            dv_rows = head_rows(dv_ptr, start, head, dv_gap, dv_stride, DV_STRIDE, V)
+            store_tile(dv_rows, first, length, dv * scale, V)
 
     if dq_ptr is not None:
         first = first_query
         rotation = None if context is None else tl.load(entry + ROTATION).to(tl.int32)
-        own_q = load_tile(q_rows, first, length, BLOCK, Q_STRIDE, A, rotation)
-        own_dout = load_tile(dout_rows, first, length, BLOCK, DOUT_STRIDE, V, rotation)
+        own_q = load_tile(q_rows, first, length, BLOCK, A, rotation)
+        own_dout = load_tile(dout_rows, first, length, BLOCK, V, rotation)
         dq = zero_tile(BLOCK, A)
         schedule = key_schedule(first, rotation, rule, BLOCK, STEP, CAUSAL)
         for step in range(tl.where(targets >= 0, schedule.steps, 0)):
             j = index_at(step, schedule, STEP)
-            k = load_tile(k_rows, j, length, STEP, K_STRIDE, A)
-            v = load_tile(v_rows, j, length, STEP, V_STRIDE, V)
+            k = load_tile(k_rows, j, length, STEP, A)
+            v = load_tile(v_rows, j, length, STEP, V)
             scores = tl.dot(own_q, k.T, input_precision=PRECISION)
             dweights = tl.dot(own_dout, v.T, input_precision=PRECISION)
             _, derivative = masked_silu(
                 scores, half_alpha, first, j, rule, TRANSPOSED=False, CAUSAL=CAUSAL, APPROXIMATE=APPROXIMATE
             )
             dq = tl.dot((dweights + dweights * derivative).to(k.dtype), k, dq, input_precision=PRECISION)
-        dq_rows = head_rows(dq_ptr, start, head, dq_gap, DQ_STRIDE, A)
-        store_tile(dq_rows, first, length, dq * (half_alpha * scale), DQ_STRIDE, A, rotation)
+        dq_rows = head_rows(dq_ptr, start, head, dq_gap, dq_stride, DQ_STRIDE, A)
+        store_tile(dq_rows, first, length, dq * (half_alpha * scale), A, rotation)

@@ -21,6 +21,10 @@ def attention_forward(
     k_gap,
     v_gap,
     out_gap,
+    q_stride,
+    k_stride,
+    v_stride,
+    out_stride,
     max_seq_len,
     scaling_seqlen,
     context,
@@ -52,23 +56,23 @@ def attention_forward(
         length=length, targets=targets if HAS_TARGETS else None, context=context, window=window, full=full
     )
     half_alpha = tl.cast(alpha, tl.float32) * 0.5
-    k_rows = head_rows(k_ptr, start, head, k_gap, K_STRIDE, A)
-    v_rows = head_rows(v_ptr, start, head, v_gap, V_STRIDE, V)
+    k_rows = head_rows(k_ptr, start, head, k_gap, k_stride, K_STRIDE, A)
+    v_rows = head_rows(v_ptr, start, head, v_gap, v_stride, V_STRIDE, V)
 
     rotation = None if context is None else tl.load(entry + ROTATION).to(tl.int32)
-    q_rows = head_rows(q_ptr, q_start, head, q_gap, Q_STRIDE, A)
-    q = load_tile(q_rows, first, length, BLOCK, Q_STRIDE, A, rotation)
+    q_rows = head_rows(q_ptr, q_start, head, q_gap, q_stride, Q_STRIDE, A)
+    q = load_tile(q_rows, first, length, BLOCK, A, rotation)
     out = zero_tile(BLOCK, V)
     schedule = key_schedule(first, rotation, rule, BLOCK, STEP, CAUSAL)
     for step in range(tl.where(targets >= 0, schedule.steps, 0)):
         j = index_at(step, schedule, STEP)
-        k = load_tile(k_rows, j, length, STEP, K_STRIDE, A)
-        v = load_tile(v_rows, j, length, STEP, V_STRIDE, V)
+        k = load_tile(k_rows, j, length, STEP, A)
+        v = load_tile(v_rows, j, length, STEP, V)
         scores = tl.dot(q, k.T, input_precision=PRECISION)
         weights, _ = masked_silu(
             scores, half_alpha, first, j, rule, TRANSPOSED=False, CAUSAL=CAUSAL, APPROXIMATE=APPROXIMATE
         )
         out = tl.dot(weights.to(v.dtype), v, out, input_precision=PRECISION)
-    out_rows = head_rows(out_ptr, q_start, head, out_gap, OUT_STRIDE, V)
+    out_rows = head_rows(out_ptr, q_start, head, out_gap, out_stride, OUT_STRIDE, V)
     out *= output_scale(max_seq_len, scaling_seqlen)
-    store_tile(out_rows, first, length, out, OUT_STRIDE, V, rotation)
+    store_tile(out_rows, first, length, out, V, rotation)

@@ -1,6 +1,6 @@
 """Launching the attention kernels.
 
-They also compile in what a call's signature leaves out: the number of heads, the strides, the class of the
+They also compile in what a call's signature leaves out: the number of heads, most strides, the class of the
 lengths and the precision of float32 products. So a prepared call keeps a launcher for each mix of those.
 """
 
@@ -18,9 +18,9 @@ from ..runtime.launcher import Launcher
 from . import tiling
 from .backward import attention_backward
 from .forward import attention_forward
-from .jagged import as_heads
 from .mask import rule_sizes
 from .plan import Planner
+from .strides import Strides
 
 
 def _head_size(a: Forward) -> int:
@@ -52,8 +52,8 @@ class AttentionKernel:
     def plan(self, a: Forward, empty: Empty) -> Tensor:
         return self._planners[_length_class(a)].plan(a, empty)
 
-    def launch(self, a: Forward, plan: Tensor, strides: dict[str, Any], **arguments: Any) -> None:
-        lengths, heads = _length_class(a), int(a.q.shape[1])
+    def launch(self, a: Forward, plan: Tensor, heads: int, strides: dict[str, Any], **arguments: Any) -> None:
+        lengths = _length_class(a)
         tf32 = self._may_use_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         variant = (lengths, heads, tf32, *strides.values())
         if variant not in self._launchers:
@@ -86,13 +86,22 @@ def _length_class(a: Forward) -> str:
 
 def prepare_forward(a: Forward) -> Launch:
     kernel = AttentionKernel(attention_forward, a, tiling.forward)
+    describe, qk_size, v_size = Strides().describe, int(a.q.shape[2]), int(a.v.shape[2])
 
     def launch(a: Forward, results: Results, empty: Empty) -> None:
-        q, k, v, out = map(as_heads, (a.q, a.k, a.v, results.out))
+        heads = internals.fixed_size(a.q.shape[1])
+        q, k = describe(a.q, heads, qk_size), describe(a.k, heads, qk_size)
+        v, out = describe(a.v, heads, v_size), describe(results.out, heads, v_size)
         kernel.launch(
             a,
             kernel.plan(a, empty),
-            strides=dict(Q_STRIDE=q.stride, K_STRIDE=k.stride, V_STRIDE=v.stride, OUT_STRIDE=out.stride),
+            heads,
+            strides=dict(
+                Q_STRIDE=q.constant_stride,
+                K_STRIDE=k.constant_stride,
+                V_STRIDE=v.constant_stride,
+                OUT_STRIDE=out.constant_stride,
+            ),
             q_ptr=q.tensor,
             k_ptr=k.tensor,
             v_ptr=v.tensor,
@@ -101,6 +110,10 @@ def prepare_forward(a: Forward) -> Launch:
             k_gap=k.gap,
             v_gap=v.gap,
             out_gap=out.gap,
+            q_stride=q.stride,
+            k_stride=k.stride,
+            v_stride=v.stride,
+            out_stride=out.stride,
         )
 
     return launch
@@ -113,24 +126,29 @@ def _one_at_a_time(grads: Gradients) -> list[Gradients]:
 
 def prepare_backward(a: Backward) -> Launch:
     kernel = AttentionKernel(attention_backward, a, tiling.backward)
+    describe, qk_size, v_size = Strides().describe, int(a.q.shape[2]), int(a.v.shape[2])
     together = _head_size(a) <= 128  # registers cannot hold dk and dv of larger heads
 
     def launch(a: Backward, grads: Gradients, empty: Empty) -> None:
+        heads = internals.fixed_size(a.q.shape[1])
         plan = kernel.plan(a, empty)
-        q, k, v, dout = map(as_heads, (a.q, a.k, a.v, a.dout))
+        q, k = describe(a.q, heads, qk_size), describe(a.k, heads, qk_size)
+        v, dout = describe(a.v, heads, v_size), describe(a.dout, heads, v_size)
         for served in [grads] if together else _one_at_a_time(grads):
-            dq, dk, dv = map(as_heads, served)
+            dq, dk = describe(served.q, heads, qk_size), describe(served.k, heads, qk_size)
+            dv = describe(served.v, heads, v_size)
             kernel.launch(
                 a,
                 plan,
+                heads,
                 strides=dict(
-                    Q_STRIDE=q.stride,
-                    K_STRIDE=k.stride,
-                    V_STRIDE=v.stride,
-                    DOUT_STRIDE=dout.stride,
-                    DQ_STRIDE=dq.stride,
-                    DK_STRIDE=dk.stride,
-                    DV_STRIDE=dv.stride,
+                    Q_STRIDE=q.constant_stride,
+                    K_STRIDE=k.constant_stride,
+                    V_STRIDE=v.constant_stride,
+                    DOUT_STRIDE=dout.constant_stride,
+                    DQ_STRIDE=dq.constant_stride,
+                    DK_STRIDE=dk.constant_stride,
+                    DV_STRIDE=dv.constant_stride,
                 ),
                 q_ptr=q.tensor,
                 k_ptr=k.tensor,
@@ -146,6 +164,13 @@ def prepare_backward(a: Backward) -> Launch:
                 dq_gap=dq.gap,
                 dk_gap=dk.gap,
                 dv_gap=dv.gap,
+                q_stride=q.stride,
+                k_stride=k.stride,
+                v_stride=v.stride,
+                dout_stride=dout.stride,
+                dq_stride=dq.stride,
+                dk_stride=dk.stride,
+                dv_stride=dv.stride,
             )
 
     return launch

@@ -22,6 +22,7 @@ from ...meta.common import Empty
 from ...meta.hstu.attention import Forward
 from ..runtime.device import Device
 from ..runtime.launcher import Launcher, ceil_div
+from ..runtime.layout import contiguous
 from .mask import rule_sizes
 from .tiling import Tiling
 
@@ -132,8 +133,8 @@ class Planner:
         plan = empty((slots, FIELDS.value), torch.int64)
         self._launcher.launch(
             (ceil_div(slots, _SLOTS_A_PROGRAM), 1),
-            offsets_ptr=a.seq_offsets.contiguous(),
-            targets_ptr=None if a.num_targets is None else a.num_targets.contiguous(),
+            offsets_ptr=contiguous(a.seq_offsets),
+            targets_ptr=None if a.num_targets is None else contiguous(a.num_targets),
             plan_ptr=plan,
             slots=slots,
             batch=batch,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ... import fields
-from ..runtime import triton_internals
+from ..runtime import layout, triton_internals
 
 Sizes = dict[str, Callable[[Any], int]]  # more integers for a kernel, each computed from a call's arguments
 
@@ -23,15 +23,13 @@ class Inputs(NamedTuple):
 
 
 def _as_rows(tensor: Tensor) -> tuple[Tensor, int]:
-    """A matrix whose rows are dense and evenly spaced, copied if need be, and the gap between them.
+    """A tensor whose rows are dense and evenly spaced, copied if need be, and the gap between them.
 
     Kernels take the gap in place of the stride. Triton only learns whether an integer divides by 16,
     so a stride of 3,000 would hide the alignment that a gap of 0 and a constant width reveal.
     """
-    matrix = tensor.reshape(-1, tensor.shape[-1])
-    if matrix.stride(1) != 1:
-        return matrix.contiguous(), 0
-    return matrix, matrix.stride(0) - matrix.shape[1]
+    stride = layout.row_stride(tensor)
+    return (layout.contiguous(tensor), 0) if stride is None else (tensor, stride - tensor.shape[-1])
 
 
 def match_inputs(kernel: Any, a: Any, sizes: Sizes) -> Inputs:
@@ -40,7 +38,7 @@ def match_inputs(kernel: Any, a: Any, sizes: Sizes) -> Inputs:
     tensors = {name: getattr(a, name) for name in pointed_to if hasattr(a, name)}
     streamed = [name for name in tensors if f"{name}_gap" in parameters]
     present = [name for name, tensor in tensors.items() if tensor is not None]
-    gapped = [name for name in present if name in streamed and not tensors[name].is_contiguous()]
+    gapped = [name for name in present if name in streamed and not layout.is_contiguous(tensors[name])]
 
     def laid_out(a: Any) -> tuple[Any, ...]:
         pointers, gaps = [], []
@@ -49,10 +47,10 @@ def match_inputs(kernel: Any, a: Any, sizes: Sizes) -> Inputs:
             if name in gapped:
                 tensor, gap = _as_rows(tensor)
                 gaps.append(gap)
-            pointers.append(tensor if name in gapped else tensor.contiguous())
+            pointers.append(tensor if name in gapped else layout.contiguous(tensor))
         return *pointers, *gaps, *(size(a) for size in sizes.values())
 
-    as_they_are = not sizes and all(tensors[name].is_contiguous() for name in present)
+    as_they_are = not sizes and all(layout.is_contiguous(tensors[name]) for name in present)
     absent_pointers = {f"{name}_ptr": None for name in tensors if name not in present}
     fixed_gaps = {f"{name}_gap": 0 if name in present else None for name in streamed if name not in gapped}
     return Inputs(

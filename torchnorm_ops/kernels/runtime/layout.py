@@ -1,0 +1,36 @@
+"""Asking how a tensor is laid out, when its sizes and strides may be symbolic.
+
+`is_contiguous`, `contiguous` and `reshape` would answer for the example being traced, or fail on a size that
+depends on data. Here a layout that is not sure counts as the worse one, which at most costs a copy.
+"""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from ...internals import is_symbolic, surely
+
+
+def row_stride(tensor: Tensor) -> int | None:
+    """The distance between rows, if those are dense and evenly spaced."""
+    (*sizes, width), (*strides, step) = tensor.shape, tensor.stride()
+    if not (surely(step == 1) or surely(width == 1)):
+        return None
+    leading = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if not surely(size == 1)]
+    for (_, outer), (size, inner) in itertools.pairwise(leading):
+        # PyTorch writes the second form where a size might be 0.
+        if not (surely(outer == inner * size) or surely(outer == inner * torch.sym_max(size, 1))):
+            return None
+    return leading[-1][1] if leading else width
+
+
+def is_contiguous(tensor: Tensor) -> bool:
+    if not is_symbolic(tensor) or not tensor.dim():
+        return tensor.is_contiguous()
+    stride = row_stride(tensor)
+    return stride is not None and surely(stride == tensor.shape[-1])
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    return tensor if is_contiguous(tensor) else tensor.clone(memory_format=torch.contiguous_format)
