@@ -113,6 +113,66 @@ def test_a_budget_of_zero_is_refused(device):
         torch.compile(two_dropouts, fullgraph=True)(torch.ones(8, 64, device=device, requires_grad=True))
 
 
+class TwoDropouts(torch.nn.Module):
+    def forward(self, x):
+        return two_dropouts(x)
+
+
+def decomposed(module, inputs):
+    return torch.export.export(module, inputs).run_decompositions().module()
+
+
+@pytest.mark.parametrize("form", ["exported", "vmapped"])
+def test_a_budget_keeps_the_seed_of_an_export_and_of_a_transform(form, device):
+    if form == "exported":
+        function = decomposed(TwoDropouts(), (torch.ones(8, 64, device=device),))
+    else:
+        function = torch.vmap(lambda row: two_dropouts(row[None])[0], randomness="different")
+    with torch._functorch.config.patch(activation_memory_budget=0.001):
+        fast = torch.compile(
+            function, fullgraph=True, backend="inductor" if form == "exported" else "aot_eager"
+        )
+        assert_backward_uses_the_forwards_masks(fast, device)
+
+
+region = getattr(torch.autograd.graph, "region_activation_memory_budget", None)  # torch 2.11 has none
+
+
+@each_rich(one_per_private_op(RANDOM))
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize("scope", ["global", "region"] if region else ["global"])
+def test_a_budget_of_zero_takes_only_a_given_seed(sample, exported, scope, device):
+    def results(arguments):
+        module = Wrapped(sample.op, arguments)
+        function = decomposed(module, module.inputs(arguments)) if exported else module
+
+        def in_region(*inputs):
+            with region(0.0):
+                return function(*inputs)
+
+        fast = torch.compile(
+            in_region if scope == "region" else function, fullgraph=True, backend="aot_eager"
+        )
+        with torch._functorch.config.patch(activation_memory_budget=float(scope == "region")):
+            return run(sample, arguments, module.through(fast))
+
+    arguments = sample(device=device)
+    assert_accurate(sample, arguments, results(arguments))
+    with pytest.raises(Exception, match="activation_memory_budget must be above 0"):
+        results(arguments | dict(seed=None))
+
+
+def test_a_budget_of_zero_is_refused_where_only_a_later_op_has_a_gradient(device):
+    """Its backward would compute the dropout again."""
+    x, scale = torch.ones(8, 64, device=device), torch.ones((), device=device, requires_grad=True)
+    frozen = decomposed(TwoDropouts(), (x,))
+    with (
+        torch._functorch.config.patch(activation_memory_budget=0.0),
+        pytest.raises(Exception, match="must be above 0"),
+    ):
+        torch.compile(lambda: frozen(x) * scale, fullgraph=True, backend="aot_eager")()
+
+
 @each_rich(one_per_private_op(table.HSTU_OPS))
 def test_a_budget_changes_no_gradient(sample, device):
     arguments = resolve(sample(device=device))

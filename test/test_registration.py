@@ -12,6 +12,7 @@ from expecttest import assert_expected_inline
 from snapshot import assert_snapshot
 from table import OPS, each, each_rich, forms, one_per_private_op, registered_names
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchnorm_ops import internals
@@ -207,15 +208,22 @@ class TestInternals:
         with torch.autograd.forward_ad.dual_level():
             assert internals.forward_ad_active()
 
-    def test_never_recomputed_leaves_no_trace(self):
-        with internals.never_recomputed():
-            assert torch.fx.traceback.get_current_meta()["recompute"].name == "MUST_SAVE"
-        assert "recompute" not in torch.fx.traceback.get_current_meta()
+    def test_a_traced_node_its_budget_and_its_mark(self):
+        def function(x):
+            node = internals.traced_node(y := x.sin())
+            assert internals.activation_memory_budget(node) == 1
+            internals.never_recompute(node)
+            return y.cos()
+
+        marks = {
+            node.name: node.meta.get("recompute") for node in make_fx(function)(torch.ones(2)).graph.nodes
+        }
+        assert (marks["sin"].name, marks["cos"]) == ("MUST_SAVE", None)
+        assert internals.traced_node(torch.ones(2)) is None
 
     def test_the_compilers_state_is_off_outside_it(self):
         assert not internals.building_aot_package()
         assert not internals.is_tracing()
-        assert internals.activation_memory_budget() == 1
 
     def test_no_other_module_uses_them(self):
         package = Path(internals.__file__).parent

@@ -81,11 +81,15 @@ def is_tracing() -> bool:
     )
 
 
-def is_traced(tensor: Tensor) -> bool:
-    """Whether a compiler made this tensor, which then has no values."""
+def _under_transforms(tensor: Tensor) -> Tensor:
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
-    return isinstance(tensor, (FakeTensor, FunctionalTensor))
+    return tensor
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a compiler made this tensor, which then has no values."""
+    return isinstance(_under_transforms(tensor), (FakeTensor, FunctionalTensor))
 
 
 def is_vmapped(tensor: Tensor) -> bool:
@@ -129,7 +133,7 @@ def fixed_sizes(sizes: Iterable[int]) -> Iterator[None]:
     An AOTInductor package gets a check of each. There a guard would put the example's value in the symbol's
     place, check included, so the block adds none.
     """
-    symbols = [size for size in sizes if isinstance(size, torch.SymInt)]
+    symbols: list[Any] = [size for size in sizes if isinstance(size, torch.SymInt)]
     if not symbols or not building_aot_package():
         yield
         return
@@ -204,20 +208,27 @@ def building_aot_package() -> bool:
     return V.aot_compilation is True
 
 
-def activation_memory_budget() -> float:
+def traced_node(tensor: Tensor) -> torch.fx.Node | None:
+    """What made this tensor, in the graph that is being recorded."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    tensor = _under_transforms(tensor)
+    if isinstance(tensor, FunctionalTensor):
+        tensor = torch._from_functional_tensor(tensor.elem)
+    mode = get_proxy_mode()
+    slot = mode and get_proxy_slot(tensor, mode.tracer, None)
+    return slot.proxy.node if slot else None
+
+
+def activation_memory_budget(node: torch.fx.Node) -> float:
+    """The one that the compiler's partitioner will apply to this node: its region's, or else the global."""
     from torch._functorch import config
 
-    return float(config.activation_memory_budget)
+    of_region = getattr(torch.fx.traceback, "_get_memory_budget_annotation", lambda _: None)(node)
+    budgets = (of_region, node.meta.get("memory_budget"), config.activation_memory_budget)
+    return next(budget for budget in budgets if budget is not None)
 
 
-@contextlib.contextmanager
-def never_recomputed() -> Iterator[None]:
-    """Make the compiler's partitioner save whatever is traced in this block."""
-    meta = torch.fx.traceback.current_meta
-    before = dict(meta)
-    meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    try:
-        yield
-    finally:
-        del meta["recompute"]
-        meta.update(before)
+def never_recompute(node: torch.fx.Node) -> None:
+    """Make the compiler's partitioner save this node's value. It ignores that under a budget of 0."""
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

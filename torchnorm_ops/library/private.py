@@ -11,6 +11,7 @@ from .. import fields, internals
 from . import onnx, schema, sharding
 from .compile_cache import tag_compile_cache
 from .schema import LIBRARY
+from .seed import keep_for_backward
 
 Arguments = TypeVar("Arguments")  # a dataclass whose first field is the tensor that chooses the backend
 Results = TypeVar("Results", bound=tuple[Any, ...])  # a named tuple
@@ -43,7 +44,7 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
         LIBRARY.impl(name, self._for_dispatcher(self.execute), "CompositeExplicitAutograd")
         LIBRARY.impl(name, self._for_dispatcher(self._at_autograd_key), "Autograd")
         for key in internals.TRANSFORM_KEYS:
-            LIBRARY.impl(name, self._for_dispatcher(self.reference), key)
+            LIBRARY.impl(name, self._for_dispatcher(self._at_transform_key), key)
         torch.library.register_fake(self.overload, self._for_dispatcher(self._at_fake_key), lib=LIBRARY)
         torch.library.register_torch_dispatch(
             self.overload, internals.FUNCTIONALIZATION, self._functionalize, lib=LIBRARY
@@ -101,7 +102,12 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
         return kernel
 
     def _at_autograd_key(self, a: Arguments) -> Results:
+        keep_for_backward(getattr(a, "seed", None))
         return self._differentiably(self._below_autograd, a)
+
+    def _at_transform_key(self, a: Arguments) -> Results:
+        keep_for_backward(getattr(a, "seed", None))
+        return self.reference(a)
 
     def _below_autograd(self, a: Arguments) -> Results:
         with internals.below_autograd():

@@ -18,12 +18,22 @@ def draw_seed(seed: int | None, p: float, like: Tensor) -> Tensor | None:
         return None
     if seed is not None:
         return torch.full((), seed, dtype=torch.int64, device=like.device)
-    if not internals.is_tracing():
-        return torch.randint(_LARGEST, (), device=like.device)
-    if internals.activation_memory_budget() == 0 and torch.is_grad_enabled():
+    return torch.randint(_LARGEST, (), device=like.device)
+
+
+def keep_for_backward(seed: Tensor | None) -> None:
+    """See to it that a compiled backward does not draw this seed again.
+
+    The op that takes the seed does this, since a decomposed export has drawn it without `draw_seed`.
+    """
+    if seed is None or not internals.is_tracing() or not torch.is_grad_enabled():
+        return
+    node = internals.traced_node(seed)
+    if node is None or torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return
+    if internals.activation_memory_budget(node) == 0:
         raise RuntimeError(
             "activation_memory_budget must be above 0 for dropout with seed=None, got 0: "
             "backward would draw a new mask"
         )
-    with internals.never_recomputed():
-        return torch.randint(_LARGEST, (), device=like.device)
+    internals.never_recompute(node)
