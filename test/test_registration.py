@@ -221,6 +221,22 @@ class TestInternals:
         assert (marks["sin"].name, marks["cos"]) == ("MUST_SAVE", None)
         assert internals.traced_node(torch.ones(2)) is None
 
+    def test_nest_like_keeps_a_jagged_structure(self):
+        offsets, lengths, values = torch.tensor([0, 2, 5]), torch.tensor([1, 3]), torch.ones(3, 5, 2)
+        like = torch.nested.nested_tensor_from_jagged(torch.ones(3, 5, 4), offsets, lengths, jagged_dim=2)
+        got = internals.nest_like(like, values)
+        assert internals.ragged_dim(got) == 2
+        assert got.shape == (*like.shape[:-1], 2)
+        assert [part.shape[1] for part in got.unbind()] == [1, 3]
+        assert got.values().data_ptr() == values.data_ptr()
+
+    def test_pytorchs_own_functions_keep_their_jagged_overrides(self):
+        x = torch.nested.nested_tensor_from_jagged(torch.randn(5, 2, 4), torch.tensor([0, 2, 5]))
+        assert x.flatten(2).values().shape == (5, 8)
+        torch.testing.assert_close(
+            ops.rms_norm(x, eps=0.5).values(), torch.nn.functional.rms_norm(x, (4,), eps=0.5).values()
+        )
+
     def test_the_compilers_state_is_off_outside_it(self):
         assert not internals.building_aot_package()
         assert not internals.is_tracing()

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.nested._internal import nested_tensor
+from torch.nested._internal import ops as jagged_ops
 from torch.utils.checkpoint import CheckpointPolicy
 
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
@@ -26,6 +28,7 @@ without_autocast = torch._C._DisableAutocast
 current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 FUNCTIONALIZATION = FunctionalTensorMode
+TRACER_KEY = torch._C._dispatch_key_parse("Tracer")  # torch.jit.trace
 # torch.func, and the older vmap behind `is_grads_batched`.
 TRANSFORM_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -232,3 +235,33 @@ def activation_memory_budget(node: torch.fx.Node) -> float:
 def never_recompute(node: torch.fx.Node) -> None:
     """Make the compiler's partitioner save this node's value. It ignores that under a budget of 0."""
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def ragged_dim(jagged: Any) -> int:
+    return jagged._ragged_idx
+
+
+def nest_like(jagged: Any, values: Tensor) -> Tensor:
+    """A view of `values` with that tensor's structure. The public constructor refuses to be traced."""
+    return torch._nested_view_from_jagged(
+        values,
+        offsets=jagged.offsets(),
+        dummy=nested_tensor._nt_view_dummy(),
+        lengths=jagged.lengths(),
+        ragged_idx=jagged._ragged_idx,
+        min_seqlen=jagged._min_seqlen_tensor,
+        max_seqlen=jagged._max_seqlen_tensor,
+    )
+
+
+def exempt_from_jagged_overrides(namespace: str) -> None:
+    """A jagged tensor takes any function named `rms_norm` for PyTorch's, and rejects its arguments."""
+    override = jagged_ops.jagged_torch_function
+
+    @not_a_compile_target
+    def unless_ours(func: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(func, "__module__", None) == f"torch._ops.{namespace}":
+            raise NotImplementedError  # which means "no override"
+        return override(func, *args, **kwargs)
+
+    jagged_ops.jagged_torch_function = unless_ours

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from .. import internals_features
+from .. import internals
 from .schema import LIBRARY, is_symbolic
 
 
 def register(overload: Any, name: str, parameters: Sequence[Parameter], returns: str) -> None:
     """Alone, the tracer fails obscurely on an optional result, and freezes a size without a word."""
-    record = torch.library.get_kernel(overload, internals_features.TRACER_KEY)
+    record = torch.library.get_kernel(overload, internals.TRACER_KEY)
     sizes = [
         parameter.name for parameter in parameters if is_symbolic(parameter) and parameter.name != "seed"
     ]

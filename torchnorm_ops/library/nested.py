@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import internals_features
+from .. import internals
 from ..meta.checks import check_dense
 from .schema import NAMESPACE
 
@@ -15,13 +15,13 @@ from .schema import NAMESPACE
 _SHARED = re.compile(r"(weight|bias)\d?|layerscale")
 _INDICES = re.compile(r"\w+_subset")
 
-internals_features.exempt_from_jagged_overrides(NAMESPACE)
+internals.exempt_from_jagged_overrides(NAMESPACE)
 
 
 def _check_first(name: str, x: Tensor) -> None:
     if x.layout != torch.jagged:
         raise RuntimeError(f"{name} must have the layout torch.jagged if it is nested, got {x.layout}")
-    if internals_features.ragged_dim(x) == x.dim() - 1:
+    if internals.ragged_dim(x) == x.dim() - 1:
         raise RuntimeError(f"{name} must have a last dimension that is not ragged, got {list(x.shape)}")
 
 
@@ -29,8 +29,8 @@ def _check_structure(name: str, tensor: Tensor, first_name: str, first: Tensor) 
     if tensor.layout != torch.jagged:
         found = "a nested tensor of another layout" if tensor.is_nested else "a tensor that is not nested"
         raise RuntimeError(f"{name} must be jagged like {first_name}, got {found}")
-    dim = internals_features.ragged_dim(first)
-    if internals_features.ragged_dim(tensor) != dim or tensor.shape[dim] != first.shape[dim]:
+    dim = internals.ragged_dim(first)
+    if internals.ragged_dim(tensor) != dim or tensor.shape[dim] != first.shape[dim]:
         raise RuntimeError(
             f"{name} must have the offsets and the ragged dimension of {first_name}, {list(first.shape)}, "
             f"got {list(tensor.shape)}"
@@ -41,7 +41,7 @@ def _without_holes(jagged: Any) -> Callable[[Tensor], Tensor]:
     """What zeroes the values that are in no sequence, and their gradients."""
     if jagged.lengths() is None:
         return lambda values: values
-    dim, starts = internals_features.ragged_dim(jagged) - 1, jagged.offsets()[:-1]
+    dim, starts = internals.ragged_dim(jagged) - 1, jagged.offsets()[:-1]
     edges, ones = starts.new_zeros(jagged.values().shape[dim] + 1), torch.ones_like(starts)
     edges = edges.index_add(0, starts, ones).index_add(0, starts + jagged.lengths(), -ones)
     hole = edges.cumsum(0)[:-1] == 0
@@ -65,7 +65,7 @@ def run_on_values(row_op: Callable[..., Any], arguments: Mapping[str, Any]) -> A
             values[name] = clear(tensor.values())
 
     def nest(result: Tensor | None) -> Tensor | None:
-        return None if result is None else internals_features.nest_like(first, clear(result))
+        return None if result is None else internals.nest_like(first, clear(result))
 
     results = row_op(**{**arguments, **values})
     return tuple(map(nest, results)) if isinstance(results, tuple) else nest(results)
