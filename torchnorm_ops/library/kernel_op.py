@@ -133,4 +133,7 @@ class KernelOp(PrivateOp[Arguments, Results]):
 def _conform(value: Tensor, wanted: ShapeAndDtype | None) -> Tensor | None:
     if wanted is None:
         return None
-    return internals.unsafe_view(value.to(wanted.dtype).contiguous(), wanted.shape)
+    value = value.to(wanted.dtype).contiguous()
+    # Where the formula itself is differentiated, autograd may have saved the value, and has to see a write.
+    view = internals.unsafe_view if internals.only_values_matter(value) else Tensor.view
+    return view(value, wanted.shape)

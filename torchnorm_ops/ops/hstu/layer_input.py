@@ -1,13 +1,13 @@
 """The first half of an HSTU layer: norm, projection to u, v, q and k, and attention."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ... import fields
+from ... import fields, internals
 from ...library.autocast import product_dtype
 from ...library.autograd import register_gradient
 from ...library.compound_op import CompoundBackward, CompoundForward, pull_back
@@ -20,6 +20,7 @@ from ..norm import norm, norm_backward
 from .attention import attention, attention_backward
 
 AnyProjection = TypeVar("AnyProjection", bound=meta.Projection)
+View = Callable[[Tensor, tuple[int, ...]], Tensor]
 
 
 def _norm_arguments(a: meta.Projection) -> norm_meta.Forward:
@@ -32,15 +33,16 @@ def _project(a: meta.Projection, normed_x: Any) -> Tensor:
     return torch.addmm(a.uvqk_bias, normed_x, a.uvqk_weight)
 
 
-def _by_head(a: meta.Projection, t: Tensor) -> Tensor:
-    return t.unflatten(1, (a.num_heads, t.shape[1] // a.num_heads))
+def _by_head(a: meta.Projection, t: Tensor, view: View = Tensor.view) -> Tensor:
+    tokens, width = t.shape
+    return view(t, (tokens, a.num_heads, width // a.num_heads))
 
 
-def _split(a: meta.Projection, uvqk: Tensor) -> tuple[Tensor, ...]:
+def _split(a: meta.Projection, uvqk: Tensor, view: View = Tensor.view) -> tuple[Tensor, ...]:
     """Views of the projection's columns, as u, q, k and v."""
     v_width, qk_width = a.num_heads * a.hidden_dim, a.num_heads * a.attn_dim
     u, v, q, k = uvqk.split([v_width, v_width, qk_width, qk_width], 1)
-    return u, _by_head(a, q), _by_head(a, k), _by_head(a, v)
+    return u, _by_head(a, q, view), _by_head(a, k, view), _by_head(a, v, view)
 
 
 def _activate(a: meta.Projection, qkv: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -70,7 +72,9 @@ def _results(a: meta.Forward) -> meta.Results:
     uvqk = _project(a, normed_x)
     u, *qkv = _split(a, uvqk)
     attn = attention(_attention_arguments(a, qkv)).out
-    return meta.Results(u=silu(u), attn=attn.flatten(1), uvqk=uvqk, normed_x=normed_x, stats=stats)
+    # Autograd forbids writing in place to a view that was made inside its function.
+    attn = internals.unsafe_view(attn, (attn.shape[0], a.num_heads * a.hidden_dim))
+    return meta.Results(u=silu(u), attn=attn, uvqk=uvqk, normed_x=normed_x, stats=stats)
 
 
 def _projection_gradient(a: meta.Backward, uvqk: Tensor) -> Tensor:
@@ -180,7 +184,8 @@ def hstu_compute_uqvk(
         silu_qkv=silu_qkv,
     )
     a = _checked_and_cast(a)
-    u, *qkv = _split(a, _project(a, norm(_norm_arguments(a)).y))
+    # Autograd forbids writing in place to a split's views. That is safe here: nothing else reads their columns.
+    u, *qkv = _split(a, _project(a, norm(_norm_arguments(a)).y), internals.unsafe_view)
     return silu(u), *_activate(a, qkv)
 
 
