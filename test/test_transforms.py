@@ -1,11 +1,14 @@
 """torch.func, forward-mode AD and double backward, against the same transform of the oracle."""
 
+import functools
+
 import pytest
 import table
 import torch
 from compare import call, cotangent, differentiable_names, is_float, resolve
 from table import DIFFERENTIABLE, each, each_rich
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 ops = torch.ops.normops
 
@@ -132,3 +135,53 @@ def test_a_compiled_transform_of_attention_is_refused():
     function, inputs = as_function(sample.op, resolve(sample()))
     with pytest.raises(RuntimeError, match="transform HSTU attention outside"):
         torch.compile(torch.func.grad(loss(function)), backend="aot_eager", fullgraph=True)(*inputs)
+
+
+@each(DIFFERENTIABLE)
+def test_double_backward_under_saved_tensor_hooks(sample, device):
+    function, inputs = as_function(sample.op, resolve(sample(device=device)))
+    want = double_backward(function, inputs)
+    with torch.autograd.graph.save_on_cpu():
+        assert_close_to_exact(double_backward(function, inputs), want)
+    checkpointed = functools.partial(checkpoint, function, use_reentrant=False)
+    assert_close_to_exact(double_backward(checkpointed, inputs), want)
+
+
+@pytest.mark.parametrize("used", range(4))
+def test_double_backward_through_one_result_of_the_layer(used, device):
+    sample = table.Sample(table.entry("hstu_preprocess_and_attention"), ("prefill",))
+
+    def second_derivatives(op, **options):
+        function, inputs = as_function(op, resolve(sample(**options)))
+        return [grad.cpu() for grad in double_backward(lambda *inputs: [function(*inputs)[used]], inputs)]
+
+    want = second_derivatives(sample.oracle, dtype=torch.float64)
+    assert_close_to_exact(second_derivatives(sample.op, device=device), want)
+
+
+@each_rich(DIFFERENTIABLE)
+def test_a_gradient_penalty_inside_a_checkpoint(sample, device):
+    function, inputs = as_function(sample.op, resolve(sample(device=device)))
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+
+    def penalty(*inputs):
+        grads = torch.autograd.grad(loss(function)(*inputs), inputs, create_graph=True)
+        return sum(grad.square().sum() for grad in grads)
+
+    got = torch.autograd.grad(checkpoint(penalty, *inputs, use_reentrant=False), inputs)
+    assert_close_to_exact(got, torch.autograd.grad(penalty(*inputs), inputs))
+
+
+@each_rich(DIFFERENTIABLE)
+def test_batched_gradients_equal_a_loop(sample, device):
+    function, inputs = as_function(sample.op, resolve(sample(device=device)))
+    results = function(*[tensor.requires_grad_() for tensor in inputs])
+
+    def pull_back(*incoming, **options):
+        return torch.autograd.grad(results, inputs, incoming, retain_graph=True, **options)
+
+    pairs = [torch.stack([cotangent(result, 0), cotangent(result, 1)]) for result in results]
+    looped = [pull_back(*[pair[index] for pair in pairs]) for index in range(2)]
+    want = [torch.stack(grads) for grads in zip(*looped, strict=True)]
+    assert_close_to_exact(pull_back(*pairs, is_grads_batched=True), want)
+    assert_close_to_exact(torch.vmap(pull_back)(*pairs), want)

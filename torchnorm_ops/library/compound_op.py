@@ -1,11 +1,6 @@
 """A private op built from other ops, for the sake of a backward that chooses what is saved."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from .. import internals
 from ..meta.common import allocate_gradients, empty_on
@@ -64,17 +59,3 @@ class CompoundBackward(PrivateOp[Arguments, Results]):
 
     def for_compiler(self, a: Arguments) -> None:
         """Inlined, a recomputation would be merged with the forward's, and its result saved after all."""
-
-
-def pull_back(compose: Callable[[Any], Any], a: Any, **incoming: Tensor | None) -> Any:
-    """The gradients that `a` needs, given those of the named results of `compose(a)`. All differentiable."""
-    inputs = {name: getattr(a, name) for name, needed in a.needs._asdict().items() if needed}
-    given = {name: grad for name, grad in incoming.items() if grad is not None}
-
-    def run(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        results = compose(dataclasses.replace(a, **inputs))
-        return {name: getattr(results, name) for name in given}
-
-    _, vjp, *_ = torch.func.vjp(run, inputs)
-    (found,) = vjp(given)
-    return a.needs._make(map(found.get, a.needs._fields))

@@ -1,5 +1,6 @@
 """The first half of an HSTU layer: norm, projection to u, v, q and k, and attention."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,12 +11,13 @@ from torch.nn.functional import silu
 from ... import fields, internals
 from ...library.autocast import product_dtype
 from ...library.autograd import register_gradient
-from ...library.compound_op import CompoundBackward, CompoundForward, pull_back
+from ...library.compound_op import CompoundBackward, CompoundForward
 from ...library.public import public_op
 from ...meta import norm as norm_meta
 from ...meta.common import SymInt
 from ...meta.hstu import attention as attention_meta
 from ...meta.hstu import layer_input as meta
+from ...reference.rows import activate_grad
 from ..norm import norm, norm_backward
 from .attention import attention, attention_backward
 
@@ -36,6 +38,11 @@ def _project(a: meta.Projection, normed_x: Any) -> Tensor:
 def _by_head(a: meta.Projection, t: Tensor, view: View = Tensor.view) -> Tensor:
     tokens, width = t.shape
     return view(t, (tokens, a.num_heads, width // a.num_heads))
+
+
+def _side_by_side(t: Tensor, view: View = Tensor.reshape) -> Tensor:
+    tokens, heads, size = t.shape
+    return view(t, (tokens, heads * size))
 
 
 def _split(a: meta.Projection, uvqk: Tensor, view: View = Tensor.view) -> tuple[Tensor, ...]:
@@ -73,27 +80,47 @@ def _results(a: meta.Forward) -> meta.Results:
     u, *qkv = _split(a, uvqk)
     attn = attention(_attention_arguments(a, qkv)).out
     # Autograd forbids writing in place to a view that was made inside its function.
-    attn = internals.unsafe_view(attn, (attn.shape[0], a.num_heads * a.hidden_dim))
+    attn = _side_by_side(attn, internals.unsafe_view)
     return meta.Results(u=silu(u), attn=attn, uvqk=uvqk, normed_x=normed_x, stats=stats)
 
 
-def _projection_gradient(a: meta.Backward, uvqk: Tensor) -> Tensor:
+def _attention_backward_arguments(
+    a: meta.Backward, qkv: Sequence[Tensor], dattn: Tensor
+) -> attention_meta.Backward:
+    return attention_meta.Backward(
+        **fields.by_name(_attention_arguments(a, qkv)),
+        dout=_by_head(a, dattn),
+        needs=attention_backward.results(q=True, k=True, v=True),
+    )
+
+
+def _duvqk_in_place(a: meta.Backward, uvqk: Tensor) -> Tensor:
     """Each part is written straight into its columns."""
     duvqk = (torch.zeros_like if a.du is None or a.dattn is None else torch.empty_like)(uvqk)
     (u, *qkv), (du, *dqkv) = _split(a, uvqk), _split(a, duvqk)
     if a.du is not None:
         torch.ops.aten.silu_backward.grad_input(a.du, u, grad_input=du)
     if a.dattn is not None:
-        arguments = attention_meta.Backward(
-            **fields.by_name(_attention_arguments(a, qkv)),
-            dout=_by_head(a, a.dattn),
-            needs=attention_backward.results(q=True, k=True, v=True),
-        )
+        arguments = _attention_backward_arguments(a, qkv, a.dattn)
         attention_backward.execute(arguments, into=attention_meta.Gradients(*dqkv))
         if a.silu_qkv:
             for grad, t in zip(dqkv, qkv, strict=True):
                 torch.ops.aten.silu_backward.grad_input(grad, t, grad_input=grad)
     return duvqk if a.duvqk is None else duvqk.add_(a.duvqk)
+
+
+def _duvqk_out_of_place(a: meta.Backward, uvqk: Tensor) -> Tensor:
+    u, *qkv = _split(a, uvqk)
+    du = torch.zeros_like(u) if a.du is None else activate_grad(a.du, u, "silu")
+    dqkv: Any = map(torch.zeros_like, qkv)
+    if a.dattn is not None:
+        dqkv = attention_backward(_attention_backward_arguments(a, qkv, a.dattn))
+    activation = "silu" if a.silu_qkv else "none"
+    dq, dk, dv = [
+        _side_by_side(activate_grad(grad, t, activation)) for grad, t in zip(dqkv, qkv, strict=True)
+    ]
+    duvqk = torch.cat([du, dv, dq, dk], 1)
+    return duvqk if a.duvqk is None else duvqk + a.duvqk
 
 
 def _norm_gradients(a: meta.Backward, duvqk: Tensor) -> norm_meta.Gradients:
@@ -106,11 +133,11 @@ def _norm_gradients(a: meta.Backward, duvqk: Tensor) -> norm_meta.Gradients:
     )
 
 
-def _gradients(a: meta.Backward) -> meta.Gradients:
+def _gradients(a: meta.Backward, duvqk_of: Callable[[meta.Backward, Tensor], Tensor]) -> meta.Gradients:
     normed_x: Any = a.normed_x
     if normed_x is None and (a.uvqk is None or a.needs.uvqk_weight):
         normed_x = norm(_norm_arguments(a)).y
-    duvqk = _projection_gradient(a, _project(a, normed_x) if a.uvqk is None else a.uvqk)
+    duvqk = duvqk_of(a, _project(a, normed_x) if a.uvqk is None else a.uvqk)
     of_norm = _norm_gradients(a, duvqk)
     return meta.Gradients(
         x=of_norm.x,
@@ -134,8 +161,9 @@ project_and_attend_backward = CompoundBackward(
     "_hstu_project_and_attend_backward",
     meta.Backward,
     meta.Gradients,
-    compose=_gradients,
-    formula=lambda a: pull_back(_results, a, u=a.du, attn=a.dattn, uvqk=a.duvqk),
+    compose=lambda a: _gradients(a, _duvqk_in_place),
+    # What was saved is computed again, this time with a graph.
+    formula=lambda a: _gradients(dataclasses.replace(a, normed_x=None, uvqk=None), _duvqk_out_of_place),
 )
 register_gradient(
     project_and_attend,
@@ -184,7 +212,7 @@ def hstu_compute_uqvk(
         silu_qkv=silu_qkv,
     )
     a = _checked_and_cast(a)
-    # Autograd forbids writing in place to a split's views. That is safe here: nothing else reads their columns.
+    # Autograd forbids writing in place to a split's views. Here it is safe: nothing saves their columns.
     u, *qkv = _split(a, _project(a, norm(_norm_arguments(a)).y), internals.unsafe_view)
     return silu(u), *_activate(a, qkv)
 

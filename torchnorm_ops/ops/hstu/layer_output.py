@@ -1,6 +1,5 @@
 """The second half of an HSTU layer: norm, multiply, dropout, the output projection and the skip."""
 
-import dataclasses
 from types import SimpleNamespace
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from ... import fields
 from ...library.autocast import product_dtype
 from ...library.autograd import register_gradient
-from ...library.compound_op import CompoundBackward, CompoundForward, pull_back
+from ...library.compound_op import CompoundBackward, CompoundForward
 from ...library.public import public_op
 from ...library.seed import draw_seed
 from ...library.sharding import by_rows
@@ -75,7 +74,7 @@ recomputed_output_backward = CompoundBackward(
     meta.Backward,
     meta.Gradients,
     compose=_gradients,
-    formula=lambda a: pull_back(_results, dataclasses.replace(a, x=torch.zeros_like(a.dout)), out=a.dout),
+    formula=_gradients,
 )
 register_gradient(
     recomputed_output,
