@@ -169,6 +169,17 @@ class TestInternals:
         torch.autograd.grad(x * 2, x, torch.eye(2), is_grads_batched=True)
         assert seen == [False]
 
+    @pytest.mark.parametrize("offset", [0, 3])
+    def test_is_freed(self, offset, device):
+        x, seen = torch.ones(5, device=device)[offset:], []
+        others = (x, x[:0].clone(), x.to("meta"), x.to_sparse(), torch._efficientzerotensor(4))
+        assert not any(map(internals.is_freed, (*others, FakeTensorMode().from_tensor(x))))
+        x.untyped_storage().resize_(0)
+        assert internals.is_freed(x)
+        assert not internals.is_plain_eager([x])
+        torch.vmap(lambda row: seen.append(internals.is_freed(row)) or torch.ones(()))(x)
+        assert seen == [True]
+
     @pytest.mark.cuda
     @pytest.mark.parametrize("shape", [(3,), (0,), (2, 3), (0, 3), (2, 0, 3), (2, 1, 4, 5)], ids=str)
     def test_empty_on_current_gpu(self, shape):

@@ -34,10 +34,12 @@ TRANSFORM_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Source for "{0} is an ordinary tensor". The dispatcher has to make a lazily negated or zero one real.
 # `data_ptr` raises a RuntimeError if it has no storage, like a gradient under `is_grads_batched`.
-# A zero tensor's address is only its offset, so a high address saves asking.
+# A zero or freed tensor's address is only its offset, so a higher one saves asking.
 IS_PLAIN = (
     "(type({0}) in PLAIN_TYPES or not is_wrapper({0}))"
-    " and not {0}.is_neg() and ({0}.data_ptr() > 2**44 or not {0}._is_zerotensor())"
+    " and not {0}.is_neg()"
+    " and ((address := {0}.data_ptr()) > 2**44 or address > 16 * {0}.storage_offset()"
+    " or not ({0}._is_zerotensor() or is_freed({0})))"
 )
 
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -52,6 +54,20 @@ def is_watched() -> bool:
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether it is of a subclass that handles ops itself."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether its storage has been resized to nothing, as FSDP does to a parameter between uses."""
+    if transforms_active():
+        tensor = _under_transforms(tensor)
+    if type(tensor) not in PLAIN_TYPES and is_wrapper(tensor):
+        return False
+    try:
+        if tensor.data_ptr() > 2**44:
+            return False
+    except RuntimeError:  # it has no storage at all
+        return False
+    return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0 and not tensor.is_meta
 
 
 _is_plain = eval(f"lambda tensor: {IS_PLAIN.format('tensor')}")

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from .. import fields, internals
+from ..meta.checks import check_allocated
 from . import onnx, schema, sharding
 from .compile_cache import tag_compile_cache
 from .schema import LIBRARY
@@ -96,7 +97,11 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
     def _for_dispatcher(self, function: Callable[[Arguments], Results]) -> Callable[..., Any]:
         @internals.not_a_compile_target
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            results = tuple(function(self.bind(*args, **kwargs)))
+            a = self.bind(*args, **kwargs)
+            # A freed tensor is not a plain one, so every call with one comes here.
+            for name, tensor in zip(self.tensor_names, self._tensors_of(a), strict=True):
+                check_allocated(name, tensor)
+            results = tuple(function(a))
             return results[0] if self._has_one_result else results
 
         return kernel

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from .. import internals
-from ..meta.checks import check_dense
+from ..meta.checks import check_allocated, check_dense
 from . import jit_trace, nested
 from .schema import LIBRARY, define, parameters_of
 
@@ -22,10 +22,11 @@ def _by_name(parameters: Sequence[Parameter], args: Sequence[Any], kwargs: dict[
     return {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | kwargs
 
 
-def _check_all_dense(arguments: dict[str, Any]) -> None:
+def _check_all_readable(arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
         if isinstance(value, Tensor):
             check_dense(name, value)
+            check_allocated(name, value)
 
 
 def public_op(name: str, returns: str = "Tensor") -> Callable[[Composite], Composite]:
@@ -42,15 +43,16 @@ def public_op(name: str, returns: str = "Tensor") -> Callable[[Composite], Compo
             try:
                 return composite(*args, **kwargs)
             except (AttributeError, RuntimeError):
-                # None or a sparse tensor can fail ahead of its check. Looking only now keeps good calls fast.
-                _check_all_dense(_by_name(parameters, args, kwargs))
+                # None, or a sparse or freed tensor, can fail ahead of its check or under a private name.
+                # Looking only now keeps good calls fast.
+                _check_all_readable(_by_name(parameters, args, kwargs))
                 raise
 
         @internals.not_a_compile_target
         def nested_kernel(*args: Any, **kwargs: Any) -> Any:
             arguments = _by_name(parameters, args, kwargs)
             if "norm" not in name or not args[0].is_nested:
-                _check_all_dense(arguments)
+                _check_all_readable(arguments)
             return nested.run_on_values(overload, arguments)
 
         overload = define(name, parameters, returns)

@@ -33,6 +33,14 @@ def check_dense(name: str, tensor: Tensor) -> None:
         raise RuntimeError(f"{name} must be dense, got {kind} tensor") from None
 
 
+def check_allocated(name: str, tensor: Tensor | None) -> None:
+    """Every private op does this. A public op does it for what PyTorch reads first, which could crash."""
+    if tensor is not None and internals.is_freed(tensor):
+        raise RuntimeError(
+            f"{name} must have memory, got a tensor whose storage has been freed, as FSDP's are between uses"
+        ) from None
+
+
 def check_rank(name: str, tensor: Tensor, rank: int, layout: str) -> None:
     if tensor.dim() != rank:
         raise RuntimeError(f"{name} must have shape {layout}, got {list(tensor.shape)}")

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -16,7 +16,14 @@ from ..library.public import Composite, public_op
 from ..library.seed import draw_seed
 from ..library.sharding import Rule
 from ..meta import residual as meta
-from ..meta.checks import check_at_least, check_probability, check_rows, check_vectors, require
+from ..meta.checks import (
+    check_allocated,
+    check_at_least,
+    check_probability,
+    check_rows,
+    check_vectors,
+    require,
+)
 from ..meta.common import SymInt
 from ..reference import residual as reference
 
@@ -66,6 +73,15 @@ register_gradient(
 )
 
 
+def _reshape(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    check_allocated(name, tensor)  # `reshape` may copy it
+    return tensor.reshape(shape)
+
+
+def _flatten(name: str, tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 1 else _reshape(name, tensor, (-1,))
+
+
 def _layer_and_rms(suffix: str, returns: str) -> Callable[[Composite], Composite]:
     """Register a function once for each value of its first parameter, `center`."""
 
@@ -109,7 +125,7 @@ def basic(
             rowscale.numel() == rows,
             lambda: f"rowscale must have one value for each of the {rows} rows, got {list(shape)}",
         )
-        rowscale = rowscale.detach().reshape(x0.shape[:-1])
+        rowscale = _reshape("rowscale", rowscale.detach(), x0.shape[:-1])
     a = meta.Forward(
         x0,
         residual=residual,
@@ -198,15 +214,15 @@ def subset(
     out_shape = _shape_like("out_numrows", out_numrows, x0)
     total_shape = _shape_like("the size of x0_subset", x0_subset.numel(), x0) if prenorm else ()
     if residual is not None:
-        residual = residual.reshape(-1, check_rows("residual", residual))
+        residual = _reshape("residual", residual, (-1, check_rows("residual", residual)))
     a = meta.Forward(
-        x0.reshape(-1, width),
+        _reshape("x0", x0, (-1, width)),
         residual=residual,
         weight=weight,
         bias=bias,
         layerscale=layerscale,
-        x0_subset=x0_subset.flatten(),
-        out_subset=out_subset.flatten(),
+        x0_subset=_flatten("x0_subset", x0_subset),
+        out_subset=_flatten("out_subset", out_subset),
         seed=draw_seed(seed, dropout_p, x0),
         p=dropout_p,
         eps=epsilon,

@@ -5,7 +5,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..checks import check_at_least, check_operand, check_rank, check_rows, check_shape, check_vectors
+from ..checks import (
+    check_allocated,
+    check_at_least,
+    check_operand,
+    check_rank,
+    check_rows,
+    check_shape,
+    check_vectors,
+)
 from ..common import Needs, PerRow, SymInt
 from .attention import check_head_size
 
@@ -82,3 +90,5 @@ def check(a: Projection) -> None:
     check_operand("uvqk_weight", a.uvqk_weight, device)
     check_shape("uvqk_weight", a.uvqk_weight, (width, columns))
     check_vectors(columns, device, uvqk_bias=a.uvqk_bias)
+    check_allocated("uvqk_weight", a.uvqk_weight)
+    check_allocated("uvqk_bias", a.uvqk_bias)

@@ -5,7 +5,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..checks import check_at_least, check_operand, check_rank, check_rows, check_shape, check_vectors
+from ..checks import (
+    check_allocated,
+    check_at_least,
+    check_operand,
+    check_rank,
+    check_rows,
+    check_shape,
+    check_vectors,
+)
 from ..common import Needs, PerRow
 from ..gated import check_heads
 
@@ -61,3 +69,5 @@ def check(a: Forward, num_heads: int, linear_dim: int) -> None:
     check_operand("output_weight", a.output_weight, device)
     blocks = 1 + a.concat_u + a.concat_x
     check_shape("output_weight", a.output_weight, (blocks * width, a.x.shape[1]))
+    check_allocated("x", a.x)
+    check_allocated("output_weight", a.output_weight)

@@ -9,6 +9,7 @@ from ...library.autograd import register_gradient
 from ...library.kernel_op import KernelOp
 from ...library.public import public_op
 from ...library.sharding import Rule
+from ...meta.checks import check_allocated
 from ...meta.common import SymInt, allocate_gradients
 from ...meta.hstu import attention as meta
 from ...reference import attention as reference
@@ -42,8 +43,12 @@ attention_backward = KernelOp(
 register_gradient(attention, attention_backward, no_gradient=("seq_offsets", "num_targets"))
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    return tensor.to(product_dtype(tensor))
+def _autocast(name: str, tensor: Tensor) -> Tensor:
+    dtype = product_dtype(tensor)
+    if dtype == tensor.dtype:
+        return tensor
+    check_allocated(name, tensor)
+    return tensor.to(dtype)
 
 
 @public_op("hstu_mha")
@@ -72,9 +77,9 @@ def hstu_mha(
     if training and dropout_pr != 0:
         raise RuntimeError(f"dropout_pr must be 0 in training, got {dropout_pr}")
     a = meta.Forward(
-        _autocast(q),
-        _autocast(k),
-        _autocast(v),
+        _autocast("q", q),
+        _autocast("k", k),
+        _autocast("v", v),
         seq_offsets=seq_offsets,
         num_targets=num_targets,
         alpha=alpha,
@@ -108,9 +113,9 @@ def delta_hstu_mha(
     `delta_q` has equally many for each sequence. There is no backward.
     """
     a = meta.Forward(
-        _autocast(delta_q),
-        _autocast(k),
-        _autocast(v),
+        _autocast("delta_q", delta_q),
+        _autocast("k", k),
+        _autocast("v", v),
         seq_offsets=seq_offsets,
         num_targets=num_targets,
         alpha=alpha,
