@@ -65,11 +65,16 @@ def test_a_package_follows_strides_and_checks_the_sizes_that_it_compiled_in(trac
     for length, kept in ((5, 4), (9, 4), (3, 3)):
         inputs = views_inputs(device, length, kept)
         torch.testing.assert_close(package(*inputs), model(*inputs))
-    for change in others:
+
+    def reason(*inputs):
         with pytest.raises(RuntimeError) as caught:
-            package(*views_inputs(device, **change))
-        # Some releases only log the reason.
-        assert f"but received {max(change.values())}" in str(caught.value) + capfd.readouterr().err
+            package(*inputs)
+        return str(caught.value) + capfd.readouterr().err  # some releases only log it
+
+    for change in others:
+        assert f"but received {max(change.values())}" in reason(*views_inputs(device, **change))
+    q, k, *rest = views_inputs(device)
+    assert "but received 2" in reason(q, k[:2], *rest)  # fewer keys than queries
 
 
 def test_a_growing_stride_soon_compiles_nothing(kernels):

@@ -49,6 +49,8 @@ BAD_ARGUMENTS = {
         dict(residual=ones(5, 5, 24)),
         dict(out_numrows=-5),
         dict(out_numrows=7),
+        dict(out_numrows=100),
+        dict(x0=ones(7, 5, 24)),
     ],
     "dropout_add_rms_norm_parallel_residual": [
         dict(x1=ones(3, 5, 24, dtype=torch.float16)),
@@ -70,7 +72,7 @@ BAD_ARGUMENTS = {
         dict(min_full_attn_seq_len=-1),
         dict(dropout_pr=0.1),
     ],
-    "delta_hstu_mha": [dict(delta_q=ones(3, 2, 8))],
+    "delta_hstu_mha": [dict(delta_q=ones(3, 2, 8)), dict(delta_q=ones(16, 2, 8))],
     "hstu_compute_uqvk": [dict(x=ones(3, 5, 24)), dict(attn_dim=300), dict(uvqk_weight=ones(28, 24))],
     "hstu_compute_output": [dict(x=ones(14, 10)), dict(concat_ux=True), dict(group_norm=True)],
 }

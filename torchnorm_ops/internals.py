@@ -18,6 +18,7 @@ from torch.nested._internal import ops as jagged_ops
 from torch.utils.checkpoint import CheckpointPolicy
 
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+assert_in_graph = torch.ops.aten._assert_scalar.default
 below_autograd = torch._C._AutoDispatchBelowAutograd
 check = torch._check
 transforms_active = torch._C._are_functorch_transforms_active
@@ -159,7 +160,7 @@ def fixed_sizes(sizes: Iterable[int]) -> Iterator[None]:
     for size in {str(size): size for size in symbols}.values():
         message = f"a size that is compiled into a kernel must be {size_hint(size)}"
         # PyTorch would solve a plain equation, with the same effect.
-        torch.ops.aten._assert_scalar(abs(size - size_hint(size)) == 0, message)
+        assert_in_graph(abs(size - size_hint(size)) == 0, message)
     with symbols[0].node.shape_env.suppress_guards():
         yield
 

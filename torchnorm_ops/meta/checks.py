@@ -98,6 +98,17 @@ def check_at_least(name: str, value: float, least: int) -> None:
     require(value >= least, lambda: f"{name} must be at least {least}, got {value}")
 
 
+def check_at_most(name: str, size: int, limit_name: str, limit: int) -> None:
+    """An export leaves this to the op's run. As a guard, it would refuse a `Dim` of the default range."""
+    if (fits := size <= limit) is True:
+        return
+    symbolic = fits is not False
+    if symbolic and internals.building_aot_package():  # which runs no op, and checks no guard
+        internals.assert_in_graph(fits, f"{name} must be at most {limit_name}")
+    elif not (symbolic and torch.compiler.is_exporting()):
+        require(fits, lambda: f"{name} must be at most {limit_name}, {limit}, got {size}")
+
+
 def check_probability(name: str, p: float) -> None:
     if not 0 <= p <= 1:
         raise RuntimeError(f"{name} must be from 0 to 1, got {p}")

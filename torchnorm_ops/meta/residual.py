@@ -11,6 +11,7 @@ from torch import Tensor
 from .checks import (
     INDICES,
     check_at_least,
+    check_at_most,
     check_dtype,
     check_operand,
     check_rows,
@@ -114,6 +115,9 @@ def allocate(a: Forward, empty: Empty) -> Results:
         rows, width = a.x0_subset.numel(), x0_shape[-1]
         check_shape("x0_subset", a.x0_subset, (rows,))
         check_shape("out_subset", a.out_subset, (rows,))
+        # A row that no entry can name would be left unwritten.
+        check_at_most("the number of rows of x0", x0_shape[0], "the size of x0_subset", rows)
+        check_at_most("out_numrows", a.out_numrows, "the size of out_subset", rows)
         total_shape, out_shape = (rows, width), (a.out_numrows, width)
     if a.x1 is not None:
         check_shape("x1", a.x1, x0_shape)

@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..checks import INDICES, check_at_least, check_dtype, check_operand, check_rank, check_shape, require
+from ..checks import (
+    INDICES,
+    check_at_least,
+    check_at_most,
+    check_dtype,
+    check_operand,
+    check_rank,
+    check_shape,
+    require,
+)
 from ..common import Empty, Needs, PerRow, SymInt
 
 MAX_HEAD_SIZE = 256
@@ -84,6 +93,7 @@ def allocate(a: Forward, empty: Empty) -> Results:
             queries == 0 if isinstance(batch, int) and batch == 0 else queries % batch == 0,
             lambda: f"delta_q must have a multiple of the batch size, {batch}, as its rows, got {queries}",
         )
+        check_at_most("the number of rows of delta_q", queries, "that of k", tokens)
     check_at_least("max_seq_len", a.max_seq_len, 1)
     return Results(empty((queries, heads, hidden_dim), a.q.dtype))
 
