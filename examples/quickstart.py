@@ -4,6 +4,7 @@ import argparse
 import os
 import shutil
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
@@ -12,8 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchnorm_ops  # noqa: F401
-
-from .training import whole_number
 
 Block = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
 
@@ -69,9 +68,12 @@ def saved_megabytes(block: Block, inputs: list[Tensor], dy: Tensor, p: float) ->
 def main() -> None:
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=whole_number(1), default=262144 if device == "cuda" else 4096)
-    parser.add_argument("--width", type=whole_number(1, 2**20), default=512)
+    parser.add_argument("--rows", type=int, default=262144 if device == "cuda" else 4096)
+    parser.add_argument("--width", type=int, default=512)
     args = parser.parse_args()
+    for flag, value, most in (("--rows", args.rows, sys.maxsize), ("--width", args.width, 2**20)):
+        if not 1 <= value <= most:
+            parser.error(f"{flag}: must be a whole number from 1 to {most}, got {value}")
     torch.manual_seed(0)
     try:
         x, u, dy = torch.randn(3, args.rows, args.width, device=device, dtype=dtype).unbind()

@@ -1,6 +1,7 @@
 """An example refuses a flag that cannot work before it starts, and says which."""
 
 import argparse
+import runpy
 import sys
 
 import pytest
@@ -36,6 +37,13 @@ def test_an_impossible_flag_is_refused(example, flags, message, monkeypatch, cap
     with pytest.raises(SystemExit, match="2"):
         example.main()
     assert message in capsys.readouterr().err
+
+
+def test_the_quickstart_also_runs_as_a_lone_file(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["quickstart.py", "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(quickstart.__file__, run_name="__main__")
+    assert "--rows" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("seed", [-(2**63), -1, 2**64 - 1])
