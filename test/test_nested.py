@@ -14,7 +14,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors is in prototyp
 ops = torch.ops.normops
 from_jagged = torch.nested.nested_tensor_from_jagged
 ROWS, OFFSETS = 9, [0, 2, 2, 6, 9]
-SHARED = ("weight", "bias", "layerscale")
 
 
 def without_indices(arguments):
@@ -25,8 +24,16 @@ def without_indices(arguments):
     return resolve(arguments) | plain | dict(rowscale_const=1.0)
 
 
+def shared_operands(arguments):
+    return [
+        name for name, v in arguments.items() if torch.is_tensor(v) and v.dim() == 1 and name != "rowscale"
+    ]
+
+
 def row_operands(arguments):
-    return [name for name, v in arguments.items() if torch.is_tensor(v) and not name.startswith(SHARED)]
+    return [
+        name for name, v in arguments.items() if torch.is_tensor(v) and name not in shared_operands(arguments)
+    ]
 
 
 def nest(arguments, offsets, lengths=None, dim=1):
@@ -166,7 +173,7 @@ def test_an_operand_that_does_not_fit_is_named(sample):
         assert refused(jagged, name, two_parts(dense[name])).startswith(f"be jagged like {first}")
         elsewhere = from_jagged(dense[name], torch.tensor([0, 1, 2, 3, ROWS]))
         assert refused(jagged, name, elsewhere).startswith("have the offsets")
-    for name in [name for name, v in dense.items() if torch.is_tensor(v) and name.startswith(SHARED)]:
+    for name in shared_operands(dense):
         vector = from_jagged(dense[name], torch.tensor([0, 1, len(dense[name])]))
         assert (
             refused(jagged, name, vector) == refused(dense, name, vector) == "be dense, got a nested tensor"

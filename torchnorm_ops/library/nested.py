@@ -1,6 +1,5 @@
 """Jagged nested tensors: run a row op on their values, and give its results their structure."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,11 +10,12 @@ from .. import internals
 from ..meta.checks import check_dense
 from .schema import NAMESPACE
 
-# What all rows share, and what names rows by number. A row op's other tensors have a part for each row.
-_SHARED = re.compile(r"(weight|bias)\d?|layerscale")
-_INDICES = re.compile(r"\w+_subset")
-
 internals.exempt_from_jagged_overrides(NAMESPACE)
+
+
+def _is_shared(name: str, tensor: Tensor) -> bool:
+    """Whether all rows share it, as they do any vector but `rowscale`."""
+    return name != "rowscale" and tensor.dim() - tensor.is_nested == 1
 
 
 def _check_first(name: str, x: Tensor) -> None:
@@ -53,12 +53,11 @@ def run_on_values(row_op: Callable[..., Any], arguments: Mapping[str, Any]) -> A
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     first_name, first = next(iter(tensors.items()))
     _check_first(first_name, first)
-    for name in filter(_INDICES.fullmatch, tensors):
-        raise RuntimeError(f"{name} must be None when {first_name} is nested, got a tensor")
-
     clear, values = _without_holes(first), {}
     for name, tensor in tensors.items():
-        if _SHARED.fullmatch(name):
+        if name.endswith("_subset"):
+            raise RuntimeError(f"{name} must be None when {first_name} is nested, got a tensor")
+        if _is_shared(name, tensor):
             check_dense(name, tensor)
         else:
             _check_structure(name, tensor, first_name, first)
