@@ -45,7 +45,7 @@ def assert_runs_eagerly_after_a_graph_break_in_a_loop(op, **arguments):
     """Dynamo gives up the loop's frame, and would compile each Python function that runs next."""
 
     def loop():
-        for _ in range(1):
+        for _ in range(2):  # the second call is a prepared one
             torch._dynamo.graph_break()
             results = op(**arguments)
             result = results if type(results) is torch.Tensor else results[0]
@@ -58,9 +58,9 @@ def assert_runs_eagerly_after_a_graph_break_in_a_loop(op, **arguments):
     assert counter.frame_count == 0
 
 
-@each_rich(forms())
-def test_a_graph_break_does_not_lead_dynamo_into_an_op(sample, kernels):
-    arguments = resolve(sample(device=kernels.device))
+@each_rich()
+def test_a_graph_break_does_not_lead_dynamo_into_an_op(sample, backend):
+    arguments = resolve(sample(device=backend.device))
     arguments = map_floats(lambda tensor: tensor.requires_grad_(sample.differentiable), arguments)
     assert_runs_eagerly_after_a_graph_break_in_a_loop(sample.op, **arguments)
 
