@@ -7,7 +7,7 @@ import oracle
 import pytest
 import table
 import torch
-from compare import assert_accurate, assert_same, call, run
+from compare import assert_accurate, assert_same, call, map_floats, run
 from hypothesis import HealthCheck, given, settings
 
 from torchnorm_ops.kernels.attention import tiling as attention_tiling
@@ -173,6 +173,72 @@ def test_float32_products_follow_the_tf32_setting(size):
         torch.set_float32_matmul_precision("highest")
     for name, want in exact.items():
         assert 1e-5 < (fast[name] - want).norm() / want.norm() < 5e-3
+
+
+# NumPy, which runs the interpreter, says so.
+first_attempt_overflows = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
+
+
+def assert_float16_holds_the_range(sample, arguments, dout):
+    """Eager float16 overflows here, so each token is judged against float64, by its own largest value."""
+    options = dict(cotangent=lambda result, _: dout.to(result))
+    got = run(sample, arguments, **options)
+    for name, want in run(
+        sample, map_floats(torch.Tensor.double, arguments), sample.oracle, **options
+    ).items():
+        largest = want.flatten(1).abs().amax(1)
+        errors = (got[name] - want).flatten(1).abs().amax(1)
+        assert (errors <= 2**-8 * largest + 2**-24).all(), f"{name}: off by {(errors / largest).max():.2e}"
+
+
+@first_attempt_overflows
+@pytest.mark.parametrize("size", [64, 256])  # the larger gets each gradient from a launch of its own
+@pytest.mark.parametrize(
+    "scales",
+    [dict(dout=4000), dict(v=4000, dout=4), dict(v=8000, dout=8000, S=2**22), dict(dout=2**-14, S=1)],
+    ids=str,
+)
+def test_float16_gradients_of_any_size(size, scales, backend, poisoned):
+    arguments = batch([64], backend.device, padding=2, sizes=(size, size), causal=False)
+    arguments |= dict(v=arguments["v"] * scales.get("v", 1), max_seq_len=scales.get("S", 1024))
+    assert_float16_holds_the_range(MHA, arguments, torch.randn(66, 1, size).half() * scales["dout"])
+
+
+@first_attempt_overflows
+@pytest.mark.parametrize("sample", [MHA, DELTA], ids=["full", "cached"])
+def test_float16_weights_may_exceed_its_range(sample, backend):
+    arguments = batch([40], backend.device, contextual_seq_len=3)
+    q, k = [arguments.pop(name).abs() * 200 + 10 for name in "qk"]
+    arguments |= {"q" if sample is MHA else "delta_q": q, "k": k, "max_seq_len": 1024}
+    assert_float16_holds_the_range(sample, arguments, torch.randn(40, 1, 16).half())
+
+
+@first_attempt_overflows
+def test_a_float16_overflow_costs_other_tokens_no_precision(kernels):
+    arguments = batch([32], kernels.device, sizes=(64, 64), max_attn_len=4) | dict(max_seq_len=1024)
+    dout = torch.randn(32, 1, 64).to(arguments["v"])
+    ordinary = run(MHA, arguments, cotangent=lambda *_: dout)
+    dout[:8] *= 8000
+    for name, value in run(MHA, arguments, cotangent=lambda *_: dout).items():
+        assert value.isfinite().all(), name
+        assert_same(value[8:], ordinary[name][8:])
+
+
+@first_attempt_overflows
+def test_the_float16_layer_takes_a_scaled_loss(backend):
+    sample = table.Sample(table.entry("hstu_preprocess_and_attention"))
+    arguments = sample((40,), dtype=torch.float16, device=backend.device) | dict(max_seq_len=1024)
+
+    def gradients(loss_scale):
+        def only_attn(result, index):
+            return torch.full_like(result, loss_scale) if index == 1 else None
+
+        found = run(sample, arguments, cotangent=only_attn)
+        return {name: value.float() / loss_scale for name, value in found.items() if name.startswith("d")}
+
+    scaled = gradients(2**15)
+    for name, want in gradients(2**7).items():
+        assert (scaled[name] - want).abs().max() <= 2**-9 * want.abs().max(), name
 
 
 def test_many_sequences_equal_two_half_batches(kernels):

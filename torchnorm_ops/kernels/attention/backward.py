@@ -5,6 +5,7 @@ import triton.language as tl
 
 from .jagged import head_rows, load_tile, store_tile, zero_tile
 from .mask import rule_type
+from .overflow import attempts, overflowed, start_attempt
 from .plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS
 from .schedule import index_at, key_schedule, query_schedule
 from .weights import masked_silu, output_scale
@@ -84,17 +85,35 @@ def attention_backward(
         own_v = load_tile(v_rows, first, length, BLOCK, V)
         dk, dv = zero_tile(BLOCK, A), zero_tile(BLOCK, V)
         schedule = query_schedule(first, rule, BLOCK, STEP, CAUSAL)
-        for step in range(tl.where(targets >= 0, schedule.steps, 0)):
-            i = index_at(step, schedule, STEP)
-            q = load_tile(q_rows, i, length, STEP, A)
-            dout = load_tile(dout_rows, i, length, STEP, V)
-            scores = tl.dot(own_k, q.T, input_precision=PRECISION)
-            dweights = tl.dot(own_v, dout.T, input_precision=PRECISION)
-            weights, derivative = masked_silu(
-                scores, half_alpha, i, first, rule, TRANSPOSED=True, CAUSAL=CAUSAL, APPROXIMATE=APPROXIMATE
-            )
-            dv = tl.dot(weights.to(q.dtype), dout, dv, input_precision=PRECISION)
-            dk = tl.dot((dweights + dweights * derivative).to(q.dtype), q, dk, input_precision=PRECISION)
+        steps = tl.where(targets >= 0, schedule.steps, 0)
+        for attempt in tl.static_range(attempts(own_k.dtype)):
+            if (
+                attempt == 0
+                or (dk_ptr is not None and overflowed(dk))
+                or (dv_ptr is not None and overflowed(dv))
+            ):
+                dk, dk_shrink = start_attempt(dk, attempt)
+                dv, dv_shrink = start_attempt(dv, attempt)
+                for step in tl.range(steps, num_stages=1 if attempt else None, disable_licm=attempt > 0):
+                    i = index_at(step, schedule, STEP)
+                    q = load_tile(q_rows, i, length, STEP, A)
+                    dout = load_tile(dout_rows, i, length, STEP, V)
+                    scores = tl.dot(own_k, q.T, input_precision=PRECISION)
+                    dweights = tl.dot(own_v, dout.T, input_precision=PRECISION)
+                    weights, derivative = masked_silu(
+                        scores,
+                        half_alpha,
+                        i,
+                        first,
+                        rule,
+                        TRANSPOSED=True,
+                        CAUSAL=CAUSAL,
+                        APPROXIMATE=APPROXIMATE,
+                    )
+                    dv = tl.dot((weights * dv_shrink).to(q.dtype), dout, dv, input_precision=PRECISION)
+                    dscores = dweights + dweights * derivative
+                    dk = tl.dot((dscores * dk_shrink).to(q.dtype), q, dk, input_precision=PRECISION)
+                dk, dv = dk / dk_shrink, dv / dv_shrink
         if dk_ptr is not None:
             dk_rows = head_rows(dk_ptr, start, head, dk_gap, dk_stride, DK_STRIDE, A)
             store_tile(dk_rows, first, length, dk * (half_alpha * scale), A)
@@ -109,15 +128,28 @@ def attention_backward(
         own_dout = load_tile(dout_rows, first, length, BLOCK, V, rotation)
         dq = zero_tile(BLOCK, A)
         schedule = key_schedule(first, rotation, rule, BLOCK, STEP, CAUSAL)
-        for step in range(tl.where(targets >= 0, schedule.steps, 0)):
-            j = index_at(step, schedule, STEP)
-            k = load_tile(k_rows, j, length, STEP, A)
-            v = load_tile(v_rows, j, length, STEP, V)
-            scores = tl.dot(own_q, k.T, input_precision=PRECISION)
-            dweights = tl.dot(own_dout, v.T, input_precision=PRECISION)
-            _, derivative = masked_silu(
-                scores, half_alpha, first, j, rule, TRANSPOSED=False, CAUSAL=CAUSAL, APPROXIMATE=APPROXIMATE
-            )
-            dq = tl.dot((dweights + dweights * derivative).to(k.dtype), k, dq, input_precision=PRECISION)
+        steps = tl.where(targets >= 0, schedule.steps, 0)
+        for attempt in tl.static_range(attempts(own_q.dtype)):
+            if attempt == 0 or overflowed(dq):
+                dq, dq_shrink = start_attempt(dq, attempt)
+                for step in tl.range(steps, num_stages=1 if attempt else None, disable_licm=attempt > 0):
+                    j = index_at(step, schedule, STEP)
+                    k = load_tile(k_rows, j, length, STEP, A)
+                    v = load_tile(v_rows, j, length, STEP, V)
+                    scores = tl.dot(own_q, k.T, input_precision=PRECISION)
+                    dweights = tl.dot(own_dout, v.T, input_precision=PRECISION)
+                    _, derivative = masked_silu(
+                        scores,
+                        half_alpha,
+                        first,
+                        j,
+                        rule,
+                        TRANSPOSED=False,
+                        CAUSAL=CAUSAL,
+                        APPROXIMATE=APPROXIMATE,
+                    )
+                    dscores = dweights + dweights * derivative
+                    dq = tl.dot((dscores * dq_shrink).to(k.dtype), k, dq, input_precision=PRECISION)
+                dq /= dq_shrink
         dq_rows = head_rows(dq_ptr, start, head, dq_gap, dq_stride, DQ_STRIDE, A)
         store_tile(dq_rows, first, length, dq * (half_alpha * scale), A, rotation)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from .jagged import head_rows, load_tile, store_tile, zero_tile
 from .mask import rule_type
+from .overflow import attempts, overflowed, start_attempt
 from .plan import FIELDS, FIRST_QUERY, LENGTH, QUERY_START, ROTATION, START, TARGETS
 from .schedule import index_at, key_schedule
 from .weights import masked_silu, output_scale
@@ -64,15 +65,27 @@ def attention_forward(
     q = load_tile(q_rows, first, length, BLOCK, A, rotation)
     out = zero_tile(BLOCK, V)
     schedule = key_schedule(first, rotation, rule, BLOCK, STEP, CAUSAL)
-    for step in range(tl.where(targets >= 0, schedule.steps, 0)):
-        j = index_at(step, schedule, STEP)
-        k = load_tile(k_rows, j, length, STEP, A)
-        v = load_tile(v_rows, j, length, STEP, V)
-        scores = tl.dot(q, k.T, input_precision=PRECISION)
-        weights, _ = masked_silu(
-            scores, half_alpha, first, j, rule, TRANSPOSED=False, CAUSAL=CAUSAL, APPROXIMATE=APPROXIMATE
-        )
-        out = tl.dot(weights.to(v.dtype), v, out, input_precision=PRECISION)
+    steps = tl.where(targets >= 0, schedule.steps, 0)
+    for attempt in tl.static_range(attempts(q.dtype)):
+        if attempt == 0 or overflowed(out):
+            out, shrink = start_attempt(out, attempt)
+            for step in tl.range(steps, num_stages=1 if attempt else None, disable_licm=attempt > 0):
+                j = index_at(step, schedule, STEP)
+                k = load_tile(k_rows, j, length, STEP, A)
+                v = load_tile(v_rows, j, length, STEP, V)
+                scores = tl.dot(q, k.T, input_precision=PRECISION)
+                weights, _ = masked_silu(
+                    scores,
+                    half_alpha,
+                    first,
+                    j,
+                    rule,
+                    TRANSPOSED=False,
+                    CAUSAL=CAUSAL,
+                    APPROXIMATE=APPROXIMATE,
+                )
+                out = tl.dot((weights * shrink).to(v.dtype), v, out, input_precision=PRECISION)
+            out /= shrink
     out_rows = head_rows(out_ptr, q_start, head, out_gap, out_stride, OUT_STRIDE, V)
     out *= output_scale(max_seq_len, scaling_seqlen)
     store_tile(out_rows, first, length, out, V, rotation)
