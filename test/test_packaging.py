@@ -68,8 +68,9 @@ def test_a_bare_checkout_needs_no_triton_and_no_build(tmp_path):
 
 
 def test_the_interpreter_switch_sends_cpu_tensors_to_the_kernels():
+    """With any value that Triton takes for on."""
     patched = f"import interpreter; interpreter.patch()\n{USE}"
-    assert python("-c", patched, TRITON_INTERPRET="1").split()[-1] == "True"
+    assert python("-c", patched, TRITON_INTERPRET="yes").split()[-1] == "True"
 
 
 COMPILED = """

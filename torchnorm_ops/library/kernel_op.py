@@ -5,9 +5,6 @@ depend only on the call's signature, by which it is cached. The second checks th
 the results and launches, and is all that a new row count costs.
 """
 
-import functools
-import importlib.util
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +14,10 @@ from torch import Tensor
 from .. import internals
 from ..meta.common import Launch, empty_on
 from . import schema, sharding
+from .availability import INTERPRET, gpu_runs_kernels
 from .private import Arguments, PrivateOp, Results
 from .signature import Signature, signature_function
 
-INTERPRET = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INTERPRETER_DTYPES = (torch.float32, torch.float16)  # its bfloat16 arithmetic is wrong
 MOST_SIGNATURES = 1024  # for each op; a schedule for a float option brings a new one at every step
@@ -31,15 +28,14 @@ class ShapeAndDtype(NamedTuple):
     dtype: torch.dtype
 
 
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
-
-
 def uses_kernels(first_input: Tensor) -> bool:
     if INTERPRET:
         return (first_input.is_cpu or first_input.is_cuda) and first_input.dtype in INTERPRETER_DTYPES
-    return first_input.is_cuda and first_input.dtype in KERNEL_DTYPES and _has_triton()
+    return (
+        first_input.is_cuda
+        and first_input.dtype in KERNEL_DTYPES
+        and gpu_runs_kernels(first_input.get_device())
+    )
 
 
 class KernelOp(PrivateOp[Arguments, Results]):

@@ -1,10 +1,13 @@
 """Every private Triton API that the package uses, so that a new release breaks one file only."""
 
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import triton
 from triton import knobs
+from triton.runtime import build
 
 INTERPRETED: bool = knobs.runtime.interpret
 
@@ -37,3 +40,15 @@ def entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
         options = (run.launch_cooperative_grid, run.launch_pdl)
         return run.launch, (compiled.function, *options, *no_scratch, compiled.packed_metadata, *no_hooks)
     return run, (compiled.function, compiled.packed_metadata, *no_hooks)
+
+
+def build_launcher() -> None:
+    """Raises unless Triton has, or can compile, the C code that starts kernels."""
+    triton.runtime.driver.active.get_current_target()
+    if triton.__version__.startswith("3.6."):
+        # Each kernel needs C code of its own, so a driver that came from Triton's cache proves nothing.
+        with tempfile.TemporaryDirectory() as folder:
+            (source := Path(folder, "probe.c")).write_text("#include <Python.h>\n")
+            build._build(
+                "probe", str(source), folder, library_dirs=[], include_dirs=[], libraries=[], ccflags=[]
+            )
