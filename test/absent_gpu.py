@@ -6,6 +6,7 @@ This needs a process of its own, without TRITON_INTERPRET.
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import table
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -22,9 +23,14 @@ class GPU(NamedTuple):
 
 
 GPUS = {
+    "sm_70": GPU(GPUTarget("cuda", 70, 32), sms=80, shared_bytes=98304),
+    "sm_75": GPU(GPUTarget("cuda", 75, 32), sms=40, shared_bytes=65536),
     "sm_80": GPU(GPUTarget("cuda", 80, 32), sms=108, shared_bytes=166912),
     "sm_86": GPU(GPUTarget("cuda", 86, 32), sms=84, shared_bytes=101376),
+    "sm_89": GPU(GPUTarget("cuda", 89, 32), sms=128, shared_bytes=101376),
     "sm_90": GPU(GPUTarget("cuda", 90, 32), sms=132, shared_bytes=232448),
+    "sm_100": GPU(GPUTarget("cuda", 100, 32), sms=148, shared_bytes=232448),
+    "sm_120": GPU(GPUTarget("cuda", 120, 32), sms=170, shared_bytes=101376),
     "gfx942": GPU(GPUTarget("hip", "gfx942", 64), sms=304, shared_bytes=65536),
 }
 STARTED = []  # the arguments of each call to Triton's C launcher
@@ -47,7 +53,7 @@ def install(name):
     )
     driver = SimpleNamespace(
         get_current_target=lambda: target,
-        get_current_device=lambda: 0,
+        get_current_device=lambda: list(GPUS).index(name),  # Triton keeps a target for each index
         get_current_stream=lambda _: 0,
         launcher_cls=nvidia.CudaLauncher if is_nvidia else lambda *_: launch,
         utils=utils,
@@ -65,3 +71,5 @@ def install(name):
     )
     internals.current_cuda_stream = driver.get_current_stream
     kernel_op.uses_kernels = lambda _: True
+    for op in table.KERNEL_OPS:
+        op.prepared.clear()

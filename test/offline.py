@@ -1,4 +1,4 @@
-"""Compiling and launching for an absent GPU. `python test/offline.py GPU CHECK...` serves test_offline.py."""
+"""Compiling and launching for absent GPUs, for test_offline.py: `python test/offline.py GPU,... CHECK...`"""
 
 import importlib
 import pkgutil
@@ -37,6 +37,7 @@ def every_kernel():
 def compile_and_fit(launches, gpu):
     for launch in launches:
         compiled = launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid)
+        assert compiled.metadata.target == absent_gpu.GPUS[gpu].target
         assert compiled.metadata.shared <= absent_gpu.GPUS[gpu].shared_bytes, (launch.name, launch.options)
 
 
@@ -49,6 +50,22 @@ def every_kernel_compiles(gpu):
     compile_and_fit(launches, gpu)
 
 
+def train_attention(size, tokens, dtype):
+    q = torch.empty(tokens, 1, size, dtype=dtype, requires_grad=True)
+    torch.ops.normops.hstu_mha(tokens, 1.0, q, q, q, torch.tensor([0, tokens])).sum().backward()
+
+
+def a_sample_compiles_and_fits(gpu):
+    # float16 takes twice as long to compile, and a large head without tensor cores longer still.
+    size, dtype = {"sm_70": (16, torch.float16), "sm_100": (128, torch.float16)}.get(
+        gpu, (128, torch.bfloat16)
+    )
+    with recorded_launches(start=False) as launches:
+        train_attention(size, 512, dtype)
+        run(RMS, RMS((2,), 4096, dtype=torch.bfloat16))
+    compile_and_fit([launch for launch in launches if launch.name.endswith(("forward", "backward"))], gpu)
+
+
 def the_largest_tiles_fit(gpu):
     with recorded_launches(start=False) as launches:
         for size, tokens, dtype in (
@@ -56,8 +73,7 @@ def the_largest_tiles_fit(gpu):
             (256, 512, torch.bfloat16),
             (256, 512, torch.float32),
         ):
-            q = torch.empty(tokens, 1, size, dtype=dtype, requires_grad=True)
-            torch.ops.normops.hstu_mha(tokens, 1.0, q, q, q, torch.tensor([0, tokens])).sum().backward()
+            train_attention(size, tokens, dtype)
         run(GATED, GATED((2,), 8192))
         if gpu == "sm_90":  # narrow vectors need shared memory of their own, beside a pipeline that fills it
             run(GATED, GATED((2,), 5004, dtype=torch.bfloat16))
@@ -122,8 +138,9 @@ def direct_launches_are_tritons_own(gpu):
 
 
 if __name__ == "__main__":
-    gpu, *checks = sys.argv[1:]
-    absent_gpu.install(gpu)
-    for check in checks:
-        globals()[check](gpu)
-        print(f"passed: {check}")
+    gpus, *checks = sys.argv[1:]
+    for gpu in gpus.split(","):
+        absent_gpu.install(gpu)
+        for check in checks:
+            globals()[check](gpu)
+            print(f"{gpu} passed: {check}")

@@ -12,7 +12,7 @@ import torch
 from compare import Wrapped, run
 from functorch.compile import make_boxed_func
 from launches import Launch
-from offline import RMS, SAMPLES, compile_and_fit, every_kernel
+from offline import MHA, RMS, SAMPLES, compile_and_fit, every_kernel
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code
 from torch._inductor.sizevars import SizeVarAllocator
@@ -69,10 +69,11 @@ def traced_launches(sample, width):
     """What one graph with dynamic sizes launches, forward and backward."""
     module, backend = Wrapped(sample.op, sample((5,), width)), aot_autograd(fw_compiler=check_graph)
     function = module.through(torch.compile(module, fullgraph=True, dynamic=True, backend=backend))
+    dtype = torch.float16 if sample == MHA else torch.bfloat16  # which adds attention's second attempt
     with launches_of_graphs() as launches:
         for rows in (37, 18):
             launches.clear()
-            run(sample, sample((rows,), width, dtype=torch.bfloat16), function)
+            run(sample, sample((rows,), width, dtype=dtype), function)
     return launches
 
 

@@ -10,13 +10,14 @@ CHECKS = {
     "sm_86": ["the_largest_tiles_fit"],
     "sm_90": ["the_largest_tiles_fit", "direct_launches_are_tritons_own"],
     "gfx942": ["every_kernel_compiles", "the_largest_tiles_fit", "direct_launches_are_tritons_own"],
+    "sm_70,sm_75,sm_89,sm_100,sm_120": ["a_sample_compiles_and_fits"],
 }
 
 
-@pytest.mark.parametrize("gpu", CHECKS)
-def test_the_kernels_compile_fit_and_launch(gpu):
-    assert python("test/offline.py", gpu, *CHECKS[gpu], CUDA_VISIBLE_DEVICES="").splitlines() == [
-        f"passed: {check}" for check in CHECKS[gpu]
+@pytest.mark.parametrize("gpus", CHECKS)
+def test_the_kernels_compile_fit_and_launch(gpus):
+    assert python("test/offline.py", gpus, *CHECKS[gpus], CUDA_VISIBLE_DEVICES="").splitlines() == [
+        f"{gpu} passed: {check}" for gpu in gpus.split(",") for check in CHECKS[gpus]
     ]
 
 

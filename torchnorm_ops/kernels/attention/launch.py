@@ -32,12 +32,15 @@ class AttentionKernel:
         self, kernel: Any, a: Forward, choose_tiling: Callable[[int, int, str, Device], tiling.Tiling]
     ) -> None:
         self._kernel, self._device = kernel, device_of(a.q)
+        # Before Ampere, Triton uses no tensor cores and multiplies in float32, which takes its room.
+        item_bytes = 4 if self._device.before_ampere else a.q.element_size()
+        has_fast_math = self._device.nvidia and not self._device.before_ampere
         self._tilings = {
-            lengths: choose_tiling(_head_size(a), a.q.element_size(), lengths, self._device)
+            lengths: choose_tiling(_head_size(a), item_bytes, lengths, self._device)
             for lengths in tiling.LENGTH_CLASSES
         }
         self._planners = {lengths: Planner(a, self._device, tile) for lengths, tile in self._tilings.items()}
-        self._may_use_tf32 = self._device.nvidia and a.q.dtype == torch.float32
+        self._may_use_tf32 = has_fast_math and a.q.dtype == torch.float32
         self._constants: dict[str, Any] = dict(
             rule_sizes(a),
             alpha=a.alpha,
@@ -45,7 +48,7 @@ class AttentionKernel:
             HAS_TARGETS=a.num_targets is not None,
             A=int(a.q.shape[2]),
             V=int(a.v.shape[2]),
-            APPROXIMATE=self._device.nvidia and a.q.dtype != torch.float32,
+            APPROXIMATE=has_fast_math and a.q.dtype != torch.float32,
         )
         self._launchers: dict[tuple[Any, ...], Launcher] = {}
 

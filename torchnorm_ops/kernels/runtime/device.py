@@ -15,6 +15,7 @@ class Device(NamedTuple):
     max_warps: int
     nvidia: bool
     hopper: bool
+    before_ampere: bool = False
     gpu: int | None = None  # its CUDA index
     traced: bool = False  # whether launches are only recorded, for the compiler
 
@@ -29,6 +30,7 @@ def device_of(tensor: Tensor) -> Device:
         max_warps=1024 // properties.warp_size,
         nvidia=nvidia,
         hopper=nvidia and properties.major == 9,
+        before_ampere=nvidia and properties.major < 8,
         gpu=tensor.device.index,
         traced=internals.is_traced(tensor),
     )
