@@ -56,10 +56,14 @@ def train_attention(size, tokens, dtype):
 
 
 def a_sample_compiles_and_fits(gpu):
-    # float16 takes twice as long to compile, and a large head without tensor cores longer still.
-    size, dtype = {"sm_70": (16, torch.float16), "sm_100": (128, torch.float16)}.get(
-        gpu, (128, torch.bfloat16)
-    )
+    # Large heads and float16 are slow to compile, so each goes where it is most likely to fail.
+    size, dtype = {
+        "sm_70": (16, torch.float16),
+        "sm_75": (128, torch.bfloat16),
+        "sm_89": (32, torch.bfloat16),
+        "sm_100": (64, torch.float16),
+        "sm_120": (128, torch.bfloat16),
+    }[gpu]
     with recorded_launches(start=False) as launches:
         train_attention(size, 512, dtype)
         run(RMS, RMS((2,), 4096, dtype=torch.bfloat16))
