@@ -42,6 +42,15 @@ def add(randn: Randn, rows: int, width: int, fp32_residual: bool = False) -> Wor
     )
 
 
+def add_without_dropout(randn: Randn, rows: int, width: int) -> Workload:
+    x0 = randn(rows, width)
+    return Workload(
+        lambda ops, *inputs: ops.dropout_add_rms_norm(*inputs, None, 0.0, 1e-5, prenorm=True),
+        (x0, randn(rows, width), randn(width)),
+        (4 * x0.nbytes, 5 * x0.nbytes),
+    )
+
+
 def parallel(randn: Randn, rows: int, width: int) -> Workload:
     streams = [randn(rows, width) for _ in range(3)]
     return Workload(
@@ -53,10 +62,10 @@ def parallel(randn: Randn, rows: int, width: int) -> Workload:
 
 def subset(randn: Randn, rows: int, width: int) -> Workload:
     """A random quarter of the 256-row samples skips the branch before, and another the branch after."""
-    x0, residual = randn(rows * 3 // 4, width), randn(rows, width)
+    x0, residual, sample = randn(rows * 3 // 4, width), randn(rows, width), min(256, rows // 4)
 
     def index() -> Tensor:
-        kept = (torch.randperm(rows // 256, device=x0.device) % 4 > 0).repeat_interleave(256)
+        kept = (torch.randperm(rows // sample, device=x0.device) % 4 > 0).repeat_interleave(sample)
         return (kept.cumsum(0) * kept).int()
 
     options = {"x0_subset": index(), "out_subset": index(), "rowscale_const": 4 / 3, "out_numrows": len(x0)}
@@ -74,6 +83,7 @@ FAMILIES: dict[str, Family] = {
     **{op: functools.partial(norm, op=op) for op in ("layer_norm", "rms_norm", "swish_layer_norm")},
     "dropout_add_layer_norm": add,
     "dropout_add_layer_norm, fp32 residual": functools.partial(add, fp32_residual=True),
+    "dropout_add_rms_norm, no dropout": add_without_dropout,
     "dropout_add_layer_norm_subset": subset,
     "dropout_add_layer_norm_parallel_residual": parallel,
 }
@@ -118,13 +128,6 @@ SUITES = {
     ],
     "widths": [
         across_widths(family, width, dtype) for family in ONE_OF_EACH for dtype in DTYPES for width in WIDTHS
-    ],
-    "forms": [
-        across_widths(family, width, dtype)
-        for family in FAMILIES
-        for dtype in DTYPES
-        for width in WIDTHS
-        if family not in ONE_OF_EACH and dtype not in family  # in float32, every residual is
     ],
     "small": [
         case(family, rows, width, peers=("eager",), clock="short graph")

@@ -60,6 +60,34 @@ def test_common_widths_with_many_tiles_a_program(sample, width, poisoned):
     assert_accurate(sample, sample((1_500_000 // width + 300,), width, dtype=torch.bfloat16, device="cuda"))
 
 
+@each_rich([entry for entry in forms(ROW_OPS) if "subset" not in entry.name])
+@pytest.mark.parametrize("width", [24, 768, 12288, 65537])
+def test_a_row_does_not_depend_on_the_rest_of_its_batch(sample, width):
+    """Dropout is left out, since a mask goes by a row's place."""
+    dtype, rows = torch.float16 if width > 2**16 else torch.bfloat16, 1_500_000 // width + 300
+    arguments = sample((rows,), width, dtype=dtype, device="cuda")
+    arguments |= {name: 0.0 for name in ("dropout_p", "dropout_ratio") if name in arguments}
+
+    def of_rows(part):
+        def taken(tensor):
+            return tensor[part].clone()
+
+        def gradient(result, index):
+            return taken(cotangent(result.new_empty(rows, result.shape[1]), index))
+
+        by_row = {name for name, v in arguments.items() if is_float(v) and v.dim() == 2} | {"rowscale"}
+        given = {name: taken(v) if name in by_row else v for name, v in arguments.items()}
+        return {
+            name: v
+            for name, v in run(sample, given, cotangent=gradient).items()
+            if is_float(v) and v.dim() == 2
+        }
+
+    whole = of_rows(slice(None))
+    for part in ([0], [rows - 1], list(range(rows - 3, 5, -2))):
+        assert_same(of_rows(part), {name: value[part] for name, value in whole.items()})
+
+
 @each_rich(forms(ROW_OPS))
 def test_float32_parameters_that_pass_through_shared_memory(sample, poisoned):
     arguments = sample((300,), 7168, dtype=torch.bfloat16, device="cuda")

@@ -146,9 +146,10 @@ def test_without_dropout_or_with_a_seed_the_generator_is_left_alone(sample):
 
 
 @each_rich(RANDOM)
-def test_dropping_everything(sample, backend):
+@pytest.mark.parametrize("p", [1.0, 1e-9])
+def test_dropping_everything_or_nothing(sample, p, backend):
     arguments = sample(device=backend.device)
-    arguments["dropout_p" if "dropout_p" in arguments else "dropout_ratio"] = 1.0
+    arguments["dropout_p" if "dropout_p" in arguments else "dropout_ratio"] = p
     got, want = run(sample, arguments), run(sample, map_floats(torch.Tensor.double, arguments), sample.oracle)
     torch.testing.assert_close(got, want, check_dtype=False, rtol=1e-5, atol=1e-5)
 

@@ -9,30 +9,20 @@ from table import DIFFERENTIABLE, ROW_OPS, each, each_rich, forms
 ops = torch.ops.normops
 
 
-def as_plain_norm(name, x, heads=1):
+def as_plain_norm(name, x, heads=1, eps=1e-5, weight=None):
     """The op's normalized result with everything else turned off. Returns it and the bias."""
-    bias = torch.zeros(
-        heads if "group" in name else x.shape[-1], dtype=x.dtype, device=x.device
-    ).requires_grad_()
+    bias = x.new_zeros(heads if "group" in name else x.shape[-1]).requires_grad_()
     op, every_row = getattr(ops, name), torch.arange(1, len(x) + 1, device=x.device)
     if "mul" in name:
-        return op(
-            x,
-            torch.ones_like(x),
-            None,
-            bias,
-            1e-5,
-            0.0,
-            False,
-            **{"num_heads": heads} if "group" in name else {},
-        ), bias
+        group = {"num_heads": heads} if "group" in name else {}
+        return op(x, torch.ones_like(x), weight, bias, eps, 0.0, False, **group), bias
     if "parallel" in name:
-        return op(x, None, None, None, bias, None, None, 0.0, 1e-5)[0], bias
+        return op(x, None, None, weight, bias, None, None, 0.0, eps)[0], bias
     if "subset" in name:
-        return op(x, None, None, bias, 0.0, 1e-5, None, every_row, every_row, 1.0, len(x))[0], bias
+        return op(x, None, weight, bias, 0.0, eps, None, every_row, every_row, 1.0, len(x))[0], bias
     if "add" in name:
-        return op(x, None, None, bias, 0.0, 1e-5)[0], bias
-    return (op(x) + bias if name == "rms_norm" else op(x, None, bias)), bias
+        return op(x, None, weight, bias, 0.0, eps)[0], bias
+    return (op(x, weight, eps) + bias if name == "rms_norm" else op(x, weight, bias, eps)), bias
 
 
 NORMS = [entry.name for entry in ROW_OPS if entry.name != "swish_layer_norm"]
@@ -65,6 +55,41 @@ def test_a_large_mean_does_not_cancel_the_variance(name, repeats, backend):
     x = torch.tensor([[40000.0, 40001, 40002, 40003]], device=backend.device).repeat(1, repeats)
     want = torch.tensor([[-1.3416, -0.4472, 0.4472, 1.3416]]).repeat(1, repeats)
     torch.testing.assert_close(as_plain_norm(name, x)[0].cpu(), want, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", CENTERED)
+@pytest.mark.parametrize(("value", "eps"), [(1234567.1, 1e-5), (0.1, 1e-12)])
+@pytest.mark.parametrize("width", [100, 33000])
+def test_a_means_rounding_error_is_not_normalized(name, value, eps, width, backend):
+    weight = torch.ones(1 if "group" in name else width, device=backend.device, requires_grad=True)
+    y, _ = as_plain_norm(name, torch.full((1, width), value, device=backend.device), eps=eps, weight=weight)
+    y.backward(cotangent(y))
+    assert_same((y.detach(), weight.grad), (torch.zeros_like(y), torch.zeros_like(weight)))
+
+
+@each([entry for entry in ROW_OPS if "prenorm" in entry.flags and "rms" not in entry.name], ("base",))
+def test_rounding_the_saved_sum_does_not_move_it_off_its_mean(sample, backend):
+    """The sum is 100.03 in every column. Saved in float16, it is 100."""
+    arguments = sample(dtype=torch.float16, device=backend.device) | dict(dropout_p=0.0)
+    for name, value in dict(x0=0.03, x1=0, residual=100).items():
+        if arguments.get(name) is not None:
+            arguments[name].fill_(value)
+
+    def gradients(prenorm):
+        found = run(sample, arguments | dict(prenorm=prenorm), lambda **given: call(sample.op, given)[0])
+        return {name: value for name, value in found.items() if name.startswith("d")}
+
+    got = gradients(prenorm=True)
+    torch.testing.assert_close(got, gradients(prenorm=False))
+    assert not got.get("dweight", got.get("dweight0")).any()
+
+
+@pytest.mark.parametrize("name", CENTERED)
+def test_a_row_of_one_column_passes_no_gradient(name, backend):
+    x = torch.randn(50, 1, device=backend.device, requires_grad=True)
+    y, _ = as_plain_norm(name, x, weight=torch.randn(1, device=backend.device))
+    y.backward(cotangent(y))
+    assert_same(x.grad, torch.zeros_like(x))
 
 
 @pytest.mark.parametrize("name", [name for name in NORMS if "rms" in name])
@@ -103,6 +128,13 @@ def test_sums_over_many_rows_are_float32(sample, device):
 @pytest.mark.parametrize(("width", "dtype"), [(16385, torch.float32), (65537, torch.float16)], ids=str)
 def test_wide_rows(sample, width, dtype, backend, poisoned):
     assert_accurate(sample, sample((2,), width, dtype=dtype, device=backend.device))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [12289, 16384])
+def test_rows_that_a_pair_of_programs_share(width, dtype, kernels, poisoned):
+    sample, rows = table.Sample(table.entry("layer_norm")), 301 if kernels.device == "cuda" else 3
+    assert_accurate(sample, sample((rows,), width, dtype=dtype, device=kernels.device))
 
 
 @each_rich([table.entry(n) for n in ("group_norm_mul_dropout", "rms_norm", "dropout_add_rms_norm_subset")])

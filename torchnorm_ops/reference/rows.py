@@ -27,6 +27,8 @@ def standardize(z: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor]:
     if center:
         mean = z.mean(-1, keepdim=True)
         z = z - mean
+        error = z.mean(-1, keepdim=True)  # of that mean's rounding, which would otherwise be normalized too
+        z, mean = z.sub_(error), mean + error
     rstd = torch.rsqrt(z.square().mean(-1, keepdim=True) + eps)
     return (multiply_into(z, rstd), torch.cat([rstd, mean], -1)) if center else (z * rstd, rstd)
 

@@ -25,7 +25,7 @@ def philox_words(seed, octet, row, STREAM: tl.constexpr):
 
 @triton.jit
 def random_bits(seed, row, first_column, STREAM: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr):
-    """16 bits for each of BLOCK columns of each row. A Philox call serves RUN columns: 8, 4, 2 or 1."""
+    """Each element's 16 bits, as the upper half of a word. A Philox call serves RUN columns: 8, 4, 2 or 1."""
     octet = first_column // 8 + tl.arange(0, BLOCK // 8)[None, :]  # which group of eight columns
     if RUN < 8:
         column = first_column + tl.arange(0, BLOCK // RUN)[None, :] * RUN
@@ -37,10 +37,10 @@ def random_bits(seed, row, first_column, STREAM: tl.constexpr, BLOCK: tl.constex
         a, b = tl.where(column & 4 == 0, a, c), tl.where(column & 4 == 0, b, d)
         words = tl.join(a, b) if RUN == 4 else tl.where(column & 2 == 0, a, b)
     if RUN == 1:
-        bits = tl.where(column & 1 == 0, words & 0xFFFF, words >> 16)
+        bits = tl.where(column & 1 == 0, words << 16, words)
     else:
         words = words.reshape(row.shape[0], BLOCK // 2)
-        bits = tl.join(words & 0xFFFF, words >> 16).reshape(row.shape[0], BLOCK)
+        bits = tl.join(words << 16, words).reshape(row.shape[0], BLOCK)
     return bits
 
 
@@ -54,12 +54,12 @@ def logical_rows(row_ids_ptr, row, row_mask):
 def keep_mask(
     seed, row, first_column, threshold, STREAM: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr = 8
 ):
-    """RUN is a divisor of 8 that divides `first_column`."""
+    """`threshold` is None in place of 0. RUN is a divisor of 8 that divides `first_column`."""
     if threshold is None:
         keep = tl.full((row.shape[0], BLOCK), True, tl.int1)
     else:
         bits = random_bits(seed, row, first_column, STREAM, BLOCK, RUN)
-        keep = bits >= tl.cast(threshold, tl.uint32)
+        keep = bits > (tl.cast(threshold, tl.uint32) << 16) - 1  # unlike >=, right for a threshold of 2^16
     return keep
 
 
@@ -67,5 +67,6 @@ def keep_mask(
 def drop(z, keep, scale):
     """Dropout, which is its own gradient. `scale` is None when it is off."""
     if scale is not None:
-        z = tl.where(keep, z * tl.cast(scale, tl.float32), 0.0)
+        # In this order, since the compiler would move a final select past the rounding, where it costs more.
+        z = tl.where(keep, z, 0.0) * tl.cast(scale, tl.float32)
     return z

@@ -17,10 +17,10 @@ from .dropout import drop, keep_mask, load_seed, logical_rows
 from .forward_loop import normalize_rows
 from .launch import dropout_arguments, prepare_row_backward, prepare_row_forward
 from .partial_sums import let_next_kernel_start, store_partial
-from .standardize import restandardize, standardize_grad
+from .standardize import gradient_sums, restandardize, standardize_grad
 from .tile import load, load_parameter, row_sum, store, tile_columns, tile_rows, trim
-from .tiling import Work
 from .wide import in_pass_order, own_chunk
+from .work import Work
 
 PRODUCT_STREAM = tl.constexpr(meta.PRODUCT_STREAM)
 U_STREAM = tl.constexpr(meta.U_STREAM)
@@ -76,19 +76,18 @@ def read_x_and_u(
     Y_WIDTH: tl.constexpr,
 ):
     """Also writes the blocks that need no norm, and draws the product's mask while it waits for loads."""
-    BLOCK: tl.constexpr = tile.column.shape[1]
     column = start + tile.column
     x = load(x_ptr, token, column, tile.mask, X_WIDTH, x_gap)
     u = load(u_ptr, token, column, tile.mask & tile.writes, X_WIDTH, u_gap)
     seed, mask_row = load_seed(seed_ptr), logical_rows(row_ids_ptr, token, tile.row_mask)
     if tile.writes:
         if U_BLOCK is not None:
-            keep_u = keep_mask(seed, mask_row, start + tile.first, threshold, U_STREAM, BLOCK, RUN)
+            keep_u = keep_mask(seed, mask_row, start + tile.first, threshold, U_STREAM, column.shape[1], RUN)
             store(y_ptr, token, column, tile.mask, Y_WIDTH, drop(activate(u, U_BLOCK), keep_u, scale))
         if X_BLOCK:
-            keep_x = keep_mask(seed, mask_row, start + tile.first, threshold, X_STREAM, BLOCK, RUN)
+            keep_x = keep_mask(seed, mask_row, start + tile.first, threshold, X_STREAM, column.shape[1], RUN)
             store(y_ptr, token, Y_WIDTH - 2 * X_WIDTH + column, tile.mask, Y_WIDTH, drop(x, keep_x, scale))
-    keep = keep_mask(seed, mask_row, start + tile.first, threshold, PRODUCT_STREAM, BLOCK, RUN)
+    keep = keep_mask(seed, mask_row, start + tile.first, threshold, PRODUCT_STREAM, column.shape[1], RUN)
     return x, (u, keep)
 
 
@@ -188,6 +187,7 @@ def gated_forward(
         CENTER=True,
         WIDTH=WIDTH,
         BLOCK=BLOCK,
+        READ_AS=x_ptr.dtype.element_ty,
     )
 
 
@@ -223,6 +223,7 @@ def gated_backward(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    REACH: tl.constexpr,
     STAGES: tl.constexpr,
     RELOAD: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -266,18 +267,9 @@ def gated_backward(
         dnormed = dproduct * activate(u, ACTIVATION)
         dweight += dnormed * xhat
         dbias += dnormed
-        dx = standardize_grad(
-            dnormed * weight,
-            xhat,
-            rstd,
-            row,
-            row_mask,
-            column,
-            sums_out_ptr=sums_out_ptr,
-            sums_in_ptr=sums_in_ptr,
-            CENTER=True,
-            WIDTH=WIDTH,
-        )
+        dxhat, xhat = trim(dnormed * weight, column, REACH), trim(xhat, column, REACH)
+        sums = gradient_sums(dxhat, xhat, row, row_mask, sums_out_ptr, sums_in_ptr, True, WIDTH)
+        dx = standardize_grad(dxhat, xhat, rstd, sums, CENTER=True, WIDTH=WIDTH)
         if X_BLOCK:
             keep = keep_mask(seed, mask_row, mask_start, threshold, X_STREAM, BLOCK, RUN)
             dx += drop(
@@ -292,8 +284,8 @@ def _blocks(a: meta.Forward) -> int:
     return 1 + a.concat_u + a.concat_x
 
 
-def _masks(a: meta.Forward) -> int:
-    return 0 if a.seed is None else _blocks(a)
+def _work(a: meta.Forward) -> Work:
+    return Work.HEAVY if _blocks(a) > 1 else Work.GATED
 
 
 def _constants(a: meta.Forward) -> dict[str, Any]:
@@ -315,7 +307,7 @@ def prepare_forward(a: meta.Forward) -> Launch:
         gated_forward,
         a,
         meta.Results,
-        work=Work(arrays=2, masks=_masks(a)),
+        work=_work(a),
         constants=dict(_constants(a), eps=a.eps),
         heads=a.heads,
     )
@@ -325,7 +317,7 @@ def prepare_backward(a: meta.Backward) -> Launch:
     return prepare_row_backward(
         gated_backward,
         a,
-        work=Work(arrays=7, masks=_masks(a)),
+        work=_work(a),
         constants=_constants(a),
         summed=("weight", "bias"),
         reloaded=() if a.heads else (a.weight, a.bias),

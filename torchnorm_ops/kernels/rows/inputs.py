@@ -52,7 +52,7 @@ def match_inputs(kernel: Any, a: Any, sizes: Sizes) -> Inputs:
 
     as_they_are = not sizes and all(layout.is_contiguous(tensors[name]) for name in present)
     absent_pointers = {f"{name}_ptr": None for name in tensors if name not in present}
-    fixed_gaps = {f"{name}_gap": 0 if name in present else None for name in streamed if name not in gapped}
+    fixed_gaps = {f"{name}_gap": None for name in streamed if name not in gapped}
     return Inputs(
         names=(*(f"{name}_ptr" for name in present), *(f"{name}_gap" for name in gapped), *sizes),
         values_of=fields.attributes(present) if as_they_are else laid_out,

@@ -4,7 +4,9 @@ Besides its `inputs` and its family's constants, a kernel takes:
 
 - `y_ptr` for the result `y`, or `dx_ptr` for the gradient of `x`;
 - `rows`, which is as many as the statistics have, and WIDTH, ROWS and BLOCK;
-- going backward, `sums_out_ptr` and `sums_in_ptr` for the reduction pass, STAGES, RELOAD and OVERLAP.
+- going backward, `sums_out_ptr` and `sums_in_ptr` for the reduction pass, STAGES, RELOAD and OVERLAP;
+- going backward, REACH, which is the width rounded up to whole turns of the threads. Trimming there drops
+  the turns that have no work, and costs the others nothing.
 """
 
 import functools
@@ -21,11 +23,12 @@ from ..runtime.launcher import Launcher, ceil_div, clamp
 from . import tiling
 from .inputs import Sizes, match_inputs
 from .partial_sums import prepare_add_up
+from .work import Work, traffic_of
 
 
 def dropout_arguments(seed: Tensor | None, p: float) -> dict[str, Any]:
     threshold, scale = (None, None) if seed is None else dropout_constants(p)
-    return dict(threshold=threshold, scale=scale)
+    return dict(threshold=threshold or None, scale=scale)
 
 
 def prepare_row_forward(
@@ -33,7 +36,7 @@ def prepare_row_forward(
     a: Any,
     results: Any,
     *,
-    work: tiling.Work,
+    work: Work,
     constants: dict[str, Any],
     heads: int | None = None,
     sizes: Sizes | None = None,
@@ -41,7 +44,7 @@ def prepare_row_forward(
     """`results` is the op's class for them. With `heads`, each row of the input is that many to normalize."""
     input_names, inputs_of, input_constants, streamed = match_inputs(kernel, a, sizes or {})
     device, width = device_of(streamed[0]), int(streamed[0].shape[-1]) // (heads or 1)
-    tile = tiling.forward(width, work, tiling.traffic_of(streamed), device)
+    tile = tiling.forward(width, work, traffic_of(streamed), device)
     constants = dict(constants, **input_constants, WIDTH=width, ROWS=tile.rows, BLOCK=tile.block)
     positional = (*input_names, "rows", *(f"{name}_ptr" for name in results._fields))
     launcher = Launcher(kernel, device, constants=constants, positional=positional, warps=tile.warps)
@@ -57,7 +60,7 @@ def prepare_row_backward(
     kernel: Any,
     a: Any,
     *,
-    work: tiling.Work,
+    work: Work,
     constants: dict[str, Any],
     summed: Sequence[str],
     reloaded: Sequence[Tensor | None] = (),
@@ -70,11 +73,11 @@ def prepare_row_backward(
     """
     input_names, inputs_of, input_constants, streamed = match_inputs(kernel, a, sizes or {})
     device, width = device_of(streamed[0]), int(streamed[0].shape[-1]) // (heads or 1)
-    tile = tiling.backward(width, work, tiling.traffic_of(streamed, reloaded), device)
+    tile = tiling.backward(width, work, traffic_of(streamed, reloaded), device)
     chunks, parameter_size = ceil_div(width, tile.block), heads or width
     # Programs come in groups of one for each head, so that a row of a tile keeps its head, and its sum.
     group_size, partials_a_group = heads or 1, tile.rows * chunks if heads else 1
-    rows_a_group, most_groups = tile.rows * group_size, tile.programs // group_size
+    rows_a_group, most_groups = tile.rows * group_size, device.sms * tile.programs // (chunks * group_size)
 
     summed = [name for name in summed if getattr(a.needs, name)]
     written = [name for name in a.needs._fields if name not in summed]
@@ -84,12 +87,14 @@ def prepare_row_backward(
     overlap = device.nvidia and device.hopper and not device.traced
     add_up = prepare_add_up(device, parameter_size, len(summed), overlap)
 
+    turn = tile.warps * tiling.WARP_COLUMNS if chunks == 1 else tile.block
     constants = dict(
         constants,
         **input_constants,
         WIDTH=width,
         ROWS=tile.rows,
         BLOCK=tile.block,
+        REACH=ceil_div(width, turn) * turn,
         STAGES=tile.stages,
         RELOAD=tile.reload,
     )
@@ -108,7 +113,7 @@ def prepare_row_backward(
         # With fewer than 2, a compiled graph would guard on whether there are 0, 1 or more.
         groups = clamp(ceil_div(rows, rows_a_group), 2, most_groups)
         grid, partial_rows, sums = (groups * group_size, chunks), groups * partials_a_group, None
-        if chunks > 1:
+        if chunks > 1 and not tile.paired:
             sums = empty((rows, chunks, 2), torch.float32)
             reduction_pass.launch(grid, *inputs, rows, sums)
         partials = [empty((partial_rows, parameter_size), torch.float32) for _ in summed]

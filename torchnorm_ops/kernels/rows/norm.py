@@ -11,10 +11,10 @@ from .activations import activate, activate_grad, sigmoid
 from .forward_loop import normalize_rows
 from .launch import prepare_row_backward, prepare_row_forward
 from .partial_sums import let_next_kernel_start, store_partial
-from .standardize import restandardize, standardize_grad
-from .tile import load, load_parameter, store, tile_columns, tile_rows
-from .tiling import Work
-from .wide import in_pass_order, own_chunk
+from .standardize import gradient_sums, restandardize, standardize_grad
+from .tile import load, load_parameter, store, tile_columns, tile_rows, trim
+from .wide import in_pass_order, own_chunk, partners_chunk
+from .work import Work
 
 
 @triton.jit
@@ -77,7 +77,20 @@ def norm_forward(
         CENTER=CENTER,
         WIDTH=WIDTH,
         BLOCK=BLOCK,
+        READ_AS=x_ptr.dtype.element_ty,
     )
+
+
+@triton.jit
+def partners_sums(
+    x_ptr, x_gap, dy_ptr, dy_gap, weight, stats_ptr, row, row_mask, CENTER: tl.constexpr, WIDTH: tl.constexpr
+):
+    """`gradient_sums` of the other chunk of a pair, for a norm without an activation."""
+    column = tile_columns(partners_chunk(weight.shape[1]), weight.shape[0], weight.shape[1])
+    mask = row_mask & (column < WIDTH)
+    x, dy = load(x_ptr, row, column, mask, WIDTH, x_gap), load(dy_ptr, row, column, mask, WIDTH, dy_gap)
+    xhat, _ = restandardize(x, row, row_mask, stats_ptr, CENTER)
+    return gradient_sums(dy * weight, xhat, row, row_mask, None, None, CENTER, WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -102,6 +115,7 @@ def norm_backward(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    REACH: tl.constexpr,
     STAGES: tl.constexpr,
     RELOAD: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -116,13 +130,20 @@ def norm_backward(
     weight = load_parameter(weight_ptr, column, column < WIDTH, 1.0, weight_offset)
     bias = load_parameter(bias_ptr, column, column < WIDTH, 0.0)
     dweight, dbias = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    PAIRED: tl.constexpr = WIDTH > BLOCK and sums_in_ptr is None and sums_out_ptr is None
+    if PAIRED:
+        other = tile_columns(partners_chunk(BLOCK), ROWS, BLOCK)
+        other_weight = load_parameter(weight_ptr, other, other < WIDTH, 1.0, weight_offset)
     tiles = tl.cdiv(rows, ROWS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
         row = tile_rows(in_pass_order(tile, tiles, sums_out_ptr), ROWS)
         row_mask = row < rows
+        if PAIRED:
+            other_sums = partners_sums(
+                x_ptr, x_gap, dy_ptr, dy_gap, other_weight, stats_ptr, row, row_mask, CENTER, WIDTH
+            )
         mask = row_mask & (column < WIDTH)
-        x = load(x_ptr, row, column, mask, WIDTH, x_gap)
-        dy = load(dy_ptr, row, column, mask, WIDTH, dy_gap)
+        x, dy = load(x_ptr, row, column, mask, WIDTH, x_gap), load(dy_ptr, row, column, mask, WIDTH, dy_gap)
         if RELOAD:
             weight = load_parameter(weight_ptr, column, column < WIDTH, 1.0, weight_offset)
             bias = load_parameter(bias_ptr, column, column < WIDTH, 0.0)
@@ -131,24 +152,22 @@ def norm_backward(
         normed = weighted * weight + bias
         if ACTIVATION == "swish":
             dnormed = activate_grad(dy * x, normed, "sigmoid")
+            # Ahead of the sums, so that one array fewer has to outlast them.
+            direct = trim(dnormed * weight * rstd + dy * sigmoid(normed), column, REACH)
         else:
             dnormed = activate_grad(dy, normed, ACTIVATION)
+        dxhat, xhat = trim(dnormed * weight, column, REACH), trim(xhat, column, REACH)
+        sums = gradient_sums(dxhat, xhat, row, row_mask, sums_out_ptr, sums_in_ptr, CENTER, WIDTH)
+        if PAIRED:
+            sums = sums[0] + other_sums[0], sums[1] + other_sums[1]
         dweight += dnormed * weighted
         dbias += dnormed
-        outer = dy * sigmoid(normed) if ACTIVATION == "swish" else None
-        dx = standardize_grad(
-            dnormed * weight,
-            xhat,
-            rstd,
-            row,
-            row_mask,
-            column,
-            sums_out_ptr=sums_out_ptr,
-            sums_in_ptr=sums_in_ptr,
-            CENTER=CENTER,
-            WIDTH=WIDTH,
-            plus=outer,
-        )
+        if ACTIVATION != "swish":
+            dx = standardize_grad(dxhat, xhat, rstd, sums, CENTER, WIDTH)
+        elif WIDTH == 1 and CENTER:  # where the norm's terms must cancel exactly
+            dx = dy * sigmoid(normed)
+        else:
+            dx = direct + standardize_grad(0.0, xhat, rstd, sums, CENTER, WIDTH)
         store(dx_ptr, row, column, mask, WIDTH, dx)
     store_partial(dweight_ptr, dweight, WIDTH)
     store_partial(dbias_ptr, dbias, WIDTH)
@@ -163,17 +182,24 @@ def _constants(a: Forward) -> dict[str, Any]:
     )
 
 
+def _work(a: Forward) -> Work:
+    if a.activation != "none":
+        return Work.ACTIVATED
+    return Work.LEAN if a.bias is None else Work.AFFINE
+
+
 def prepare_forward(a: Forward) -> Launch:
-    work = Work(arrays=1 if a.activation == "none" else 2)
-    return prepare_row_forward(norm_forward, a, Results, work=work, constants=dict(_constants(a), eps=a.eps))
+    return prepare_row_forward(
+        norm_forward, a, Results, work=_work(a), constants=dict(_constants(a), eps=a.eps)
+    )
 
 
 def prepare_backward(a: Backward) -> Launch:
     return prepare_row_backward(
         norm_backward,
         a,
-        work=Work(arrays=4 + (a.bias is not None) if a.activation == "none" else 6),
+        work=_work(a),
         constants=_constants(a),
         summed=("weight", "bias"),
-        reloaded=(a.weight, a.bias),
+        reloaded=(a.weight, None if a.activation == "none" else a.bias),
     )

@@ -15,10 +15,10 @@ from .forward_loop import normalize_rows
 from .inputs import Sizes
 from .launch import dropout_arguments, prepare_row_backward, prepare_row_forward
 from .partial_sums import let_next_kernel_start, store_partial
-from .standardize import restandardize, standardize_grad
-from .tile import load, load_parameter, store, tile_columns, tile_rows
-from .tiling import Work
+from .standardize import gradient_sums, restandardize, standardize_grad
+from .tile import load, load_parameter, store, tile_columns, tile_rows, trim
 from .wide import in_pass_order, own_chunk
+from .work import Work
 
 X0_STREAM = tl.constexpr(meta.X0_STREAM)
 X1_STREAM = tl.constexpr(meta.X1_STREAM)
@@ -62,17 +62,16 @@ def read_total(
     WIDTH: tl.constexpr,
 ):
     """Also writes the total and the masks."""
-    BLOCK: tl.constexpr = tile.column.shape[1]
     row, column, in_row = tile.row, tile.column, tile.column < WIDTH
     total = load(x0_ptr, x0_row, column, has_x0 & in_row, WIDTH, x0_gap)
     x1 = load(x1_ptr, row, column, tile.mask, WIDTH, x1_gap)
     residual = load(residual_ptr, row, column, tile.mask, WIDTH, residual_gap)
-    keep = keep_mask(seed, mask_row, tile.first, threshold, X0_STREAM, BLOCK)
+    keep = keep_mask(seed, mask_row, tile.first, threshold, X0_STREAM, column.shape[1])
     store(mask0_ptr, x0_row, column, has_x0 & in_row & tile.writes, WIDTH, keep)
     total = drop(total * row_factor(rowscale_ptr, row, tile.row_mask, rowscale_const), keep, scale)
     total *= load_parameter(layerscale_ptr, column, in_row, 1.0)
     if x1_ptr is not None:
-        keep = keep_mask(seed, mask_row, tile.first, threshold, X1_STREAM, BLOCK)
+        keep = keep_mask(seed, mask_row, tile.first, threshold, X1_STREAM, column.shape[1])
         store(mask1_ptr, row, column, tile.mask & tile.writes, WIDTH, keep)
         total += drop(x1, keep, scale)
     total += residual
@@ -196,6 +195,7 @@ def residual_forward(
         CENTER=CENTER,
         WIDTH=WIDTH,
         BLOCK=BLOCK,
+        SAVED_AS=tl.float32 if total_ptr is None else total_ptr.dtype.element_ty,
     )
 
 
@@ -245,6 +245,7 @@ def residual_backward(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    REACH: tl.constexpr,
     STAGES: tl.constexpr,
     RELOAD: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -302,18 +303,9 @@ def residual_backward(
             dweight1 += dout1 * xhat
             dbias1 += dout1
             dxhat += dout1 * weight1
-        dtotal = standardize_grad(
-            dxhat,
-            xhat,
-            rstd,
-            row,
-            row_mask,
-            column,
-            sums_out_ptr=sums_out_ptr,
-            sums_in_ptr=sums_in_ptr,
-            CENTER=CENTER,
-            WIDTH=WIDTH,
-        )
+        dxhat, xhat = trim(dxhat, column, REACH), trim(xhat, column, REACH)
+        sums = gradient_sums(dxhat, xhat, row, row_mask, sums_out_ptr, sums_in_ptr, CENTER, WIDTH)
+        dtotal = standardize_grad(dxhat, xhat, rstd, sums, CENTER, WIDTH)
         dtotal += load(dtotal_ptr, row, column, mask, WIDTH, dtotal_gap)
         store(dresidual_ptr, row, column, mask, WIDTH, dtotal)
         store(dx1_ptr, row, column, mask, WIDTH, drop(dtotal, keep1, scale))
@@ -328,9 +320,12 @@ def residual_backward(
     store_partial(dlayerscale_ptr, dlayerscale, WIDTH)
 
 
-def _work(a: meta.Forward, arrays: int) -> Work:
-    masks = 0 if a.seed is None else 1 + (a.x1 is not None)
-    return Work(arrays=arrays, masks=masks, indirect=a.x0_subset is not None)
+def _work(a: meta.Forward) -> Work:
+    if a.x1 is not None or a.weight1 is not None or a.layerscale is not None:
+        return Work.HEAVY
+    if a.x0_subset is not None:
+        return Work.SUBSET
+    return Work.LEAN if a.bias is None and a.seed is None else Work.RESIDUAL
 
 
 def _constants(a: meta.Forward) -> dict[str, Any]:
@@ -353,7 +348,7 @@ def prepare_forward(a: meta.Forward) -> Launch:
         residual_forward,
         a,
         meta.Results,
-        work=_work(a, arrays=1),
+        work=_work(a),
         constants=dict(_constants(a), eps=a.eps),
         sizes=_sizes(a),
     )
@@ -364,7 +359,7 @@ def prepare_backward(a: meta.Backward) -> Launch:
     return prepare_row_backward(
         residual_backward,
         dataclasses.replace(a, x0=x0),
-        work=_work(a, arrays=5 + 4 * (a.weight1 is not None) + 3 * (a.layerscale is not None)),
+        work=_work(a),
         constants=_constants(a),
         summed=("weight", "bias", "weight1", "bias1", "layerscale"),
         reloaded=(a.weight, a.weight1),

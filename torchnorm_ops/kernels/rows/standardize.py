@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from .tile import row_sum, tile_columns, trim
-from .wide import load_row_sums, merge_chunk, store_chunk_sums
+from .tile import row_sum, trim
+from .wide import load_row_sums, store_chunk_sums
 
 
 @triton.jit
@@ -16,30 +16,45 @@ def divide(total, count):
 
 
 @triton.jit
-def add_to_moments(z, first, mean, squares, CENTER: tl.constexpr, WIDTH: tl.constexpr):
-    """Each row's mean, and its sum of squares about that, up to the end of this tile."""
+def add_to_moments(z, first, column, moments, DTYPE: tl.constexpr, CENTER: tl.constexpr, WIDTH: tl.constexpr):
+    """Each row's mean, and its sum of squares about that, up to this tile's end. DTYPE holds z exactly."""
     BLOCK: tl.constexpr = z.shape[1]
+    mean, squares = moments
     columns = tl.minimum(WIDTH - first, BLOCK)
-    tile_mean = divide(row_sum(z), columns) if CENTER else tl.zeros(mean.shape, tl.float32)
-    deviation = trim(z - tile_mean, tile_columns(first, z.shape[0], BLOCK), WIDTH)
-    if WIDTH > BLOCK:
-        share = divide(columns, first + columns)
-        mean, squares = merge_chunk(mean, squares, first, tile_mean, deviation, columns, share, CENTER)
+    if CENTER:
+        rough = divide(row_sum(z), columns)
+        deviation = trim(z - rough, column, WIDTH)
+        if BLOCK << DTYPE.fp_mantissa_width <= 2**23:  # equal values add up exactly in float32
+            tile_squares, error = row_sum(deviation * deviation), -0.0
+        else:  # the deviations add up to the rough mean's error, which would otherwise be normalized too
+            tile_squares, residue = row_sum(tl.join(deviation * deviation, deviation)).split()
+            error = divide(residue, columns)
+            tile_squares = tl.abs(tile_squares - residue * error)
+        if WIDTH > BLOCK:  # by the formula of Chan, Golub and LeVeque
+            distance = (rough - mean + error).to(tl.float32)
+            share = divide(columns, first + columns)
+            mean += (rough - mean + error) * share
+            squares += tile_squares + distance * first * distance * share
+        else:
+            mean, squares = rough + error, tile_squares
     else:
-        mean, squares = tile_mean, row_sum(deviation * deviation)
+        z = trim(z, column, WIDTH)
+        squares += row_sum(z * z)
     return mean, squares
 
 
 @triton.jit
-def standardize(z, row, row_mask, mean, squares, eps, stats_ptr, CENTER: tl.constexpr, WIDTH: tl.constexpr):
-    """Returns xhat, which is not zero on the overhang, and stores each row's statistics."""
-    mean = mean.to(tl.float32)
-    rstd = tl.rsqrt(squares * (1.0 / WIDTH) + tl.cast(eps, tl.float32))
+def statistics(moments, eps, WIDTH: tl.constexpr):
+    """Each row's mean and rstd."""
+    mean, squares = moments
+    return mean.to(tl.float32), tl.rsqrt(squares * (1.0 / WIDTH) + tl.cast(eps, tl.float32))
+
+
+@triton.jit
+def store_statistics(stats_ptr, row, row_mask, mean, rstd, CENTER: tl.constexpr):
     tl.store(stats_ptr + row * (2 if CENTER else 1), rstd, row_mask)
     if CENTER:
         tl.store(stats_ptr + row * 2 + 1, mean, row_mask)
-        z -= mean
-    return z * rstd
 
 
 @triton.jit
@@ -52,25 +67,10 @@ def restandardize(z, row, row_mask, stats_ptr, CENTER: tl.constexpr):
 
 
 @triton.jit
-def standardize_grad(
-    dxhat,
-    xhat,
-    rstd,
-    row,
-    row_mask,
-    column,
-    sums_out_ptr,
-    sums_in_ptr,
-    CENTER: tl.constexpr,
-    WIDTH: tl.constexpr,
-    plus=None,
+def gradient_sums(
+    dxhat, xhat, row, row_mask, sums_out_ptr, sums_in_ptr, CENTER: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """dz = rstd·(dxhat − xhat·mean(dxhat·xhat) − mean(dxhat)) + plus, the last mean only if CENTER.
-
-    Adding `plus` here frees its registers before the sums.
-    """
-    dxhat, xhat = trim(dxhat, column, WIDTH), trim(xhat, column, WIDTH)
-    direct = dxhat * rstd if plus is None else dxhat * rstd + trim(plus, column, WIDTH)
+    """Each row's Σ dxhat·xhat, and its Σ dxhat if CENTER."""
     if sums_in_ptr is None:
         if CENTER:  # in one reduction, whose latency every row of a program's loop pays
             along_xhat, along_ones = row_sum(tl.join(dxhat * xhat, dxhat)).split()
@@ -79,5 +79,15 @@ def standardize_grad(
         store_chunk_sums(sums_out_ptr, row, row_mask, along_xhat, along_ones)
     else:
         along_xhat, along_ones = load_row_sums(sums_in_ptr, row, row_mask, WIDTH, xhat.shape[1])
-    factor = rstd * (-1.0 / WIDTH)
-    return direct + (xhat * (along_xhat * factor) + along_ones * factor)
+    return along_xhat, along_ones
+
+
+@triton.jit
+def standardize_grad(dxhat, xhat, rstd, sums, CENTER: tl.constexpr, WIDTH: tl.constexpr):
+    """dz = (dxhat − mean(dxhat) − xhat·mean(dxhat·xhat))·rstd, the first mean only if CENTER."""
+    along_xhat, along_ones = sums
+    if CENTER:
+        # A plain subtraction would fuse with the product that made dxhat. Equal terms would then not cancel,
+        # and both factors would have to outlast the sums.
+        dxhat = tl.fma(divide(along_ones, WIDTH) * 0.5, -2.0, dxhat)
+    return (dxhat - xhat * (along_xhat * (1.0 / WIDTH))) * rstd

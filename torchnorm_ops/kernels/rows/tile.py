@@ -1,7 +1,12 @@
 """A tile's indices, and moving it between memory and registers."""
 
+import torch
 import triton
 import triton.language as tl
+
+from ..runtime.triton_internals import INTERPRETED
+
+RUNS_PTX = tl.constexpr(torch.version.hip is None and not INTERPRETED)
 
 
 @triton.jit
@@ -27,12 +32,28 @@ def row_sum(values):
 
 
 @triton.jit
-def load(pointer, row, column, mask, WIDTH: tl.constexpr, gap=0):
+def widen(values):
+    """To float32. Triton's own conversion takes up to twice the instructions for a pair of bfloat16."""
+    if RUNS_PTX and values.dtype == tl.bfloat16 and values.shape[1] > 1:
+        values = tl.inline_asm_elementwise(
+            "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;",
+            constraints="=&r,=r,r",
+            args=[values],
+            dtype=tl.float32,
+            is_pure=True,
+            pack=2,
+        )
+    return values.to(tl.float32)
+
+
+@triton.jit
+def load(pointer, row, column, mask, WIDTH: tl.constexpr, gap=None):
     """Elements of a matrix of that width, with a gap after each row. Zeros if there is none."""
     if pointer is None:
         values = tl.zeros(mask.shape, tl.float32)
     else:
-        values = tl.load(pointer + (row * WIDTH + row * gap) + column, mask, other=0.0).to(tl.float32)
+        start = row * WIDTH if gap is None else row * WIDTH + row * gap
+        values = widen(tl.load(pointer + start + column, mask, other=0.0))
     return values
 
 
@@ -48,7 +69,7 @@ def load_parameter(pointer, index, mask, ABSENT: tl.constexpr, offset=None):
     if pointer is None:
         values = tl.full(index.shape, ABSENT, tl.float32)
     else:
-        values = tl.load(pointer + index, mask, other=0.0).to(tl.float32)
+        values = widen(tl.load(pointer + index, mask, other=0.0))
         if offset is not None:
             values += tl.cast(offset, tl.float32)
     return values

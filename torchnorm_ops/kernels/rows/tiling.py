@@ -1,29 +1,46 @@
-"""How the row kernels are tiled: short rules on the width, the work and the device, never on the rows."""
+"""How the row kernels are tiled: from the width, the work and the device, never from the number of rows.
 
-from collections.abc import Sequence
+A tile is a power of two wide, and a thread takes 8 columns of it at a time. The compiler drops the turns
+that lie wholly past the row's end. So the number of warps is chosen for the real width, not the padded one.
+"""
+
 from typing import NamedTuple
 
-from torch import Tensor
 from triton import next_power_of_2
 
 from ..runtime.device import Device
 from ..runtime.launcher import ceil_div, clamp
+from . import h100
+from .work import Traffic, Work
+
+WARP_COLUMNS = 32 * 8  # that a warp takes in one turn
+BYTES_IN_FLIGHT = 36 * 1024  # for each SM, going backward; both more and less measure slower
+WIDEST_PAIR = 16384
 
 
-class Work(NamedTuple):
-    """What a kernel does for each element."""
+class Widest(NamedTuple):
+    """Past these widths, reading a row twice costs less than spilling it."""
 
-    arrays: int  # float32 values that it holds at once
-    masks: int = 0
-    indirect: bool = False  # whether its loads wait for an index
+    forward: int
+    backward: int
 
 
-class Traffic(NamedTuple):
-    """What a kernel loads for each element."""
-
-    loaded_bytes: int
-    parameter_bytes: int  # that it loads as well, if it does not keep them
-    float32: bool  # whether any of those is
+WIDEST = {
+    Work.LEAN: Widest(forward=32768, backward=16384),
+    Work.AFFINE: Widest(forward=32768, backward=12288),
+    Work.RESIDUAL: Widest(forward=32768, backward=12288),
+    Work.SUBSET: Widest(forward=32768, backward=12288),
+    Work.ACTIVATED: Widest(forward=32768, backward=12288),
+    Work.GATED: Widest(forward=28672, backward=10240),
+    Work.HEAVY: Widest(forward=20480, backward=8192),
+}
+WIDEST_IN_FLOAT32 = WIDEST | {
+    Work.RESIDUAL: Widest(forward=24576, backward=12288),
+    Work.SUBSET: Widest(forward=24576, backward=10240),
+    Work.ACTIVATED: Widest(forward=32768, backward=10240),
+    Work.GATED: Widest(forward=20480, backward=8192),
+    Work.HEAVY: Widest(forward=16384, backward=8192),
+}
 
 
 class Tiling(NamedTuple):
@@ -31,85 +48,67 @@ class Tiling(NamedTuple):
     block: int
     warps: int
     stages: int = 1  # backward only, like the rest
-    programs: int = 1  # that stay resident, for each chunk of a row
+    programs: int = 1  # on each SM, all of which must fit it at once
     reload: bool = False  # whether to load the parameters at every step, which spares their registers
+    paired: bool = False  # whether a row's two chunks each take the other's sums too, in one pass
 
 
-def traffic_of(streamed: Sequence[Tensor], parameters: Sequence[Tensor | None] = ()) -> Traffic:
-    """A streamed tensor has one value, or several, for each element of the first."""
-    width, present = int(streamed[0].shape[-1]), [tensor for tensor in parameters if tensor is not None]
-    return Traffic(
-        loaded_bytes=sum(tensor.element_size() * (int(tensor.shape[-1]) // width) for tensor in streamed),
-        parameter_bytes=sum(tensor.element_size() for tensor in present),
-        float32=any(tensor.element_size() > 2 for tensor in (*streamed, *present)),
-    )
+def _warps(width: int, turns: int) -> int:
+    """The fewest that cover the width in that many turns."""
+    return next_power_of_2(ceil_div(width, turns * WARP_COLUMNS))
 
 
-def _warps(tile: int, columns_a_thread: int, most: int) -> int:
-    """With fewer warps, more of a padded row's overhang falls on whole vectors, which cost nothing."""
-    return clamp(tile // 32 // columns_a_thread, 1, most)
+def _widest(work: Work, traffic: Traffic) -> Widest:
+    return (WIDEST_IN_FLOAT32 if traffic.float32_rows else WIDEST)[work]
+
+
+def default_forward(width: int, work: Work, traffic: Traffic) -> Tiling:
+    """Few warps with several turns each, since only a last turn has idle lanes."""
+    if width > _widest(work, traffic).forward:
+        return Tiling(rows=1, block=4096, warps=8)
+    block, most_warps = max(next_power_of_2(width), 8), 32 if work in (Work.LEAN, Work.AFFINE) else 16
+    warps = min(_warps(width, turns=3 if width <= 3072 else 5), most_warps)
+    return Tiling(rows=max(512 // block, 1), block=block, warps=warps)
+
+
+def default_backward(width: int, work: Work, traffic: Traffic) -> Tiling:
+    """An SM gets 8 warps, which can have every register there is, or 12 where 8 would load too little."""
+    if width > _widest(work, traffic).backward:
+        if work is Work.AFFINE and width <= WIDEST_PAIR:
+            return Tiling(rows=1, block=WIDEST_PAIR // 2, warps=16, stages=3, paired=True)
+        width = 2048
+    block = max(next_power_of_2(width), 8)
+    if width <= 512:
+        rows, warps = 1024 // block, 4
+    else:
+        rows, warps = (
+            1,
+            min(_warps(width, turns=2 if width <= 2048 else 3), 8 if traffic.float32_rows else 16),
+        )
+    programs, step_bytes = max(8 // warps, 1), rows * width * traffic.loaded_bytes
+    if width <= 2048 and work is not Work.HEAVY and 2 * programs * step_bytes < BYTES_IN_FLIGHT:
+        programs = 12 // warps
+    crowded = warps == 16 or width > 2 * warps * WARP_COLUMNS
+    reload = width > 8192 or (crowded and work is Work.HEAVY) or (warps == 16 and work is Work.ACTIVATED)
+    return Tiling(rows=rows, block=block, warps=warps, programs=programs, reload=reload)
 
 
 def forward(width: int, work: Work, traffic: Traffic, device: Device) -> Tiling:
-    block = max(next_power_of_2(width), 8)
-    if work.arrays > 1 and not traffic.float32 and width >= 8192 and width > 2048 * traffic.loaded_bytes:
-        return Tiling(
-            rows=1, block=4096, warps=8
-        )  # much arithmetic: one program should compute while another loads
-    if block > (widest := 32768 if work.arrays == 1 and traffic.loaded_bytes <= 4 else 16384):
-        return Tiling(rows=1, block=widest if traffic.loaded_bytes <= 8 else 8192, warps=device.max_warps)
-    if width == block <= 256 and work.arrays == 1:
-        return Tiling(rows=2048 // block, block=block, warps=8)
-    tile, columns_a_thread = (
-        max(block, 1024 if traffic.loaded_bytes == 2 else 512),
-        32 if block > 8192 else 16,
-    )
-    if width < block and block * work.arrays >= 2048:
-        columns_a_thread = 64 if block in (8192, 16384) else 32
-    return Tiling(rows=tile // block, block=block, warps=_warps(tile, columns_a_thread, device.max_warps))
+    changes = h100.changes(h100.FORWARD, width, work, traffic) if device.hopper else {}
+    tiling = default_forward(width, work, traffic)._replace(**changes)
+    return tiling._replace(warps=min(tiling.warps, device.max_warps))
 
 
 def backward(width: int, work: Work, traffic: Traffic, device: Device) -> Tiling:
-    block = max(next_power_of_2(width), 8)
-    if width > 8192 and width * (2 * work.arrays + work.masks + traffic.loaded_bytes) > 288 * 1024:
-        block = 4096  # reading it twice costs less than spilling it
-    choose = _sharing_an_sm if block <= 4096 else _filling_an_sm
-    tiling = choose(min(width, block), block, work, traffic)
-    stage_bytes = tiling.rows * block * (traffic.loaded_bytes + tiling.reload * traffic.parameter_bytes)
-    changes_layout = traffic.float32 or width % 8 > 0  # its loads are not vectors of eight, like its masks
-    room = device.shared_bytes - 2048 - 4 * block * changes_layout
-    return tiling._replace(
-        stages=clamp(1 + room // stage_bytes, 1, tiling.stages),
-        programs=max(device.sms * tiling.programs // ceil_div(width, block), 1),
-    )
+    changes = h100.changes(h100.BACKWARD, width, work, traffic) if device.hopper else {}
+    tiling = default_backward(width, work, traffic)._replace(**changes)
+    tiles, chunks_read = tiling.programs * tiling.rows, 1 + tiling.paired
+    step_bytes = tiles * min(width, tiling.block) * traffic.loaded_bytes
+    stages = changes.get("stages", 1 + clamp(ceil_div(BYTES_IN_FLIGHT, step_bytes), 2, 4))
 
-
-def _much_padding(width: int, block: int) -> bool:
-    return 4 * width <= 3 * block
-
-
-def _much_arithmetic(work: Work, traffic: Traffic) -> bool:
-    return 4 * work.arrays > 5 * traffic.loaded_bytes
-
-
-def _sharing_an_sm(width: int, block: int, work: Work, traffic: Traffic) -> Tiling:
-    """As many programs as load about 18 KB in a step. Both more and less measure slower."""
-    tile, light = max(block, 1024), traffic.loaded_bytes <= 4 or work.indirect
-    few_warps = light and (block <= 1024 or _much_padding(width, block))
-    warps = _warps(tile, (16 if block > 1024 else 8) * (2 if few_warps else 1), 8)
-    loaded = tile // block * width * traffic.loaded_bytes
-    busy, slow_steps = _much_arithmetic(work, traffic), work.indirect or (work.masks > 2 and width < block)
-    programs = clamp(round((27 if slow_steps else 18) * 1024 / loaded), 1 + busy, 24 // warps)
-    deep = programs * loaded < (21 if programs == 1 or busy else 16) * 1024
-    return Tiling(rows=tile // block, block=block, warps=warps, stages=4 if deep else 3, programs=programs)
-
-
-def _filling_an_sm(width: int, block: int, work: Work, traffic: Traffic) -> Tiling:
-    """One program has all the registers, and the aim is not to spill them."""
-    roomy = block == 8192 and _much_padding(width, block)
-    warps = 8 if roomy or (traffic.float32 and traffic.loaded_bytes >= 8) else 16
-    stages = 3 if block == 8192 else 2 if traffic.loaded_bytes > 4 or _much_arithmetic(work, traffic) else 1
-    if work.arrays >= 7 and warps == 16 and width < block:
-        stages = 1  # it spills anyway, and a pipeline's buffers would take the cache that holds the spills
-    reload = work.arrays + work.masks > (6 if roomy else 8 if width == 8192 else 0)
-    return Tiling(rows=1, block=block, warps=warps, stages=stages, reload=reload)
+    # Every stage but the first has a buffer in shared memory.
+    element_bytes = chunks_read * traffic.loaded_bytes + tiling.reload * traffic.parameter_bytes
+    # Loads that are not vectors of eight, as the masks are, change their layout there too.
+    changes_layout = traffic.float32_rows or traffic.float32_parameters or width % 8 > 0
+    room = device.shared_bytes - tiling.programs * 2048 - 4 * tiles * tiling.block * changes_layout
+    return tiling._replace(stages=clamp(1 + room // (tiles * tiling.block * element_bytes), 1, stages))

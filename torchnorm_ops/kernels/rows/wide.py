@@ -6,6 +6,9 @@ L2 cache still holds part of the row. A row that fits is the case of a single st
 Backward keeps the parameters' gradients in registers, so each chunk has programs of its own, and the
 kernel runs twice. The first run, the reduction pass, has no outputs but two sums for each chunk, so the rest
 of it compiles away. The second run adds those up in place of its own.
+
+A row of two chunks can instead go to a pair of programs, each of which also sums the other's chunk. They run
+side by side, so the L2 cache serves that second read.
 """
 
 import triton
@@ -25,23 +28,14 @@ def chunk_at(step, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def merge_chunk(mean, squares, count, chunk_mean, deviation, columns, share, CENTER: tl.constexpr):
-    """Add a chunk to the moments of `count` columns, by the formula of Chan, Golub and LeVeque.
-
-    Its `columns` are that `share` of them all. What its deviations add up to is the error of its mean.
-    """
-    chunk_squares, residue = tl.sum(tl.join(deviation * deviation, deviation), 1, keep_dims=True).split()
-    distance = (chunk_mean - mean).to(tl.float32)
-    if CENTER:
-        distance += residue / columns
-    shift = distance * share
-    return mean + shift, squares + chunk_squares + distance * count * shift
-
-
-@triton.jit
 def own_chunk(WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """The first column of a backward program."""
     return tl.program_id(1) * BLOCK if WIDTH > BLOCK else 0
+
+
+@triton.jit
+def partners_chunk(BLOCK: tl.constexpr):
+    return (1 - tl.program_id(1)) * BLOCK
 
 
 @triton.jit

@@ -1,0 +1,61 @@
+"""Where an H100 is faster than with the default tiling. `python -m benchmarks.sweep` measures each entry."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from .work import Traffic, Work
+
+LEAN, AFFINE, RESIDUAL, SUBSET, ACTIVATED, GATED, HEAVY = ALL = tuple(Work)
+
+
+class Setting(NamedTuple):
+    works: Collection[Work]
+    above: int  # it holds for the widths above this,
+    to: int  # up to and including this
+    changes: dict[str, Any]  # to the default's fields
+    float32_rows: bool = False
+
+
+ANY_WIDER = 2**20
+ONE_PASS = dict(block=16384, programs=1, reload=True)
+FORWARD = [
+    Setting({LEAN, AFFINE, RESIDUAL, ACTIVATED}, above=128, to=191, changes=dict(rows=8, warps=2)),
+    Setting({LEAN, AFFINE, RESIDUAL, ACTIVATED}, above=256, to=383, changes=dict(rows=2)),
+    Setting(ALL, above=4095, to=4096, changes=dict(warps=8)),
+    Setting({LEAN, AFFINE}, above=32768, to=ANY_WIDER, changes=dict(block=32768, warps=32)),
+    Setting(
+        {LEAN, AFFINE}, above=32768, to=ANY_WIDER, changes=dict(block=32768, warps=32), float32_rows=True
+    ),
+    Setting(
+        {RESIDUAL, GATED}, above=24576, to=ANY_WIDER, changes=dict(block=16384, warps=32), float32_rows=True
+    ),
+]
+BACKWARD = [
+    Setting({ACTIVATED}, above=128, to=191, changes=dict(rows=2, warps=1, programs=12)),
+    Setting({ACTIVATED}, above=256, to=512, changes=dict(rows=1, warps=1, programs=12)),
+    Setting({HEAVY}, above=128, to=191, changes=dict(rows=8)),
+    Setting(ALL, above=128, to=191, changes=dict(rows=8, programs=3)),
+    Setting({SUBSET, HEAVY}, above=256, to=383, changes=dict(rows=1, warps=1, programs=8)),
+    Setting(ALL, above=256, to=383, changes=dict(warps=2, programs=4)),
+    Setting({SUBSET}, above=512, to=1024, changes=dict(programs=6)),
+    Setting({SUBSET}, above=1024, to=1536, changes=dict(warps=2, programs=4)),
+    Setting({SUBSET}, above=3072, to=4096, changes=dict(warps=4, programs=2)),
+    Setting({ACTIVATED}, above=4095, to=4096, changes=dict(programs=2)),
+    Setting({LEAN, AFFINE}, above=4096, to=5632, changes=dict(stages=4)),
+    Setting({LEAN}, above=8192, to=16384, changes=dict(stages=1)),
+    Setting({SUBSET, GATED}, above=8192, to=10240, changes=dict(warps=8)),
+    Setting({SUBSET}, above=10240, to=12288, changes=dict(warps=8)),
+    Setting({GATED}, above=12287, to=12288, changes=dict(ONE_PASS, warps=8)),
+    Setting({RESIDUAL}, above=16383, to=16384, changes=dict(ONE_PASS, warps=16)),
+    Setting({ACTIVATED}, above=12288, to=ANY_WIDER, changes=dict(block=1024, warps=2, programs=6)),
+    Setting({SUBSET}, above=12288, to=ANY_WIDER, changes=dict(programs=3)),
+]
+
+
+def changes(settings: Sequence[Setting], width: int, work: Work, traffic: Traffic) -> dict[str, Any]:
+    """Those of the first setting that applies."""
+    for setting in settings:
+        is_for_kernel = work in setting.works and setting.float32_rows == traffic.float32_rows
+        if is_for_kernel and setting.above < width <= setting.to:
+            return setting.changes
+    return {}
