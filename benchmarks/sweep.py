@@ -55,7 +55,7 @@ def choosing(direction: str, choose: Any) -> Iterator[None]:
 
 def neighbours(shipped: Tiling, direction: str, width: int) -> dict[str, Tiling]:
     """One step away in each field. Backward, an SM keeps its number of warps when a program's changes."""
-    rows, block, warps, stages, programs, reload, _ = shipped
+    rows, block, warps, stages, programs, reload, *_ = shipped
     steps: dict[str, dict[str, Any]] = {
         "more warps": dict(warps=2 * warps, programs=max(programs // 2, 1)),
         "fewer warps": dict(warps=warps // 2, programs=programs * (2 if warps <= 8 else 1)),

@@ -16,7 +16,7 @@ from torchnorm_ops.kernels.attention import tiling as attention_tiling
 MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
 LENGTHS = ([100, 0, 151], [701, 333], [2501, 2100])
 MASK = dict(max_attn_len=70, contextual_seq_len=5, min_full_attn_seq_len=9)
-WIDTHS = (3, 128, 300, 768, 2560, 4096, 5120, 7168, 8192, 12288, 40001)
+WIDTHS = (3, 128, 300, 768, 2560, 4096, 5120, 7168, 8192, 12288, 14336, 14368, 16384, 40001)
 
 
 def attention(dtype, precision, size, masked):

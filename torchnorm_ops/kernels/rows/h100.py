@@ -17,12 +17,21 @@ class Setting(NamedTuple):
 
 
 ANY_WIDER = 2**20
-ONE_PASS = dict(block=16384, programs=1, reload=True)
+# With a second program, an SM computes one row while it loads another.
+TWO_AN_SM = dict(warps=8, registers=128)
+FOUR_AN_SM = dict(block=4096, warps=8, registers=64)
+ONE_PASS = dict(block=16384, programs=1, reload=True, paired=False)
 FORWARD = [
     Setting({LEAN, AFFINE, RESIDUAL, ACTIVATED}, above=128, to=191, changes=dict(rows=8, warps=2)),
-    Setting({LEAN, AFFINE, RESIDUAL, ACTIVATED}, above=256, to=383, changes=dict(rows=2)),
-    Setting(ALL, above=4095, to=4096, changes=dict(warps=8)),
-    Setting({LEAN, AFFINE}, above=32768, to=ANY_WIDER, changes=dict(block=32768, warps=32)),
+    Setting({LEAN, AFFINE, RESIDUAL, SUBSET, ACTIVATED}, above=256, to=383, changes=dict(rows=2, warps=1)),
+    Setting({SUBSET, GATED, HEAVY}, above=8192, to=12288, changes=TWO_AN_SM),
+    Setting({RESIDUAL, SUBSET, GATED}, above=12288, to=14336, changes=TWO_AN_SM),
+    Setting({GATED}, above=14336, to=16384, changes=FOUR_AN_SM),
+    Setting({AFFINE}, above=20480, to=24576, changes=dict(warps=16)),
+    Setting({HEAVY}, above=20480, to=ANY_WIDER, changes=FOUR_AN_SM),
+    Setting({GATED}, above=28672, to=ANY_WIDER, changes=FOUR_AN_SM),
+    Setting({RESIDUAL, SUBSET}, above=32768, to=ANY_WIDER, changes=FOUR_AN_SM),
+    Setting({LEAN, AFFINE}, above=40960, to=ANY_WIDER, changes=dict(block=32768, warps=32)),
     Setting(
         {LEAN, AFFINE}, above=32768, to=ANY_WIDER, changes=dict(block=32768, warps=32), float32_rows=True
     ),
@@ -31,8 +40,11 @@ FORWARD = [
     ),
 ]
 BACKWARD = [
-    Setting({ACTIVATED}, above=128, to=191, changes=dict(rows=2, warps=1, programs=12)),
-    Setting({ACTIVATED}, above=256, to=512, changes=dict(rows=1, warps=1, programs=12)),
+    Setting({ACTIVATED}, above=128, to=191, changes=dict(rows=2, warps=1, programs=12, stages=3)),
+    Setting({ACTIVATED}, above=256, to=576, changes=dict(rows=1, warps=1, programs=12)),
+    Setting({ACTIVATED}, above=576, to=1024, changes=dict(stages=4)),
+    Setting({ACTIVATED}, above=3072, to=4095, changes=dict(warps=16, reload=True)),
+    Setting({ACTIVATED}, above=4095, to=4096, changes=dict(programs=2)),
     Setting({HEAVY}, above=128, to=191, changes=dict(rows=8)),
     Setting(ALL, above=128, to=191, changes=dict(rows=8, programs=3)),
     Setting({SUBSET, HEAVY}, above=256, to=383, changes=dict(rows=1, warps=1, programs=8)),
@@ -40,9 +52,10 @@ BACKWARD = [
     Setting({SUBSET}, above=512, to=1024, changes=dict(programs=6)),
     Setting({SUBSET}, above=1024, to=1536, changes=dict(warps=2, programs=4)),
     Setting({SUBSET}, above=3072, to=4096, changes=dict(warps=4, programs=2)),
-    Setting({ACTIVATED}, above=4095, to=4096, changes=dict(programs=2)),
     Setting({LEAN, AFFINE}, above=4096, to=5632, changes=dict(stages=4)),
     Setting({LEAN}, above=8192, to=16384, changes=dict(stages=1)),
+    Setting({AFFINE}, above=14335, to=14336, changes=dict(ONE_PASS, warps=8)),
+    Setting({AFFINE}, above=16383, to=16384, changes=dict(ONE_PASS, warps=16), float32_rows=True),
     Setting({SUBSET, GATED}, above=8192, to=10240, changes=dict(warps=8)),
     Setting({SUBSET}, above=10240, to=12288, changes=dict(warps=8)),
     Setting({GATED}, above=12287, to=12288, changes=dict(ONE_PASS, warps=8)),

@@ -47,7 +47,9 @@ def prepare_row_forward(
     tile = tiling.forward(width, work, traffic_of(streamed), device)
     constants = dict(constants, **input_constants, WIDTH=width, ROWS=tile.rows, BLOCK=tile.block)
     positional = (*input_names, "rows", *(f"{name}_ptr" for name in results._fields))
-    launcher = Launcher(kernel, device, constants=constants, positional=positional, warps=tile.warps)
+    launcher = Launcher(
+        kernel, device, constants=constants, positional=positional, warps=tile.warps, registers=tile.registers
+    )
 
     def launch(a: Any, results: Any, empty: Empty) -> None:
         rows = results.stats.shape[0]

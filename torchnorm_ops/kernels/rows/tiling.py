@@ -26,15 +26,17 @@ class Widest(NamedTuple):
 
 
 WIDEST = {
-    Work.LEAN: Widest(forward=32768, backward=16384),
-    Work.AFFINE: Widest(forward=32768, backward=12288),
+    Work.LEAN: Widest(forward=40960, backward=16384),
+    Work.AFFINE: Widest(forward=40960, backward=12288),
     Work.RESIDUAL: Widest(forward=32768, backward=12288),
     Work.SUBSET: Widest(forward=32768, backward=12288),
     Work.ACTIVATED: Widest(forward=32768, backward=12288),
     Work.GATED: Widest(forward=28672, backward=10240),
     Work.HEAVY: Widest(forward=20480, backward=8192),
 }
-WIDEST_IN_FLOAT32 = WIDEST | {
+WIDEST_IN_FLOAT32 = {
+    Work.LEAN: Widest(forward=32768, backward=16384),
+    Work.AFFINE: Widest(forward=32768, backward=12288),
     Work.RESIDUAL: Widest(forward=24576, backward=12288),
     Work.SUBSET: Widest(forward=24576, backward=10240),
     Work.ACTIVATED: Widest(forward=32768, backward=10240),
@@ -47,10 +49,11 @@ class Tiling(NamedTuple):
     rows: int
     block: int
     warps: int
-    stages: int = 1  # backward only, like the rest
+    stages: int = 1  # backward only, like the next three
     programs: int = 1  # on each SM, all of which must fit it at once
     reload: bool = False  # whether to load the parameters at every step, which spares their registers
     paired: bool = False  # whether a row's two chunks each take the other's sums too, in one pass
+    registers: int | None = None  # forward only: a cap for each thread, so that more programs fit an SM
 
 
 def _warps(width: int, turns: int) -> int:
@@ -67,24 +70,25 @@ def default_forward(width: int, work: Work, traffic: Traffic) -> Tiling:
     if width > _widest(work, traffic).forward:
         return Tiling(rows=1, block=4096, warps=8)
     block, most_warps = max(next_power_of_2(width), 8), 32 if work in (Work.LEAN, Work.AFFINE) else 16
-    warps = min(_warps(width, turns=3 if width <= 3072 else 5), most_warps)
-    return Tiling(rows=max(512 // block, 1), block=block, warps=warps)
+    if block <= 512:  # an SM takes only 32 programs, so those that load very little go in twos
+        warps = 2 if traffic.loaded_bytes == 2 and width < block else 1
+        return Tiling(rows=warps * 512 // block, block=block, warps=warps)
+    turns = 2 if width == block <= 8192 else 3 if width <= 3072 else 5
+    return Tiling(rows=1, block=block, warps=min(_warps(width, turns), most_warps))
 
 
 def default_backward(width: int, work: Work, traffic: Traffic) -> Tiling:
     """An SM gets 8 warps, which can have every register there is, or 12 where 8 would load too little."""
     if width > _widest(work, traffic).backward:
         if work is Work.AFFINE and width <= WIDEST_PAIR:
-            return Tiling(rows=1, block=WIDEST_PAIR // 2, warps=16, stages=3, paired=True)
+            return Tiling(rows=1, block=WIDEST_PAIR // 2, warps=16, reload=width < WIDEST_PAIR, paired=True)
         width = 2048
     block = max(next_power_of_2(width), 8)
     if width <= 512:
         rows, warps = 1024 // block, 4
     else:
-        rows, warps = (
-            1,
-            min(_warps(width, turns=2 if width <= 2048 else 3), 8 if traffic.float32_rows else 16),
-        )
+        turns, most_warps = 2 if width <= 2048 else 3, 8 if traffic.float32_rows else 16
+        rows, warps = 1, min(_warps(width, turns), most_warps)
     programs, step_bytes = max(8 // warps, 1), rows * width * traffic.loaded_bytes
     if width <= 2048 and work is not Work.HEAVY and 2 * programs * step_bytes < BYTES_IN_FLIGHT:
         programs = 12 // warps
