@@ -53,10 +53,10 @@ def run_on_values(row_op: Callable[..., Any], arguments: Mapping[str, Any]) -> A
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     first_name, first = next(iter(tensors.items()))
     _check_first(first_name, first)
+    if indices := [name for name in tensors if name.endswith("_subset")]:
+        raise RuntimeError(f"{indices[0]} must be None when {first_name} is nested, got a tensor")
     clear, values = _without_holes(first), {}
     for name, tensor in tensors.items():
-        if name.endswith("_subset"):
-            raise RuntimeError(f"{name} must be None when {first_name} is nested, got a tensor")
         if _is_shared(name, tensor):
             check_dense(name, tensor)
         else:
