@@ -87,8 +87,10 @@ def check(family, dtype, widths):
 
 
 if __name__ == "__main__":
-    dtype, *widths = sys.argv[1:] or ["bf16"]
-    job = functools.partial(check, dtype=dtype, widths=[*map(int, widths)] or range(64, 65537, 32))
+    dtype, *given = sys.argv[1:] or ["bf16"]
+    widths = [*map(int, given)] or range(64, 65537, 32)
+    job = functools.partial(check, dtype=dtype, widths=widths)
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         found = [fault for faults_of_one in pool.map(job, row_cases.FAMILIES) for fault in faults_of_one]
+    print(f"checked {len(row_cases.FAMILIES) * len(widths)} cases")
     sys.exit("\n".join(found) or None)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from programs import ROOT, python
 
-from benchmarks import case, report
+from benchmarks import case, report, sweep
 from benchmarks.__main__ import main
 
 
@@ -39,3 +39,29 @@ def test_every_call_takes_the_next_row_count():
 def test_the_plots_are_drawn_from_json(tmp_path):
     report.draw_plots(json.loads((ROOT / "docs/figures/results.json").read_bytes()), tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["lengths.png", "widths.png"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--match", "batch_norm"], "no op has 'batch_norm'"),
+        (["130"], "multiple of 4 from 4 to 65536, got 130"),
+        (["--out", __file__], "must be a new file"),
+    ],
+)
+def test_the_sweep_refuses_bad_flags(flags, message, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["sweep", *flags])
+    with pytest.raises(SystemExit, match="2"):
+        sweep.main()
+    assert message in capsys.readouterr().err
+
+
+def test_the_sweep_reports_the_worst_width_of_each_band():
+    efficiencies = {96: (0.8, 0.9), 8192: (0.9, 0.7), 8224: (0.6, 0.5)}
+    records = [
+        dict(family="rms_norm", dtype="bf16", name="shipped", width=width, direction=way, efficiency=value)
+        for width, both in efficiencies.items()
+        for way, value in zip(report.DIRECTIONS, both, strict=True)
+    ]
+    cells = [cell.strip() for cell in sweep.worst_of_each_band(records).splitlines()[-1].split("|")]
+    assert cells[3:6] == ["0.80 at 96 / 0.70 at 8192", "0.60 at 8224 / 0.50 at 8224", ""]

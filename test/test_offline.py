@@ -23,3 +23,8 @@ def test_the_kernels_compile_fit_and_launch(gpus):
 
 def test_inductor_traces_every_kernel_and_its_copies_compile():
     assert python("test/offline_inductor.py", CUDA_VISIBLE_DEVICES="") == "passed\n"
+
+
+def test_a_sample_of_widths_keeps_to_its_registers():
+    """One width pads its tile the most, and the other needs chunks or a pair of programs."""
+    assert python("test/spills.py", "bf16", 1056, 14368, CUDA_VISIBLE_DEVICES="") == "checked 22 cases\n"

@@ -100,7 +100,9 @@ def prepare_row_backward(
         STAGES=tile.stages,
         RELOAD=tile.reload,
     )
-    launcher = functools.partial(Launcher, kernel, device, warps=tile.warps)
+    launcher = functools.partial(
+        Launcher, kernel, device, warps=tile.warps, registers=tiling.register_share(tile)
+    )
     reduction_pass = launcher(
         constants=dict(constants, **dict.fromkeys(outputs), sums_in_ptr=None, OVERLAP=False),
         positional=(*input_names, "rows", "sums_out_ptr"),

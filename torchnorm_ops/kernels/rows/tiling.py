@@ -16,6 +16,7 @@ from .work import Traffic, Work
 WARP_COLUMNS = 32 * 8  # that a warp takes in one turn
 BYTES_IN_FLIGHT = 36 * 1024  # for each SM, going backward; both more and less measure slower
 WIDEST_PAIR = 16384
+SM_REGISTERS = 65536
 
 
 class Widest(NamedTuple):
@@ -116,3 +117,9 @@ def backward(width: int, work: Work, traffic: Traffic, device: Device) -> Tiling
     changes_layout = traffic.float32_rows or traffic.float32_parameters or width % 8 > 0
     room = device.shared_bytes - tiling.programs * 2048 - 4 * tiles * tiling.block * changes_layout
     return tiling._replace(stages=clamp(1 + room // (tiles * tiling.block * element_bytes), 1, stages))
+
+
+def register_share(tiling: Tiling) -> int | None:
+    """A backward thread's cap, with which an SM holds all its programs, whichever Triton compiles them."""
+    warps = tiling.warps * tiling.programs
+    return SM_REGISTERS // (32 * warps) // 8 * 8 if warps > 8 else None

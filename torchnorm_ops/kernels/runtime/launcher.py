@@ -35,7 +35,7 @@ class Launcher:
         self.kernel, self.device, self.constants, self.positional = kernel, device, constants, positional
         nvidia_only = {"maxnreg": registers, "launch_pdl": starts_early}
         self.options = {"num_warps": warps, "num_stages": stages}
-        self.options |= {name: value for name, value in nvidia_only.items() if value}
+        self.options |= {name: value for name, value in nvidia_only.items() if value and device.nvidia}
         self.launch: Callable[..., None] = self.launch_through_triton
 
     def launch_through_triton(self, grid: Grid, *values: Any, **keywords: Any) -> None:
