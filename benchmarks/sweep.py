@@ -55,25 +55,30 @@ def choosing(direction: str, choose: Any) -> Iterator[None]:
 
 def neighbours(shipped: Tiling, direction: str, width: int) -> dict[str, Tiling]:
     """One step away in each field. Backward, an SM keeps its number of warps when a program's changes."""
-    rows, block, warps, stages, programs, reload, *_ = shipped
+    block, warps, programs = shipped.block, shipped.warps, shipped.programs
     steps: dict[str, dict[str, Any]] = {
         "more warps": dict(warps=2 * warps, programs=max(programs // 2, 1)),
         "fewer warps": dict(warps=warps // 2, programs=programs * (2 if warps <= 8 else 1)),
     }
     if block <= 512:
-        steps |= {"more rows": dict(rows=2 * rows), "fewer rows": dict(rows=rows // 2)}
+        steps |= {"more rows": dict(rows=2 * shipped.rows), "fewer rows": dict(rows=shipped.rows // 2)}
     if block < width and not shipped.paired:
         steps |= {"wider chunks": dict(block=2 * block), "narrower chunks": dict(block=block // 2)}
     if direction == "backward":
-        steps |= {"more stages": dict(stages=stages + 1), "fewer stages": dict(stages=stages - 1)}
         more = max(4 // warps, 1)
         steps |= {
+            "more stages": dict(stages=shipped.stages + 1),
+            "fewer stages": dict(stages=shipped.stages - 1),
             "more programs": dict(programs=programs + more),
             "fewer programs": dict(programs=programs - more),
         }
-        steps |= {"reload": dict(reload=not reload)} if block > 2048 else {}
+        steps |= {"reload": dict(reload=not shipped.reload)} if block > 2048 else {}
     found = {name: shipped._replace(**changes) for name, changes in steps.items()}
-    return {name: t for name, t in found.items() if min(t[:5]) > 0 and t.warps <= 32}
+    return {
+        name: t
+        for name, t in found.items()
+        if min(t.rows, t.block, t.stages, t.programs) > 0 and 0 < t.warps <= 32
+    }
 
 
 def compile_trials(point: Point, rivals: bool) -> list[Trial]:

@@ -19,6 +19,8 @@ import triton
 from launches import recorded_launches
 
 from benchmarks import row_cases
+from torchnorm_ops.kernels.rows.tiling import WARP_COLUMNS
+from torchnorm_ops.kernels.runtime.launcher import ceil_div
 
 H100 = absent_gpu.GPUS["sm_90"]
 SM_REGISTERS, SM_SHARED_BYTES = 65536, 228 * 1024
@@ -41,10 +43,12 @@ def launches_of(family, width, dtype):
 
 def code_of(launch):
     """What decides a kernel's code: its tiling, its threads' turns, and whether the last is full."""
-    constants, turn = launch.arguments, 256 * launch.options["num_warps"]
+    constants, turn = launch.arguments, WARP_COLUMNS * launch.options["num_warps"]
     width, block = constants["WIDTH"], constants["BLOCK"]
     turns = (
-        (-(-width // turn), width % turn > 0) if width <= block else (width > 2 * block, width % block > 0)
+        (ceil_div(width, turn), width % turn > 0)
+        if width <= block
+        else (width > 2 * block, width % block > 0)
     )
     tiling = [constants.get(name) for name in ("ROWS", "BLOCK", "STAGES", "RELOAD", "RUN")]
     return launch.name, constants.get("sums_out_ptr") is None, launch.options["num_warps"], *tiling, *turns
@@ -66,9 +70,9 @@ def faults(launch):
     if spilled > MOST_SPILLED_BYTES:
         yield f"spills {spilled} bytes"
     # An SM has four quarters, each with a quarter of the registers, which it hands out 8 at a time.
-    warps = 4 * (SM_REGISTERS // 4 // (32 * 8 * -(-registers // 8)))
+    warps = 4 * (SM_REGISTERS // 4 // (32 * 8 * ceil_div(registers, 8)))
     resident = min(warps // launch.options["num_warps"], SM_SHARED_BYTES // (shared_bytes + 1024))
-    wanted = -(-launch.grid[0] * launch.grid[1] // H100.sms) if "backward" in launch.name else 1
+    wanted = ceil_div(launch.grid[0] * launch.grid[1], H100.sms) if "backward" in launch.name else 1
     if resident < wanted:
         yield f"fits {resident} of {wanted} programs: {registers} registers, {shared_bytes} shared bytes"
 

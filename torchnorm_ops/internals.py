@@ -33,13 +33,14 @@ TRACER_KEY = torch._C._dispatch_key_parse("Tracer")  # torch.jit.trace
 # torch.func, and the older vmap behind `is_grads_batched`.
 TRANSFORM_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# A zero or freed tensor's address is only its offset, so a higher one saves asking.
+_ABOVE_ANY_OFFSET = 2**44
 # Source for "{0} is an ordinary tensor". The dispatcher has to make a lazily negated or zero one real.
 # `data_ptr` raises a RuntimeError if it has no storage, like a gradient under `is_grads_batched`.
-# A zero or freed tensor's address is only its offset, so a higher one saves asking.
 IS_PLAIN = (
     "(type({0}) in PLAIN_TYPES or not is_wrapper({0}))"
     " and not {0}.is_neg()"
-    " and ((address := {0}.data_ptr()) > 2**44 or address > 16 * {0}.storage_offset()"
+    f" and ((address := {{0}}.data_ptr()) > {_ABOVE_ANY_OFFSET} or address > 16 * {{0}}.storage_offset()"
     " or not ({0}._is_zerotensor() or is_freed({0})))"
 )
 
@@ -64,7 +65,7 @@ def is_freed(tensor: Tensor) -> bool:
     if type(tensor) not in PLAIN_TYPES and is_wrapper(tensor):
         return False
     try:
-        if tensor.data_ptr() > 2**44:
+        if tensor.data_ptr() > _ABOVE_ANY_OFFSET:
             return False
     except RuntimeError:  # it has no storage at all
         return False
