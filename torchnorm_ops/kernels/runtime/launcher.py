@@ -34,7 +34,8 @@ class Launcher:
         """`registers` is a cap for each thread. `starts_early` lets it overlap the kernel ahead of it."""
         self.kernel, self.device, self.constants, self.positional = kernel, device, constants, positional
         nvidia_only = {"maxnreg": registers, "launch_pdl": starts_early}
-        self.options = {"num_warps": warps, "num_stages": stages}
+        # Triton 3.9 warns that it will stop fusing multiplications with additions unless it is asked to.
+        self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
         self.options |= {name: value for name, value in nvidia_only.items() if value and device.nvidia}
         self.launch: Callable[..., None] = self.launch_through_triton
 
