@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .tile import RUNS_PTX
+
 
 @triton.jit
 def exp_minus(z):
@@ -12,8 +14,19 @@ def exp_minus(z):
 @triton.jit
 def sigmoid(z):
     """Within 3 ulp like `tl.sigmoid`, in a third of the instructions."""
-    root = tl.rsqrt(1 + exp_minus(z))
-    return root * root
+    if RUNS_PTX:
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [1 + exp_minus(z)], tl.float32, is_pure=True, pack=1
+        )
+    else:
+        return 1 / (1 + exp_minus(z))
+
+
+@triton.jit
+def sigmoid_and_rest(z):
+    """σ, and 1 − σ without its cancellation near σ = 1."""
+    sigma = sigmoid(z)
+    return sigma, tl.minimum(exp_minus(z), 3e38) * sigma
 
 
 @triton.jit
@@ -28,7 +41,6 @@ def activate(z, ACTIVATION: tl.constexpr):
 @triton.jit
 def activate_grad(dy, z, ACTIVATION: tl.constexpr):
     if ACTIVATION != "none":
-        sigma = sigmoid(z)
-        rest = tl.minimum(exp_minus(z), 3e38) * sigma  # 1 - σ, without its cancellation near σ = 1
+        sigma, rest = sigmoid_and_rest(z)
         dy *= sigma * (1 + z * rest if ACTIVATION == "silu" else rest)
     return dy

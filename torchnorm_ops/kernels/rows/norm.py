@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ...meta.common import Launch
 from ...meta.norm import Backward, Forward, Results
-from .activations import activate, activate_grad, sigmoid
+from .activations import activate, activate_grad, sigmoid, sigmoid_and_rest
 from .forward_loop import normalize_rows
 from .launch import prepare_row_backward, prepare_row_forward
 from .partial_sums import let_next_kernel_start, store_partial
@@ -151,12 +151,14 @@ def norm_backward(
         weighted = xhat.to(x_ptr.dtype.element_ty).to(tl.float32) if ROUND else xhat
         normed = weighted * weight + bias
         if ACTIVATION == "swish":
-            dnormed = activate_grad(dy * x, normed, "sigmoid")
-            # Ahead of the sums, so that one array fewer has to outlast them.
-            direct = trim(dnormed * weight * rstd + dy * sigmoid(normed), column, REACH)
+            sigma, rest = sigmoid_and_rest(normed)
+            direct = dy * sigma
+            dnormed = direct * (x * rest)
         else:
             dnormed = activate_grad(dy, normed, ACTIVATION)
         dxhat, xhat = trim(dnormed * weight, column, REACH), trim(xhat, column, REACH)
+        if ACTIVATION == "swish":  # ahead of the sums, so that one array fewer has to outlast them
+            partial_dx = trim(tl.fma(dxhat, rstd, direct), column, REACH)
         sums = gradient_sums(dxhat, xhat, row, row_mask, sums_out_ptr, sums_in_ptr, CENTER, WIDTH)
         if PAIRED:
             sums = sums[0] + other_sums[0], sums[1] + other_sums[1]
@@ -165,9 +167,10 @@ def norm_backward(
         if ACTIVATION != "swish":
             dx = standardize_grad(dxhat, xhat, rstd, sums, CENTER, WIDTH)
         elif WIDTH == 1 and CENTER:  # where the norm's terms must cancel exactly
-            dx = dy * sigmoid(normed)
-        else:
-            dx = direct + standardize_grad(0.0, xhat, rstd, sums, CENTER, WIDTH)
+            dx = direct
+        else:  # the rest of `standardize_grad`, in two instructions
+            share = rstd * (-1.0 / WIDTH)
+            dx = tl.fma(xhat, sums[0] * share, partial_dx + sums[1] * share)
         store(dx_ptr, row, column, mask, WIDTH, dx)
     store_partial(dweight_ptr, dweight, WIDTH)
     store_partial(dbias_ptr, dbias, WIDTH)
