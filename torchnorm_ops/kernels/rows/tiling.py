@@ -82,7 +82,7 @@ def default_backward(width: int, work: Work, traffic: Traffic) -> Tiling:
     """An SM gets 8 warps, which can have every register there is, or 12 where 8 would load too little."""
     if width > _widest(work, traffic).backward:
         if work is Work.AFFINE and width <= WIDEST_PAIR:
-            return Tiling(rows=1, block=WIDEST_PAIR // 2, warps=16, reload=width < WIDEST_PAIR, paired=True)
+            return Tiling(rows=1, block=WIDEST_PAIR // 2, warps=8, reload=True, paired=True)
         width = 2048
     block = max(next_power_of_2(width), 8)
     if width <= 512:
