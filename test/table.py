@@ -164,7 +164,8 @@ def attention(d):
 def cached_attention(d):
     arguments = attention(d) | dict(seq_offsets=d.offsets(shortest=2))
     del arguments["q"]
-    return arguments | dict(delta_q=d.randn(2 * (len(arguments["seq_offsets"]) - 1), 2, 8))
+    users, new_tokens = len(arguments["seq_offsets"]) - 1, min(d.count, 2)
+    return arguments | dict(delta_q=d.randn(users * new_tokens, 2, 8))
 
 
 def projection(d):
