@@ -74,7 +74,7 @@ def default_forward(width: int, work: Work, traffic: Traffic) -> Tiling:
     if block <= 512:  # an SM takes only 32 programs, so those that load very little go in twos
         warps = 2 if traffic.loaded_bytes == 2 and width < block else 1
         return Tiling(rows=warps * 512 // block, block=block, warps=warps)
-    turns = 2 if width == block <= 8192 else 3 if width <= 3072 else 5
+    turns = 2 if width == block <= 4096 else 3 if width <= 3072 else 5
     return Tiling(rows=1, block=block, warps=min(_warps(width, turns), most_warps))
 
 
