@@ -72,7 +72,7 @@ def default_forward(width: int, work: Work, traffic: Traffic) -> Tiling:
         return Tiling(rows=1, block=4096, warps=8)
     block, most_warps = max(next_power_of_2(width), 8), 32 if work in (Work.LEAN, Work.AFFINE) else 16
     if block <= 512:  # an SM takes only 32 programs, so those that load very little go in twos
-        warps = 2 if traffic.loaded_bytes == 2 and width < block else 1
+        warps = 2 if traffic.loaded_bytes == 2 else 1
         return Tiling(rows=warps * 512 // block, block=block, warps=warps)
     turns = 2 if width == block <= 4096 else 3 if width <= 3072 else 5
     return Tiling(rows=1, block=block, warps=min(_warps(width, turns), most_warps))
