@@ -96,6 +96,7 @@ def test_the_interpreter_switch_needs_no_triton(monkeypatch):
 
 WITHOUT_A_COMPILER = """
 import warnings, torch, torchnorm_ops
+torch.autograd.set_multithreading_enabled(False)  # or Python may exit under autograd's thread, and abort
 x = torch.randn(4, 64, device="cuda", requires_grad=True)
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
