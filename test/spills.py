@@ -19,11 +19,11 @@ import triton
 from launches import recorded_launches
 
 from benchmarks import row_cases
-from torchnorm_ops.kernels.rows.tiling import WARP_COLUMNS
+from torchnorm_ops.kernels.rows.tiling import SM_REGISTERS, WARP_COLUMNS
 from torchnorm_ops.kernels.runtime.launcher import ceil_div
 
 H100 = absent_gpu.GPUS["sm_90"]
-SM_REGISTERS, SM_SHARED_BYTES = 65536, 228 * 1024
+SM_SHARED_BYTES = 228 * 1024
 MOST_SPILLED_BYTES = 128  # for a thread; that much stays in the L1 cache
 
 
