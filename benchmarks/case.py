@@ -1,5 +1,6 @@
 """What a benchmark case is, and how one is checked and timed."""
 
+import dataclasses
 import functools
 import itertools
 import statistics
@@ -31,6 +32,7 @@ class Workload:
     flops: int | None = None  # of the forward; the backward counts 2.5 times as many
     trains: bool = True
     tolerance: float | None = 1.0  # on the error against float64, in units of the dtype's epsilon
+    precision: str = "highest"  # of float32 matrix products
     row_counts: Sequence[int] = ()  # if any, each call takes the next one's rows of every matrix
 
 
@@ -54,6 +56,7 @@ def _tensors(results: Any) -> list[Tensor]:
 
 def prepare(workload: Workload, contender: str) -> tuple[measure.Work, measure.Work]:
     """The forward, and the forward with its backward. Both have run once."""
+    torch.set_float32_matmul_precision(workload.precision)
     ops = torch.ops.normops if contender.startswith("normops") else liger if contender == "Liger" else plain
 
     def function(*inputs: Tensor) -> list[Tensor]:
@@ -96,7 +99,7 @@ def error_against_float64(workload: Workload) -> float | None:
         return None
     found = []
     for inputs in (workload.inputs, [tensor.double() for tensor in workload.inputs]):
-        _, both = prepare(Workload(workload.call, inputs, trains=workload.trains), "normops")
+        _, both = prepare(dataclasses.replace(workload, inputs=inputs, row_counts=()), "normops")
         torch.manual_seed(1)  # the same masks in both
         found.append(both())
     error = float(

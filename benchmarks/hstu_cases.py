@@ -1,4 +1,4 @@
-"""Cases for jagged attention, and for one whole HSTU layer. All have 4 heads and are in bf16."""
+"""Cases for jagged attention, and for one whole HSTU layer. All have 4 heads, and most are in bf16."""
 
 import functools
 from collections.abc import Callable
@@ -19,6 +19,12 @@ def uniform(batch: int, longest: int) -> Tensor:
 
 
 def skewed() -> Tensor:
+    """A power law, as users' histories follow."""
+    draws = torch.rand(1024, generator=torch.Generator().manual_seed(0))
+    return (16 * (1 - draws) ** -1.25).clamp(max=4096).long()
+
+
+def few_long() -> Tensor:
     lengths = uniform(2048, 128)
     lengths[511::512] = 8192
     return lengths
@@ -40,6 +46,12 @@ def attention(lengths: Tensor, size: int, targets: int = 0, **mask: int) -> Work
         (4 * inputs[0].nbytes, 7 * inputs[0].nbytes),
         None if "max_attn_len" in mask else 2 * HEADS * size * int(lengths.square().sum()),
     )
+
+
+def float32_attention(lengths: Tensor, size: int, precision: str) -> Workload:
+    narrow = attention(lengths, size)
+    inputs = [torch.randn_like(tensor, dtype=torch.float32) for tensor in narrow.inputs]
+    return Workload(narrow.call, inputs, flops=narrow.flops, precision=precision)
 
 
 def cached(lengths: Tensor, size: int, new: int) -> Workload:
@@ -114,7 +126,10 @@ def across_lengths(longest: int, size: int) -> Case:
 
 SUITES = {
     "attention": [
-        *[causal(*shape) for shape in ((256, 1024, 64), (256, 1024, 128), (32, 4096, 128), (2048, 128, 128))],
+        *[causal(*shape, size) for size in (64, 128) for shape in ((256, 1024), (32, 4096))],
+        causal(8, 16384, 128),
+        alone("1024 skewed, head 128", attention, skewed(), 128),
+        causal(2048, 128, 128),
         causal(32, 4096, 256),
         *[
             causal(*shape, 128, note, **options)
@@ -125,10 +140,20 @@ SUITES = {
                 (", 64 targets, window 256", {"targets": 64, "max_attn_len": 256}),
             )
         ],
-        alone("4×8192 among 2044×128, head 128", attention, skewed(), 128),
+        alone("4×8192 among 2044×128, head 128", attention, few_long(), 128),
         *[
             alone(f"256×1024, head 128, {n} cached queries", cached, uniform(256, 1024), 128, n)
             for n in (1, 64)
+        ],
+        *[
+            alone(
+                f"256×1024, head 64, float32, {precision}",
+                float32_attention,
+                uniform(256, 1024),
+                64,
+                precision,
+            )
+            for precision in ("highest", "high")
         ],
     ],
     "lengths": [across_lengths(2**n, size) for size in (64, 128, 256) for n in range(7, 14)],

@@ -48,6 +48,8 @@ def install(name):
         launch=launch,
         load_binary=lambda name, binary, *_: (name, hash(binary), 0, 0, 1024),
         build_signature_metadata=tuple,
+        fill_tma_descriptor=lambda *fields: fields,  # Triton 3.6
+        fill_tma_descriptor_tiled=lambda *fields: fields,
         unload_module=lambda _: None,
         get_device_properties=lambda _: {"max_shared_mem": shared_bytes},
     )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchnorm_ops import internals
+from torchnorm_ops.kernels.attention.hopper import setting
 from torchnorm_ops.kernels.runtime.launcher import Launcher
 from torchnorm_ops.library import kernel_op
 
@@ -48,6 +49,11 @@ def recorded_launches(start=True):
 
     with each_launch_through(record):
         yield launches
+
+
+def attention_kernel(hopper):
+    """In the block, the Hopper kernel serves all the lengths that it can, or none."""
+    return mock.patch.object(setting, "is_faster", lambda *_: hopper)
 
 
 TRACED = []  # for each traced launch: its launcher, its tensors' and integers' names, and its other arguments

@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import sys
+import warnings
 from unittest import mock
 
 import absent_gpu
@@ -10,10 +11,11 @@ import table
 import torch
 import triton
 from compare import resolve, run
-from launches import each_launch_through, recorded_launches
+from launches import attention_kernel, each_launch_through, recorded_launches
 from triton.runtime.jit import JITFunction
 
 from torchnorm_ops import kernels
+from torchnorm_ops.kernels.attention import choice
 
 # The layer ops launch no kernel of their own.
 SAMPLES = table.samples(
@@ -25,13 +27,14 @@ GATED, RMS, MHA = table.samples(
 
 
 def every_kernel():
-    """The jit functions that no other one calls."""
+    """The jit functions that no other one calls, but for Gluon's."""
     modules = [
         importlib.import_module(m.name)
         for m in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")
     ]
-    functions = {f.fn for module in modules for f in vars(module).values() if isinstance(f, JITFunction)}
-    return {f.__name__ for f in functions} - {name for f in functions for name in f.__code__.co_names}
+    functions = {f.fn for module in modules for f in vars(module).values() if type(f) is JITFunction}
+    callers = {f.fn for module in modules for f in vars(module).values() if isinstance(f, JITFunction)}
+    return {f.__name__ for f in functions} - {name for f in callers for name in f.__code__.co_names}
 
 
 def compile_and_fit(launches, gpu):
@@ -39,6 +42,7 @@ def compile_and_fit(launches, gpu):
         compiled = launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid)
         assert compiled.metadata.target == absent_gpu.GPUS[gpu].target
         assert compiled.metadata.shared <= absent_gpu.GPUS[gpu].shared_bytes, (launch.name, launch.options)
+        assert (getattr(compiled.metadata, "tmem_size", None) or 0) <= 512, (launch.name, launch.options)
 
 
 def every_kernel_compiles(gpu):
@@ -50,9 +54,9 @@ def every_kernel_compiles(gpu):
     compile_and_fit(launches, gpu)
 
 
-def train_attention(size, tokens, dtype):
+def train_attention(size, tokens, dtype, **mask):
     q = torch.empty(tokens, 1, size, dtype=dtype, requires_grad=True)
-    torch.ops.normops.hstu_mha(tokens, 1.0, q, q, q, torch.tensor([0, tokens])).sum().backward()
+    torch.ops.normops.hstu_mha(tokens, 1.0, q, q, q, torch.tensor([0, tokens]), **mask).sum().backward()
 
 
 def a_sample_compiles_and_fits(gpu):
@@ -66,12 +70,14 @@ def a_sample_compiles_and_fits(gpu):
     }[gpu]
     with recorded_launches(start=False) as launches:
         train_attention(size, 512, dtype)
+        if gpu in ("sm_89", "sm_100"):  # one splits float32, and the other has no room to
+            train_attention(64, 512, torch.float32)
         run(RMS, RMS((2,), 4096, dtype=torch.bfloat16))
     compile_and_fit([launch for launch in launches if launch.name.endswith(("forward", "backward"))], gpu)
 
 
 def the_largest_tiles_fit(gpu):
-    with recorded_launches(start=False) as launches:
+    with recorded_launches(start=False) as launches, attention_kernel(hopper=False):
         for size, tokens, dtype in (
             (128, 4096, torch.bfloat16),
             (256, 512, torch.bfloat16),
@@ -84,9 +90,46 @@ def the_largest_tiles_fit(gpu):
     compile_and_fit(launches, gpu)
 
 
+def the_hopper_kernel_compiles_and_fits(gpu):
+    mask = dict(num_targets=torch.tensor([3]), contextual_seq_len=4, max_attn_len=99, min_full_attn_seq_len=9)
+    with recorded_launches(start=False) as launches:
+        train_attention(64, 512, torch.bfloat16, causal=False)
+        train_attention(128, 512, torch.float16, **mask)
+        train_attention(256, 512, torch.bfloat16)
+    launches = [launch for launch in launches if launch.name != "attention_plan"]
+    assert [launch.name for launch in launches] == ["hopper_attention"] * 8
+    compile_and_fit(launches, gpu)
+    for launch in launches:
+        # When registers run short, ptxas only says so in its log, and waits after every product.
+        sass = launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid).asm["sass"]
+        assert 0 < 2 * sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA"), launch.arguments["SETTING"]
+
+
+def a_broken_gluon_warns_once(gpu):
+    from torchnorm_ops.kernels.attention.hopper import kernel
+
+    for broken in (
+        mock.patch.dict(sys.modules, {"torchnorm_ops.kernels.attention.hopper.launch": None}),
+        mock.patch.object(kernel.hopper_attention, "run", side_effect=triton.OutOfResources(2, 1, "memory")),
+    ):
+        absent_gpu.install(gpu)
+        with (
+            broken,
+            mock.patch.object(choice, "_gluon_works", True),
+            warnings.catch_warnings(record=True) as caught,
+            recorded_launches() as launches,
+        ):
+            warnings.simplefilter("always", UserWarning)
+            for _ in range(2):
+                train_attention(64, 512, torch.bfloat16)
+        assert ["Gluon failed" in str(warning.message) for warning in caught] == [True]
+        served = [launch.name for launch in launches if launch.name.endswith("ward")]
+        assert served == ["attention_forward", "attention_backward"] * 2
+
+
 def c_arguments(arguments):
     """As Triton's C launcher reads them. Hooks that do nothing count as none."""
-    if isinstance(arguments, tuple):
+    if isinstance(arguments, (tuple, list)):
         return [c_arguments(argument) for argument in arguments]
     if torch.is_tensor(arguments):
         return arguments.data_ptr()
@@ -115,6 +158,8 @@ def direct_launches_are_tritons_own(gpu):
         for sample in (GATED, MHA) if gpu != "gfx942" else ():
             for rows, is_direct in ((9, False), (16, True), (3, True)):
                 expect(is_direct, run, sample, resolve(sample((rows,), 32, dtype=torch.float16)))
+        for tokens, is_direct in ((512, False), (777, True)) if gpu == "sm_90" else ():
+            expect(is_direct, train_attention, 64, tokens, torch.bfloat16)
         # Each is direct if Triton gives it the kernel of the one before. The gap is the stride less 16.
         for offset, stride, is_direct in (
             (0, 32, False),

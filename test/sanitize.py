@@ -1,6 +1,6 @@
 """Launches every kernel setting that this GPU can get, for `compute-sanitizer` to watch.
 
-With the arguments INDEX COUNT, it does only that share of the work.
+With the arguments INDEX COUNT, it does only that share of the work. A third names one kind of job.
 """
 
 import itertools
@@ -10,6 +10,8 @@ from unittest import mock
 import table
 import torch
 from compare import call, run
+from launches import attention_kernel
+from test_attention import batch
 
 from torchnorm_ops.kernels.attention import tiling as attention_tiling
 
@@ -29,11 +31,22 @@ def attention(dtype, precision, size, masked):
         arguments |= MASK | dict(num_targets=torch.full_like(offsets[1:], 40)) if masked else {}
         for op in table.KERNEL_OPS:
             op.prepared.clear()
-        with mock.patch.object(
-            attention_tiling, "forward", lambda *a, t=traced: choose(*a[:-1], a[-1]._replace(traced=t))
+        with (
+            attention_kernel(hopper=False),
+            mock.patch.object(
+                attention_tiling, "forward", lambda *a, t=traced: choose(*a[:-1], a[-1]._replace(traced=t))
+            ),
         ):
             run(MHA, arguments)
     call(DELTA.op, dict(delta_q=arguments.pop("q")[:6].clone(), **arguments))
+
+
+def hopper(sizes, dtype, mask):
+    """Enough items that each SM comes back to a slot. In float16, some get a second attempt."""
+    arguments = batch([333, 0, 1, 70] * 16, "cuda", padding=3, heads=3, sizes=sizes, dtype=dtype, **mask)
+    arguments["v"][::50] *= 8000
+    with attention_kernel(hopper=True):
+        run(MHA, arguments, cotangent=lambda result, _: torch.randn_like(result))
 
 
 def rows(sample, width):
@@ -47,15 +60,18 @@ def jobs():
             yield attention, dtype, "highest", size, True
         for precision in ("highest", "high"):
             yield attention, torch.float32, precision, size, True
+    for sizes in ((64, 64), (128, 128), (256, 256), (40, 96), (200, 64), (128, 256)):
+        yield hopper, sizes, torch.bfloat16, {}
+        yield hopper, sizes, torch.float16, MASK | dict(targets=[40] * 64)
     for sample, width in itertools.product(table.samples(table.forms(table.ROW_OPS), ("rich",)), WIDTHS):
         yield rows, sample, width
 
 
 if __name__ == "__main__":
-    index, count = map(int, sys.argv[1:] or (0, 1))
+    index, count = map(int, sys.argv[1:3] or (0, 1))
     # Python can abort if it exits while autograd's thread is still letting go of a graph.
     torch.autograd.set_multithreading_enabled(False)
-    share = list(jobs())[index::count]
+    share = [job for job in jobs() if sys.argv[3:] in ([], [job[0].__name__])][index::count]
     for function, *arguments in share:
         function(*arguments)
     torch.cuda.synchronize()

@@ -1,4 +1,7 @@
-"""Jagged attention: the mask at every tile edge, isolation of sequences, and cached queries."""
+"""Jagged attention: the mask at every tile edge, isolation of sequences, and cached queries.
+
+These test the reference and the Triton kernels. test_hopper.py holds the Hopper kernel to their bits.
+"""
 
 import itertools
 
@@ -9,8 +12,10 @@ import table
 import torch
 from compare import assert_accurate, assert_same, call, map_floats, run
 from hypothesis import HealthCheck, given, settings
+from launches import attention_kernel
 
 from torchnorm_ops.kernels.attention import tiling as attention_tiling
+from torchnorm_ops.kernels.runtime.device import device_of
 
 ops = torch.ops.normops
 MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
@@ -18,6 +23,12 @@ MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("de
 TILES = [(16, 16), (32, 16), (32, 32), (64, 16), (64, 32), (128, 32), (128, 64)]
 if not torch.cuda.is_available():  # uncompiled, only the ratio of the two sets them apart
     TILES = [(block, step) for block, step in TILES if step == 16]
+
+
+@pytest.fixture(autouse=True)
+def triton_kernels():
+    with attention_kernel(hopper=False):
+        yield
 
 
 def batch(lengths, device, targets=None, padding=0, heads=1, sizes=(16, 16), dtype=torch.float16, **options):
@@ -162,17 +173,20 @@ def test_every_shipped_tiling(size, lengths, masked, traced, monkeypatch, poison
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("size", [32, 256])
-def test_float32_products_follow_the_tf32_setting(size):
+@pytest.mark.parametrize("size", [32, 128, 256])
+def test_float32_products_follow_the_precision_setting(size):
     arguments = batch([200], "cuda", sizes=(size, size), dtype=torch.float32)
     exact = run(MHA, arguments)
+    assert_accurate(MHA, arguments, exact)
     torch.set_float32_matmul_precision("high")
     try:
         fast = run(MHA, arguments)
     finally:
         torch.set_float32_matmul_precision("highest")
+    splits = attention_tiling.splits_float32(size, device_of(arguments["q"]))
+    least, most = (1e-6, 2e-5) if splits else (1e-5, 5e-3)
     for name, want in exact.items():
-        assert 1e-5 < (fast[name] - want).norm() / want.norm() < 5e-3
+        assert least < (fast[name] - want).norm() / want.norm() < most
 
 
 # NumPy, which runs the interpreter, says so.

@@ -4,7 +4,7 @@ import oracle
 import pytest
 import torch
 from compare import assert_accurate, assert_same, cotangent, is_float, resolve, run
-from launches import recorded_launches
+from launches import attention_kernel, recorded_launches
 from table import ROW_OPS, each, each_rich, forms
 from test_compile import two_dropouts
 
@@ -163,6 +163,9 @@ def test_more_than_2_to_the_31_elements():
     for part, its_offsets in ((q, offsets), (q[-16:].detach().requires_grad_(), offsets[:2])):
         out = ops.hstu_mha(16, 0.125, part, part.detach(), part.detach(), its_offsets)
         found.append((out[-16:].clone(), torch.autograd.grad(out, part, part.detach())[0][-16:].clone()))
+    with attention_kernel(hopper=True):
+        out = ops.hstu_mha(16, 0.125, q, q.detach(), q.detach(), offsets)
+        assert_same((out[-16:], torch.autograd.grad(out, q, q.detach())[0][-16:]), found[0])
     assert_same(*found)
     del x, q, out, part
     torch.cuda.empty_cache()

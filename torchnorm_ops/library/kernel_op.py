@@ -39,7 +39,10 @@ def uses_kernels(first_input: Tensor) -> bool:
 
 
 class KernelOp(PrivateOp[Arguments, Results]):
-    """`check` and `allocate` come from `meta`, `formula` from `reference`, and `prepare` from `kernels`."""
+    """`check` and `allocate` come from `meta`, `formula` from `reference`, and `prepare` from `kernels`.
+
+    `is_traceable` says whether Inductor can trace a call's fastest kernels. If not, it calls the op.
+    """
 
     def __init__(
         self,
@@ -51,10 +54,12 @@ class KernelOp(PrivateOp[Arguments, Results]):
         allocate: Callable[[Arguments, Any], Results],
         formula: Callable[[Arguments], Results],
         prepare: Callable[[Arguments], Launch],
+        is_traceable: Callable[[Arguments], bool] = lambda a: True,
         shard: sharding.Rule | None = None,
     ) -> None:
         super().__init__(name, arguments, results, shard)
         self._check, self._allocate, self._formula, self._prepare = check, allocate, formula, prepare
+        self._is_traceable = is_traceable
         self.signature = signature_function(self.parameters)
         self.prepared: dict[Signature | None, Callable[..., Results]] = {}
 
@@ -86,10 +91,13 @@ class KernelOp(PrivateOp[Arguments, Results]):
             return self.results._make(map(_conform, self._formula(a), wanted))
 
     def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results] | None:
-        if uses_kernels(self.first_input(a)) and not INTERPRET:
-            return self._trace_kernels
-        # A package has to run where this op is not registered. Otherwise calling it keeps eager's bits.
-        return self.reference if internals.building_aot_package() else None
+        has_kernels = uses_kernels(self.first_input(a)) and not INTERPRET
+        if internals.building_aot_package():  # which has to run where this op is not registered
+            return self._trace_kernels if has_kernels else self.reference
+        if has_kernels:
+            self._check(a)
+        # Without kernels, calling the op keeps eager's bits.
+        return self._trace_kernels if has_kernels and self._is_traceable(a) else None
 
     def _prepare_call(self, a: Arguments) -> Callable[..., Results]:
         self._allocate(a, ShapeAndDtype)  # so that a bad size gets its own error, and is not prepared for

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .jagged import head_rows, load_tile, store_tile, zero_tile
+from .jagged import cells_of, head_rows, load_tile, store_tile, zero_tile
 from .mask import rule_type
 from .overflow import attempts, overflowed, start_attempt
 from .plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS
@@ -105,6 +105,7 @@ def attention_backward(
                         half_alpha,
                         i,
                         first,
+                        cells_of(BLOCK, STEP),
                         rule,
                         TRANSPOSED=True,
                         CAUSAL=CAUSAL,
@@ -143,6 +144,7 @@ def attention_backward(
                         half_alpha,
                         first,
                         j,
+                        cells_of(BLOCK, STEP),
                         rule,
                         TRANSPOSED=False,
                         CAUSAL=CAUSAL,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .jagged import head_rows, load_tile, store_tile, zero_tile
+from .jagged import cells_of, head_rows, load_tile, store_tile, zero_tile
 from .mask import rule_type
 from .overflow import attempts, overflowed, start_attempt
 from .plan import FIELDS, FIRST_QUERY, LENGTH, QUERY_START, ROTATION, START, TARGETS
@@ -79,6 +79,7 @@ def attention_forward(
                     half_alpha,
                     first,
                     j,
+                    cells_of(BLOCK, STEP),
                     rule,
                     TRANSPOSED=False,
                     CAUSAL=CAUSAL,

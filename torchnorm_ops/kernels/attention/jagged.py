@@ -19,14 +19,25 @@ def head_rows(pointer, start, head, gap, stride, STRIDE: tl.constexpr, SIZE: tl.
     return rows_type()(pointer + start * between + head * (tl.cast(gap, tl.int64) + SIZE), between)
 
 
+@triton.constexpr_function
+def padded(size):
+    """The width that a matrix product needs."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
 @triton.jit
-def tile_of(rows, first, length, rotation, ROWS: tl.constexpr, SIZE: tl.constexpr):
-    """The pointers and the mask of a tile, as wide as a matrix product needs.
+def cells_of(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Each element's row and column in a tile. Gluon makes its own, with a layout."""
+    return tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit
+def tile_of(rows, first, length, rotation, cells, SIZE: tl.constexpr):
+    """The pointers and the mask of a tile.
 
     Unless `rotation` is None, that many of the sequence's first tokens count as coming after its last.
     """
-    COLUMNS: tl.constexpr = 16 if SIZE < 16 else triton.next_power_of_2(SIZE)
-    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    row, column = cells
     place = first + row
     if rotation is not None:
         row, place = tl.where(place < length, row, row - length), place - rotation
@@ -38,17 +49,16 @@ def tile_of(rows, first, length, rotation, ROWS: tl.constexpr, SIZE: tl.constexp
 @triton.jit
 def load_tile(rows, first, length, ROWS: tl.constexpr, SIZE: tl.constexpr, rotation=None):
     """Zero outside the sequence, so that nothing of its neighbors, NaN included, gets in."""
-    pointers, mask = tile_of(rows, first, length, rotation, ROWS, SIZE)
+    pointers, mask = tile_of(rows, first, length, rotation, cells_of(ROWS, padded(SIZE)), SIZE)
     return tl.load(pointers, mask, other=0.0)
 
 
 @triton.jit
 def store_tile(rows, first, length, values, SIZE: tl.constexpr, rotation=None):
-    pointers, mask = tile_of(rows, first, length, rotation, values.shape[0], SIZE)
+    pointers, mask = tile_of(rows, first, length, rotation, cells_of(values.shape[0], padded(SIZE)), SIZE)
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
 
 
 @triton.jit
 def zero_tile(ROWS: tl.constexpr, SIZE: tl.constexpr):
-    COLUMNS: tl.constexpr = 16 if SIZE < 16 else triton.next_power_of_2(SIZE)
-    return tl.zeros((ROWS, COLUMNS), tl.float32)
+    return tl.zeros((ROWS, padded(SIZE)), tl.float32)

@@ -27,6 +27,13 @@ def _head_size(a: Forward) -> int:
     return max(int(a.q.shape[2]), int(a.v.shape[2]))
 
 
+def _precisions(a: Forward, device: Device) -> tuple[str, str]:
+    """Of the products: by default, and where PyTorch allows TF32."""
+    if a.q.dtype != torch.float32 or not device.nvidia or device.before_ampere:
+        return "ieee", "ieee"
+    return ("bf16x6", "bf16x3") if tiling.splits_float32(_head_size(a), device) else ("ieee", "tf32")
+
+
 class AttentionKernel:
     def __init__(
         self, kernel: Any, a: Forward, choose_tiling: Callable[[int, int, str, Device], tiling.Tiling]
@@ -39,8 +46,11 @@ class AttentionKernel:
             lengths: choose_tiling(_head_size(a), item_bytes, lengths, self._device)
             for lengths in tiling.LENGTH_CLASSES
         }
-        self._planners = {lengths: Planner(a, self._device, tile) for lengths, tile in self._tilings.items()}
-        self._may_use_tf32 = has_fast_math and a.q.dtype == torch.float32
+        self._planners = {
+            lengths: Planner(a, self._device, block=tile.block, step=tile.step)
+            for lengths, tile in self._tilings.items()
+        }
+        self._precisions = _precisions(a, self._device)
         self._constants: dict[str, Any] = dict(
             rule_sizes(a),
             alpha=a.alpha,
@@ -53,17 +63,18 @@ class AttentionKernel:
         self._launchers: dict[tuple[Any, ...], Launcher] = {}
 
     def plan(self, a: Forward, empty: Empty) -> Tensor:
-        return self._planners[_length_class(a)].plan(a, empty)
+        return self._planners[tiling.length_class(mean_length(a))].plan(a, empty)
 
     def launch(self, a: Forward, plan: Tensor, heads: int, strides: dict[str, Any], **arguments: Any) -> None:
-        lengths = _length_class(a)
-        tf32 = self._may_use_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        variant = (lengths, heads, tf32, *strides.values())
+        lengths = tiling.length_class(mean_length(a))
+        full, reduced = self._precisions
+        precision = (
+            reduced if full != reduced and torch.backends.cuda.matmul.fp32_precision == "tf32" else full
+        )
+        variant = (lengths, heads, precision, *strides.values())
         if variant not in self._launchers:
             tile = self._tilings[lengths]
-            constants = dict(
-                BLOCK=tile.block, STEP=tile.step, HEADS=heads, PRECISION="tf32" if tf32 else "ieee"
-            )
+            constants = dict(BLOCK=tile.block, STEP=tile.step, HEADS=heads, PRECISION=precision)
             self._launchers[variant] = Launcher(
                 self._kernel,
                 self._device,
@@ -81,10 +92,10 @@ class AttentionKernel:
         )
 
 
-def _length_class(a: Forward) -> str:
-    # Only a guess at the lengths, so a compiled graph keeps its first tiling and does not recompile.
+def mean_length(a: Forward) -> int:
+    """Only a guess when it is traced, so a compiled graph keeps its first tiling and does not recompile."""
     batch = max(internals.size_hint(a.seq_offsets.shape[0]) - 1, 1)
-    return tiling.length_class(internals.size_hint(a.q.shape[0]) // batch)
+    return internals.size_hint(a.q.shape[0]) // batch
 
 
 def prepare_forward(a: Forward) -> Launch:

@@ -75,6 +75,8 @@ def reach(query_pos, rule):
 @triton.jit
 def allowed(i, j, rule, CAUSAL: tl.constexpr):
     """Besides itself a query sees one run of keys, so the work for each element is a few comparisons."""
+    if CAUSAL and rule.targets is None and rule.context is None and rule.window is None:
+        return j <= i
     pos = position(i, rule)
     start, end = 0, first_from(pos, rule)
     if rule.window is not None:

@@ -24,7 +24,6 @@ from ..runtime.device import Device
 from ..runtime.launcher import Launcher, ceil_div
 from ..runtime.layout import contiguous
 from .mask import rule_sizes
-from .tiling import Tiling
 
 # A slot's entry. LENGTH is 0 if the slot is empty, and TARGETS is -1 for the padding.
 START = tl.constexpr(0)  # the sequence's first row of k and v
@@ -57,6 +56,7 @@ def attention_plan(
     offsets_ptr,
     targets_ptr,
     plan_ptr,
+    taken_ptr,
     slots,
     batch,
     tokens,
@@ -69,6 +69,7 @@ def attention_plan(
     """plan[slot] = the entry of one tile of one sequence.
 
     `delta` is the number of queries in each sequence if the rest are cached, else None.
+    `taken_ptr`, if given, is a work queue's count of tickets taken, which this sets to 0.
     """
     first_slot = slots - (tl.program_id(0) + 1) * SLOTS  # program 0 has the last slots
     slot = first_slot + tl.arange(0, SLOTS)
@@ -109,6 +110,8 @@ def attention_plan(
     if tl.program_id(0) == 0:
         work = tl.where(slot < 0, (1 << 22), tl.where(real & (length > 0), tl.maximum(first_key, 0), 0))
         place = first_slot + longest_first(work)
+        if taken_ptr is not None:
+            tl.store(taken_ptr, 0)
     entry, used = plan_ptr + place.to(tl.int64) * FIELDS, slot >= 0
     tl.store(entry + START, start, used)
     tl.store(entry + QUERY_START, query_start, used)
@@ -120,13 +123,13 @@ def attention_plan(
 
 
 class Planner:
-    def __init__(self, a: Forward, device: Device, tiling: Tiling) -> None:
-        self._block = tiling.block
+    def __init__(self, a: Forward, device: Device, *, block: int, step: int) -> None:
+        self._block = block
         context = rule_sizes(a)["context"] if a.causal else None
-        constants = dict(context=context, BLOCK=tiling.block, STEP=tiling.step, SLOTS=_SLOTS_A_PROGRAM)
+        constants = dict(context=context, BLOCK=block, STEP=step, SLOTS=_SLOTS_A_PROGRAM)
         self._launcher = Launcher(attention_plan, device, constants=constants, warps=4)
 
-    def plan(self, a: Forward, empty: Empty) -> Tensor:
+    def plan(self, a: Forward, empty: Empty, taken: Tensor | None = None) -> Tensor:
         tokens, batch = a.k.shape[0], a.seq_offsets.shape[0] - 1
         delta: Any = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
         slots = tokens // self._block + batch + 1 if delta is None else batch * ceil_div(delta, self._block)
@@ -136,6 +139,7 @@ class Planner:
             offsets_ptr=contiguous(a.seq_offsets),
             targets_ptr=None if a.num_targets is None else contiguous(a.num_targets),
             plan_ptr=plan,
+            taken_ptr=taken,
             slots=slots,
             batch=batch,
             tokens=tokens,

@@ -40,6 +40,16 @@ def index_at(step, schedule, STEP: tl.constexpr):
 
 
 @triton.jit
+def steps_before(index, schedule, STEP: tl.constexpr):
+    """How many of a schedule's tiles start before this multiple of STEP."""
+    tile = index // STEP
+    head = tl.minimum(tile, schedule.middle_step)
+    through_middle = tl.minimum(tile - schedule.middle_skip, schedule.tail_step)
+    through_tail = tl.minimum(tile - schedule.middle_skip - schedule.tail_skip, schedule.steps)
+    return tl.maximum(head, tl.maximum(through_middle, through_tail))
+
+
+@triton.jit
 def key_schedule(first, rotation, rule, BLOCK: tl.constexpr, STEP: tl.constexpr, CAUSAL: tl.constexpr):
     """Visits every key that one of BLOCK queries from `first` may see."""
     after = tl.minimum(first + BLOCK, rule.length)

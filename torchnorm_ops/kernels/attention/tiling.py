@@ -21,6 +21,12 @@ def length_class(mean_length: int) -> str:
     return "short" if mean_length < 192 else "medium" if mean_length < 2048 else "long"
 
 
+def splits_float32(head_size: int, device: Device) -> bool:
+    """Whether float32 products are sums of bfloat16 ones, which takes room for the parts and their sums."""
+    has_room = device.hopper or (head_size <= 64 and not device.tensor_memory)
+    return device.nvidia and not device.before_ampere and has_room
+
+
 def _fit(tiling: Tiling, owned: int, row_bytes: int, device: Device) -> Tiling:
     """Shrink a tiling until shared memory holds its `owned` tiles and its two streams."""
     block, step, stages = tiling.block, tiling.step, tiling.stages
@@ -38,6 +44,8 @@ def _fit(tiling: Tiling, owned: int, row_bytes: int, device: Device) -> Tiling:
 
 
 def forward(head_size: int, item_bytes: int, lengths: str, device: Device) -> Tiling:
+    if item_bytes == 4 and splits_float32(head_size, device):
+        return Tiling(block=64, step=32, warps=4, stages=1)
     if item_bytes == 4:
         tiling = Tiling(block=32, step=32, warps=4, stages=2)
     elif head_size <= 64 or not device.hopper:
@@ -55,6 +63,12 @@ def forward(head_size: int, item_bytes: int, lengths: str, device: Device) -> Ti
 
 
 def backward(head_size: int, item_bytes: int, lengths: str, device: Device) -> Tiling:
+    if item_bytes == 4 and splits_float32(head_size, device):
+        if head_size > 128:
+            return Tiling(block=64, step=16, warps=4, stages=1)
+        if head_size > 64:
+            return Tiling(block=128, step=32, warps=8, stages=1)
+        return Tiling(block=64, step=32, warps=4, stages=1)
     if item_bytes == 4:
         tiling = Tiling(block=32, step=16, warps=4, stages=2)
     elif device.hopper and head_size > 128:

@@ -24,18 +24,21 @@ def masked_silu(
     half_alpha,
     first_i,
     first_j,
+    cells,
     rule,
     TRANSPOSED: tl.constexpr,
     CAUSAL: tl.constexpr,
     APPROXIMATE: tl.constexpr,
 ):
-    """The attention weights of a tile of scores, and their centered derivative: twice silu's, less 1."""
+    """The attention weights of a tile of scores, and their centered derivative: twice silu's, less 1.
+
+    `cells` is each score's row and column in the tile.
+    """
     QUERIES: tl.constexpr = scores.shape[1 if TRANSPOSED else 0]
     KEYS: tl.constexpr = scores.shape[0 if TRANSPOSED else 1]
     h = scores * half_alpha
     if not all_allowed(first_i, first_j, rule, QUERIES, KEYS, CAUSAL):
-        i = tl.expand_dims(first_i + tl.arange(0, QUERIES), 0 if TRANSPOSED else 1)
-        j = tl.expand_dims(first_j + tl.arange(0, KEYS), 1 if TRANSPOSED else 0)
+        i, j = first_i + cells[1 if TRANSPOSED else 0], first_j + cells[0 if TRANSPOSED else 1]
         # There t is exactly -1, which zeroes both the weight and its derivative.
         h = tl.where(allowed(i, j, rule, CAUSAL), h, -32.0)
     t = tanh(h, APPROXIMATE)

@@ -16,6 +16,7 @@ class Device(NamedTuple):
     nvidia: bool
     hopper: bool
     before_ampere: bool = False
+    tensor_memory: bool = False  # whether products keep their sums there, as on data-center Blackwell
     gpu: int | None = None  # its CUDA index
     traced: bool = False  # whether launches are only recorded, for the compiler
 
@@ -31,6 +32,7 @@ def device_of(tensor: Tensor) -> Device:
         nvidia=nvidia,
         hopper=nvidia and properties.major == 9,
         before_ampere=nvidia and properties.major < 8,
+        tensor_memory=nvidia and properties.major in (10, 11),
         gpu=tensor.device.index,
         traced=internals.is_traced(tensor),
     )

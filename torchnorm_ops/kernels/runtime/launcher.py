@@ -16,7 +16,7 @@ class Launcher:
     """A kernel, its options, and the arguments that never change.
 
     `launch(grid, ...)` takes the others, by keyword or in the order of `positional`. Every launch gives the
-    same ones, each as a tensor of the same dtype, as an integer or as None.
+    same ones, each as a tensor of the same dtype, a descriptor of the same tiles, an integer or None.
     """
 
     def __init__(

@@ -16,9 +16,13 @@ from ...reference import attention as reference
 
 
 def _kernels() -> ModuleType:
-    from ...kernels.attention import launch
+    from ...kernels.attention import choice
 
-    return launch
+    return choice
+
+
+def _is_traceable(a: meta.Forward) -> bool:
+    return not _kernels().suits_hopper(a)
 
 
 attention = KernelOp(
@@ -29,6 +33,7 @@ attention = KernelOp(
     allocate=meta.allocate,
     formula=reference.results,
     prepare=lambda a: _kernels().prepare_forward(a),
+    is_traceable=_is_traceable,
     shard=Rule(("q", "k", "v"), allows=lambda a, dim: dim == 1),  # by head
 )
 attention_backward = KernelOp(
@@ -39,6 +44,7 @@ attention_backward = KernelOp(
     allocate=allocate_gradients,
     formula=reference.gradients,
     prepare=lambda a: _kernels().prepare_backward(a),
+    is_traceable=_is_traceable,
 )
 register_gradient(attention, attention_backward, no_gradient=("seq_offsets", "num_targets"))
 

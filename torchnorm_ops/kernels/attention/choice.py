@@ -1,0 +1,59 @@
+"""Which kernel serves a call: the Hopper kernel where it is faster, and otherwise the Triton kernels."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from ... import internals
+from ...meta.common import Empty, Launch
+from ...meta.hstu.attention import Backward, Forward
+from ..runtime.device import device_of
+from . import launch
+from .hopper import setting
+
+_gluon_works = True
+
+
+def suits_hopper(a: Forward) -> bool:
+    """Whether calls with this signature get the Hopper kernel when their sequences are long enough."""
+    device = device_of(a.q)
+    sizes = internals.size_hint(a.q.shape[2]), internals.size_hint(a.v.shape[2])
+    is_16_bit = a.q.element_size() == 2
+    return device.nvidia and device.hopper and is_16_bit and not a.cached and setting.serves(*sizes)
+
+
+def _give_up_on_gluon(error: Exception) -> None:
+    global _gluon_works
+    _gluon_works = False
+    message = f"torchnorm_ops runs its slower attention kernels, because Gluon failed: {error!r}"
+    warnings.warn(message, stacklevel=1)
+
+
+def _with_hopper(a: Forward, launch_triton: Launch) -> Launch:
+    if not suits_hopper(a) or device_of(a.q).traced:
+        return launch_triton
+    head_size = max(a.q.shape[2], a.v.shape[2])
+    variants: dict[Any, Any] = {}
+
+    def launch_faster(a: Forward, results: Any, empty: Empty) -> None:
+        if _gluon_works and setting.is_faster(head_size, launch.mean_length(a)):
+            try:
+                from .hopper.launch import launch_hopper
+
+                return launch_hopper(a, results, empty, variants)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # Gluon is experimental, so a release may break in any way
+                _give_up_on_gluon(error)
+        launch_triton(a, results, empty)
+
+    return launch_faster
+
+
+def prepare_forward(a: Forward) -> Launch:
+    return _with_hopper(a, launch.prepare_forward(a))
+
+
+def prepare_backward(a: Backward) -> Launch:
+    return _with_hopper(a, launch.prepare_backward(a))

@@ -1,0 +1,88 @@
+"""Launching the Hopper kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....meta.common import Empty
+from ....meta.hstu.attention import Forward, Gradients, Results
+from ...runtime.device import device_of
+from ...runtime.launcher import Launcher
+from ..mask import rule_sizes
+from ..plan import Planner
+from . import setting
+from .kernel import hopper_attention
+from .ragged import aligned, describe
+
+_ROLES = {"out": setting.OUT, "dk": setting.DK, "dv": setting.DV, "dq": setting.DQ}
+_INPUTS = ("q", "k", "v", "dout")
+
+
+class HopperKernel:
+    def __init__(self, a: Forward, tiling: setting.Tiling, strides: dict[str, int | None]) -> None:
+        sizes, self._device = rule_sizes(a), device_of(a.q)
+        self._setting = setting.Setting(
+            **tiling._asdict(),
+            heads=a.q.shape[1],
+            qk_size=a.q.shape[2],
+            v_size=a.v.shape[2],
+            causal=a.causal,
+            has_targets=a.num_targets is not None,
+            has_few_context_tokens=a.causal and 0 < a.contextual_seq_len <= setting.FEW_CONTEXT_TOKENS,
+            retries=a.q.dtype == torch.float16,
+        )
+        self._planner = Planner(a, self._device, block=self._setting.block, step=setting.ROWS)
+        constants = dict(sizes, **strides, alpha=a.alpha, SETTING=self._setting)
+        self._launcher = Launcher(hopper_attention, self._device, constants=constants, warps=4)
+
+    def _describe(self, inputs: dict[str, Tensor], rows: int, suffix: str) -> dict[str, Any]:
+        qk, v = self._setting.qk_columns, self._setting.v_columns
+        return {
+            name + suffix: describe(inputs[name], rows, columns) if name in inputs else None
+            for name, columns in zip(_INPUTS, (qk, qk, v, v), strict=True)
+        }
+
+    def launch(self, a: Forward, inputs: dict[str, Tensor], results: dict[str, Tensor], empty: Empty) -> None:
+        taken, step = empty((1,), torch.int32), self._setting.step
+        plan = self._planner.plan(a, empty, taken)
+        tickets = plan.shape[0] * self._setting.heads * len(self._setting.roles)
+        self._launcher.launch(
+            (min(tickets, self._device.sms), 1),
+            **self._describe(inputs, setting.ROWS, ""),
+            **self._describe({} if step == setting.ROWS else inputs, step, "_steps"),
+            **{f"{name}_ptr": results.get(name) for name in _ROLES},
+            q_ptr=inputs["q"],
+            dout_ptr=inputs.get("dout"),
+            plan_ptr=plan,
+            taken_ptr=taken,
+            tickets=tickets,
+            max_seq_len=a.max_seq_len,
+            scaling_seqlen=a.scaling_seqlen,
+        )
+
+
+def _kernels_for(a: Forward, results: dict[str, Tensor]) -> list[HopperKernel]:
+    strides = {
+        f"{name.upper()}_STRIDE": results[name].stride(0) if name in results else None for name in _ROLES
+    }
+    wanted = [role for name, role in _ROLES.items() if name in results]
+    tilings = setting.tilings(max(a.q.shape[2], a.v.shape[2]), wanted)
+    return [HopperKernel(a, tiling, strides) for tiling in tilings]
+
+
+def launch_hopper(
+    a: Forward, given: Results | Gradients, empty: Empty, variants: dict[tuple[int, ...], list[HopperKernel]]
+) -> None:
+    """Forward or backward. A result's heads must lie side by side, as in a slice of a projection.
+
+    `variants` keeps one signature's kernels, for each number of heads and mix of the results' strides.
+    """
+    inputs = {name: aligned(getattr(a, name)) for name in _INPUTS if hasattr(a, name)}
+    names = ("dq", "dk", "dv") if "dout" in inputs else ("out",)
+    results = {name: result for name, result in zip(names, given, strict=True) if result is not None}
+    variant = (a.q.shape[1], *[result.stride(0) for result in results.values()])
+    if variant not in variants:
+        variants[variant] = _kernels_for(a, results)
+    for kernel in variants[variant]:
+        kernel.launch(a, inputs, results, empty)

@@ -1,0 +1,86 @@
+"""The work queue. A ticket stands for an item: one role of one head of one of the plan's tiles."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS
+from ..schedule import key_schedule, query_schedule
+from . import setting
+
+ROWS = gl.constexpr(setting.ROWS)
+
+
+class Queue(NamedTuple):
+    plan_ptr: Any
+    taken_ptr: Any
+    tickets: Any  # how many there are
+    context: Any  # these three as in the mask's rule
+    window: Any
+    full: Any
+
+
+class Item(NamedTuple):
+    start: Any
+    head: Any
+    first: Any
+    rotation: Any
+    length: Any
+    targets: Any  # -1 for the padding
+
+
+@gluon.jit
+def entry_and_head(queue, ticket, SETTING: gl.constexpr):
+    tile = ticket.to(gl.uint32) // len(SETTING.roles)
+    slot, head = tile // SETTING.heads, tile % SETTING.heads
+    if SETTING.sweep > 1:
+        RUN: gl.constexpr = SETTING.sweep * SETTING.heads
+        if (tile // RUN + 1) * RUN + 128 * SETTING.heads <= queue.tickets // len(SETTING.roles):
+            slot, head = tile // RUN * SETTING.sweep + tile % SETTING.sweep, tile % RUN // SETTING.sweep
+    return queue.plan_ptr + slot.to(gl.int64) * FIELDS, head.to(gl.int32)
+
+
+@gluon.jit
+def take_ticket(queue, SETTING: gl.constexpr):
+    """The next that is not for an empty slot of the plan. One past the last means that no work is left."""
+    ticket, length = 0, 0
+    while length == 0:
+        ticket = gl.atomic_add(queue.taken_ptr, 1, sem="relaxed")
+        entry = entry_and_head(queue, ticket, SETTING)[0]
+        length = gl.load(entry + LENGTH, ticket < queue.tickets, other=1).to(gl.int32)
+    return ticket
+
+
+@gluon.jit
+def item_of(queue, ticket, SETTING: gl.constexpr, ROLE: gl.constexpr):
+    entry, head = entry_and_head(queue, ticket, SETTING)
+    length = gl.load(entry + LENGTH).to(gl.int32)
+    if ROLE.as_keys:
+        # The most work goes first: a sequence's last tile as queries, but its first as keys.
+        first = (length - 1) // SETTING.block * SETTING.block - gl.load(entry + FIRST_KEY).to(gl.int32)
+    else:
+        first = gl.load(entry + FIRST_QUERY).to(gl.int32)
+    return Item(
+        start=gl.load(entry + START).to(gl.int32),
+        head=head,
+        first=first,
+        rotation=0 if ROLE.as_keys or queue.context is None else gl.load(entry + ROTATION).to(gl.int32),
+        length=length,
+        targets=gl.load(entry + TARGETS).to(gl.int32),
+    )
+
+
+@gluon.jit
+def first_of_group(item, group, slot, SETTING: gl.constexpr):
+    """Every other item is dealt in reverse, so that no group always has the rows with the most work."""
+    return item.first + ROWS * gl.where(slot == 0, group, SETTING.groups - 1 - group)
+
+
+@gluon.jit
+def schedule_of(item, rule, first, BLOCK: gl.constexpr, SETTING: gl.constexpr, ROLE: gl.constexpr):
+    if ROLE.as_keys:
+        schedule = query_schedule(first, rule, BLOCK, SETTING.step, SETTING.causal)
+    else:
+        schedule = key_schedule(first, item.rotation, rule, BLOCK, SETTING.step, SETTING.causal)
+    return schedule

@@ -1,0 +1,82 @@
+"""Rings of shared-memory slots that the producer fills and every consumer reads.
+
+Each side counts the slots that it has been through. That count gives a slot's place and its barriers' phase.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+
+class Ring(NamedTuple):
+    full: Any  # a barrier for each slot
+    empty: Any
+    qk: Any  # tiles of q or k
+    v: Any  # tiles of v or dout
+
+
+class Notes(NamedTuple):
+    """Numbers that go with the slots of own tiles."""
+
+    tickets: Any  # from the producer: a slot's ticket, or ~ticket for a second attempt
+    overflows: Any  # from each consumer: whether it needs a second attempt
+
+
+@gluon.jit
+def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def slot_at(ring, count):
+    return (count.to(gl.uint32) % ring.full.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def phase_at(ring, count):
+    return (count.to(gl.uint32) // ring.full.shape[0]).to(gl.int32) & 1
+
+
+@gluon.jit
+def wait_until_empty(ring, count):
+    mbarrier.wait(ring.empty.index(slot_at(ring, count)), phase_at(ring, count) ^ 1)
+    return slot_at(ring, count)
+
+
+@gluon.jit
+def wait_until_full(ring, count):
+    mbarrier.wait(ring.full.index(slot_at(ring, count)), phase_at(ring, count))
+    return slot_at(ring, count)
+
+
+@gluon.jit
+def release(ring, count):
+    mbarrier.arrive(ring.empty.index(slot_at(ring, count)))
+
+
+@gluon.jit
+def pass_over(ring, start, end):
+    """Releases slots unread. It waits for each, or a release could count towards the slot's last use."""
+    for count in range(start, end):
+        wait_until_full(ring, count)
+        release(ring, count)
+
+
+@gluon.jit
+def allocate_numbers(COUNT: gl.constexpr):
+    return gl.allocate_shared_memory(gl.int32, [COUNT, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def write_number(cell, number):
+    cell.store(gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+
+
+@gluon.jit
+def read_number(cell):
+    return gl.max(cell.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)

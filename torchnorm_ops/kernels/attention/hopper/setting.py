@@ -1,0 +1,115 @@
+"""Which calls the Hopper kernel serves, and what it compiles in for them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from triton import next_power_of_2
+
+ROWS = 64  # that a group owns, which is the height of Hopper's matrix product
+FEW_CONTEXT_TOKENS = 16  # the narrowest product
+_SHARED_BYTES = 224 * 1024  # for tiles
+_MOST_STAGES = 8
+
+
+def serves(qk_size: int, v_size: int) -> bool:
+    """The copy engine needs rows of whole 16-byte vectors. Narrow heads would be mostly padding."""
+    return qk_size % 8 == 0 and v_size % 8 == 0 and max(qk_size, v_size) > 32
+
+
+def is_faster(head_size: int, mean_length: int) -> bool:
+    """Short sequences leave most of the groups idle."""
+    return mean_length * _columns(head_size) >= 10_000
+
+
+def _columns(size: int) -> int:
+    return max(next_power_of_2(size), 64)
+
+
+@dataclass(frozen=True)
+class Role:
+    """What an item's own tokens are, and which of the two sums they take over the streamed ones."""
+
+    as_keys: bool
+    sums_weights: bool  # times v or dout: out or dv
+    sums_dscores: bool  # times k or q: dq or dk
+
+
+OUT = Role(as_keys=False, sums_weights=True, sums_dscores=False)
+DQ = Role(as_keys=False, sums_weights=False, sums_dscores=True)
+DK = Role(as_keys=True, sums_weights=False, sums_dscores=True)
+DV = Role(as_keys=True, sums_weights=True, sums_dscores=False)
+DK_AND_DV = Role(as_keys=True, sums_weights=True, sums_dscores=True)
+
+
+class Tiling(NamedTuple):
+    roles: tuple[Role, ...]  # that share a launch, and so the L2 cache
+    groups: int
+    step: int = ROWS
+    slots: int = 2  # items whose own tiles are in shared memory at once
+
+
+def tilings(head_size: int, wanted: list[Role]) -> list[Tiling]:
+    """The launches that compute the wanted results, of OUT, DK, DV and DQ.
+
+    There are as many groups as the registers allow, since all of them share each streamed tile.
+    """
+    if head_size > 128:  # a group's registers hold only one sum
+        graded = tuple(role for role in wanted if role.sums_dscores)
+        launches = [Tiling((role,), groups=2, slots=1) for role in wanted if role.sums_weights]
+        return [*launches, Tiling(graded, groups=2, step=32, slots=1)] if graded else launches
+    if DK in wanted and DV in wanted:
+        wanted = [DK_AND_DV, *(role for role in wanted if not role.as_keys)]
+    if head_size > 64:
+        return [Tiling(tuple(wanted), groups=3 if wanted == [OUT] else 2)]
+    # Three copies of two roles would outgrow the instruction cache.
+    return [Tiling((role,), groups=4 if role == OUT else 3) for role in wanted]
+
+
+@dataclass(frozen=True)
+class Setting:
+    roles: tuple[Role, ...]
+    groups: int
+    step: int
+    slots: int
+    heads: int
+    qk_size: int
+    v_size: int
+    causal: bool
+    has_targets: bool
+    has_few_context_tokens: bool
+    retries: bool  # whether an item that overflows gets a second attempt
+    sweep: int = 1
+    lag: bool = True
+
+    @property
+    def block(self) -> int:
+        return self.groups * ROWS
+
+    @property
+    def qk_columns(self) -> int:
+        return _columns(self.qk_size)
+
+    @property
+    def v_columns(self) -> int:
+        return _columns(self.v_size)
+
+    @property
+    def owns_two_tiles(self) -> bool:
+        """Otherwise a group only reads its q or k, and the result leaves through that tile."""
+        return self.qk_columns != self.v_columns or any(role.sums_dscores for role in self.roles)
+
+    @property
+    def stages(self) -> int:
+        pair_bytes = 2 * (self.qk_columns + self.v_columns)
+        own_bytes = self.slots * self.block * (pair_bytes if self.owns_two_tiles else 2 * self.qk_columns)
+        return min((_SHARED_BYTES - own_bytes) // (self.step * pair_bytes), _MOST_STAGES)
+
+    @property
+    def lags(self) -> bool:
+        """Whether a group holds two streamed tiles at once. Backward has no registers to spare for it."""
+        return self.lag and self.roles == (OUT,) and self.stages >= 4
+
+    @property
+    def last_idle_turn(self) -> int:
+        """After the queue runs out, every slot may still hold an item that needs a second attempt."""
+        return self.slots if self.retries else 1
