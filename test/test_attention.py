@@ -32,8 +32,11 @@ def triton_kernels():
 
 
 def batch(lengths, device, targets=None, padding=0, heads=1, sizes=(16, 16), dtype=torch.float16, **options):
-    data, tokens = table.Data(dtype=dtype, device=device), sum(lengths) + padding
-    q, k, v = [data.randn(tokens, heads, size) for size in (sizes[0], *sizes)]
+    generator, tokens = torch.Generator(device).manual_seed(0), sum(lengths) + padding
+    q, k, v = [
+        torch.randn(tokens, heads, size, generator=generator, device=device).to(dtype)
+        for size in (sizes[0], *sizes)
+    ]
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=device)
     targets = None if targets is None else torch.tensor(targets, device=device, dtype=torch.int64)
     return dict(

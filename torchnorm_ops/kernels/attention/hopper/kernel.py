@@ -5,8 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..weights import output_scale
-from .consumer import consume
-from .producer import Sources, produce
+from .consumer import ConsumerArguments, consume
+from .producer import ProducerArguments, Sources, produce
 from .queue import Queue
 from .ragged import HEAD, TOKEN, allocate_tiles, stride_in
 from .ring import Notes, Ring, allocate_barriers, allocate_numbers
@@ -80,22 +80,34 @@ def hopper_attention(
         dv=Heads(dv_ptr, DV_STRIDE, V, V),
     )
     queue = Queue(plan_ptr, taken_ptr, tickets, context, window, full)
-    shared = (queue, tensors, owned, stream, notes, alpha * 0.5, output_scale(max_seq_len, scaling_seqlen))
-    feeding = (queue, own_sources, stream_sources, owned, stream, notes)
+    consumer = ConsumerArguments(
+        queue,
+        tensors,
+        owned,
+        stream,
+        notes,
+        half_alpha=alpha * 0.5,
+        scale=output_scale(max_seq_len, scaling_seqlen),
+    )
+    producer = ProducerArguments(queue, own_sources, stream_sources, owned, stream, notes)
     # The lists give the warps and the registers of all jobs but the first, which gets the rest.
     if SETTING.groups == 2:
         gl.warp_specialize(
-            [(consume, (0, shared, SETTING)), (consume, (1, shared, SETTING)), (produce, (feeding, SETTING))],
+            [
+                (consume, (0, consumer, SETTING)),
+                (consume, (1, consumer, SETTING)),
+                (produce, (producer, SETTING)),
+            ],
             [4, 1],
             [240, 24],
         )
     elif SETTING.groups == 3:
         gl.warp_specialize(
             [
-                (consume, (0, shared, SETTING)),
-                (consume, (1, shared, SETTING)),
-                (consume, (2, shared, SETTING)),
-                (produce, (feeding, SETTING)),
+                (consume, (0, consumer, SETTING)),
+                (consume, (1, consumer, SETTING)),
+                (consume, (2, consumer, SETTING)),
+                (produce, (producer, SETTING)),
             ],
             [4, 4, 1],
             [160, 160, 32],
@@ -103,11 +115,11 @@ def hopper_attention(
     else:
         gl.warp_specialize(
             [
-                (consume, (0, shared, SETTING)),
-                (consume, (1, shared, SETTING)),
-                (consume, (2, shared, SETTING)),
-                (consume, (3, shared, SETTING)),
-                (produce, (feeding, SETTING)),
+                (consume, (0, consumer, SETTING)),
+                (consume, (1, consumer, SETTING)),
+                (consume, (2, consumer, SETTING)),
+                (consume, (3, consumer, SETTING)),
+                (produce, (producer, SETTING)),
             ],
             [4, 4, 4, 1],
             [112, 112, 112, 32],

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..mask import rule_type
 from ..schedule import index_at
-from .queue import first_of_group, item_of, schedule_of, take_ticket
+from .queue import first_of_group, item_of, role_at, schedule_of, take_ticket
 from .ragged import copy_tile
 from .ring import read_number, wait_until_empty, write_number
 
@@ -20,6 +20,15 @@ class Sources(NamedTuple):
     k: Any
     v: Any
     dout: Any
+
+
+class ProducerArguments(NamedTuple):
+    queue: Any
+    own_sources: Any
+    stream_sources: Any
+    owned: Any
+    stream: Any
+    notes: Any
 
 
 @gluon.jit
@@ -35,8 +44,11 @@ def copy_own_tiles(item, sources, owned, slot, SETTING: gl.constexpr, ROLE: gl.c
 
 
 @gluon.jit
-def stream_tiles(queue, item, sources, stream, streamed, SETTING: gl.constexpr, ROLE: gl.constexpr):
+def copy_item(given, ticket, slot, streamed, SETTING: gl.constexpr, ROLE: gl.constexpr):
     """Returns the new count of tiles streamed."""
+    queue, sources, stream = given.queue, given.stream_sources, given.stream
+    item = item_of(queue, ticket, SETTING, ROLE)
+    copy_own_tiles(item, given.own_sources, given.owned, slot, SETTING, ROLE)
     targets = item.targets if SETTING.has_targets else None
     rule = rule_type()(item.length, targets, queue.context, queue.window, queue.full)
     schedule = schedule_of(item, rule, item.first, SETTING.block, SETTING, ROLE)
@@ -51,45 +63,33 @@ def stream_tiles(queue, item, sources, stream, streamed, SETTING: gl.constexpr, 
 
 
 @gluon.jit
-def next_note(queue, owned, notes, turn, SETTING: gl.constexpr):
+def next_note(given, turn, SETTING: gl.constexpr):
     """A new ticket, unless the item that last had this turn's slot needs a second attempt."""
     overflows, note = 0, 0
-    if SETTING.retries:
-        slot = wait_until_empty(owned, turn)
-        if turn >= SETTING.slots:
-            note = ~read_number(notes.tickets.index(slot))
-            for group in gl.static_range(gl.constexpr(SETTING.groups)):
-                overflows |= read_number(notes.overflows.index(slot * SETTING.groups + group))
+    if SETTING.retries and turn >= SETTING.slots:
+        slot = wait_until_empty(given.owned, turn)
+        note = ~read_number(given.notes.tickets.index(slot))
+        for group in gl.static_range(gl.constexpr(SETTING.groups)):
+            overflows |= read_number(given.notes.overflows.index(slot * SETTING.groups + group))
     if overflows == 0:
-        note = take_ticket(queue, SETTING)
+        note = take_ticket(given.queue, SETTING)
     return note
 
 
 @gluon.jit
-def produce(feeding, SETTING: gl.constexpr):
-    queue, own_sources, stream_sources, owned, stream, notes = feeding
+def produce(given, SETTING: gl.constexpr):
     turn, streamed, idle_turns = 0, 0, 0
     while idle_turns < SETTING.last_idle_turn:
-        note = next_note(queue, owned, notes, turn, SETTING)
-        slot = wait_until_empty(owned, turn)
-        write_number(notes.tickets.index(slot), note)
+        note = next_note(given, turn, SETTING)
+        slot = wait_until_empty(given.owned, turn)
+        write_number(given.notes.tickets.index(slot), note)
         ticket = gl.maximum(note, ~note)
-        if ticket < queue.tickets:
+        if ticket < given.queue.tickets:
             for role in gl.static_range(len(SETTING.roles)):
                 if ticket % len(SETTING.roles) == role:
-                    item = item_of(queue, ticket, SETTING, gl.constexpr(SETTING.roles[role]))
-                    copy_own_tiles(item, own_sources, owned, slot, SETTING, gl.constexpr(SETTING.roles[role]))
-                    streamed = stream_tiles(
-                        queue,
-                        item,
-                        stream_sources,
-                        stream,
-                        streamed,
-                        SETTING,
-                        gl.constexpr(SETTING.roles[role]),
-                    )
+                    streamed = copy_item(given, ticket, slot, streamed, SETTING, role_at(SETTING, role))
             idle_turns = 0
         else:
-            mbarrier.arrive(owned.full.index(slot))
+            mbarrier.arrive(given.owned.full.index(slot))
             idle_turns += 1
         turn += 1

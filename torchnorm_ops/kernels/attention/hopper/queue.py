@@ -30,20 +30,20 @@ class Item(NamedTuple):
     targets: Any  # -1 for the padding
 
 
+@gluon.constexpr_function
+def role_at(compiled_in, index):
+    return compiled_in.roles[index]
+
+
 @gluon.jit
 def entry_and_head(queue, ticket, SETTING: gl.constexpr):
     tile = ticket.to(gl.uint32) // len(SETTING.roles)
-    slot, head = tile // SETTING.heads, tile % SETTING.heads
-    if SETTING.sweep > 1:
-        RUN: gl.constexpr = SETTING.sweep * SETTING.heads
-        if (tile // RUN + 1) * RUN + 128 * SETTING.heads <= queue.tickets // len(SETTING.roles):
-            slot, head = tile // RUN * SETTING.sweep + tile % SETTING.sweep, tile % RUN // SETTING.sweep
-    return queue.plan_ptr + slot.to(gl.int64) * FIELDS, head.to(gl.int32)
+    return queue.plan_ptr + (tile // SETTING.heads).to(gl.int64) * FIELDS, (tile % SETTING.heads).to(gl.int32)
 
 
 @gluon.jit
 def take_ticket(queue, SETTING: gl.constexpr):
-    """The next that is not for an empty slot of the plan. One past the last means that no work is left."""
+    """The next that is not for an empty slot of the plan. Any past the last means that no work is left."""
     ticket, length = 0, 0
     while length == 0:
         ticket = gl.atomic_add(queue.taken_ptr, 1, sem="relaxed")

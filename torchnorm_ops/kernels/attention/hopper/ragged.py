@@ -22,6 +22,11 @@ HEAD, TOKEN = gl.constexpr(2), gl.constexpr(3)  # a descriptor's dimensions
 async_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)  # the name in Triton 3.6
 
 
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Triton's checks take longer than a launch, and `aligned` has made those that depend on the call."""
+
+
 def _strides(tensor: Tensor) -> tuple[int, ...]:
     """A dimension of size 1 may claim any stride."""
     _, heads, size = tensor.shape
@@ -38,7 +43,7 @@ def aligned(tensor: Tensor) -> Tensor:
 
 def describe(tensor: Tensor, rows: int, columns: int) -> TensorDescriptor:
     (_, heads, size), (stride, head_stride, _) = tensor.shape, _strides(tensor)
-    return TensorDescriptor(
+    return _Descriptor(
         base=tensor,
         shape=[_ANY, _ANY, heads, _FAR, size],
         strides=[_WRAP - stride, stride, head_stride, stride, 1],

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from triton import next_power_of_2
-
 ROWS = 64  # that a group owns, which is the height of Hopper's matrix product
 FEW_CONTEXT_TOKENS = 16  # the narrowest product
 _SHARED_BYTES = 224 * 1024  # for tiles
@@ -18,11 +16,11 @@ def serves(qk_size: int, v_size: int) -> bool:
 
 def is_faster(head_size: int, mean_length: int) -> bool:
     """Short sequences leave most of the groups idle."""
-    return mean_length * _columns(head_size) >= 10_000
+    return mean_length * _columns(head_size) >= 11_000
 
 
 def _columns(size: int) -> int:
-    return max(next_power_of_2(size), 64)
+    return 64 if size <= 64 else 128 if size <= 128 else 256
 
 
 @dataclass(frozen=True)
@@ -78,8 +76,6 @@ class Setting:
     has_targets: bool
     has_few_context_tokens: bool
     retries: bool  # whether an item that overflows gets a second attempt
-    sweep: int = 1
-    lag: bool = True
 
     @property
     def block(self) -> int:
@@ -107,7 +103,7 @@ class Setting:
     @property
     def lags(self) -> bool:
         """Whether a group holds two streamed tiles at once. Backward has no registers to spare for it."""
-        return self.lag and self.roles == (OUT,) and self.stages >= 4
+        return self.roles == (OUT,) and self.stages >= 4
 
     @property
     def last_idle_turn(self) -> int:
