@@ -1,4 +1,4 @@
-"""Seconds that each row op's first forward and backward take, with nothing in Triton's cache."""
+"""Seconds that an op's first forward and backward take, with nothing in Triton's cache."""
 
 import multiprocessing
 import os
@@ -7,13 +7,22 @@ import time
 
 import torch
 
+from . import hstu_cases, row_cases
 from .case import prepare
-from .row_cases import ONE_OF_EACH, case
+
+CASES = [
+    *[row_cases.case(family, 256, width) for family in row_cases.ONE_OF_EACH for width in (768, 8192)],
+    *[hstu_cases.causal(4, 1024, size) for size in (64, 128, 256)],
+    *[
+        hstu_cases.causal(4, 1024, size, ", masked", targets=64, contextual_seq_len=8)
+        for size in (64, 128, 256)
+    ],
+]
 
 
-def first_call(family: str, width: int) -> float:
+def first_call(index: int) -> float:
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
-        workload = case(family, 256, width).make()
+        workload = CASES[index].make()
         # What any op would pay: starting CUDA and autograd, and the imports of a first backward.
         x = workload.inputs[0].clone().requires_grad_()
         (x * x).backward(x)
@@ -26,11 +35,10 @@ def first_call(family: str, width: int) -> float:
 def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU, and PyTorch finds none")
-    jobs = [(family, width) for family in ONE_OF_EACH for width in (768, 8192)]
     workers = max((os.cpu_count() or 1) // 4, 1)
-    with multiprocessing.get_context("spawn").Pool(min(workers, len(jobs)), maxtasksperchild=1) as pool:
-        for (family, width), seconds in zip(jobs, pool.starmap(first_call, jobs, 1), strict=True):
-            print(f"{family}, width {width}: {seconds:.1f} s")
+    with multiprocessing.get_context("spawn").Pool(workers, maxtasksperchild=1) as pool:
+        for case, seconds in zip(CASES, pool.imap(first_call, range(len(CASES))), strict=True):
+            print(f"{case.name}: {seconds:.1f} s")
 
 
 if __name__ == "__main__":
