@@ -211,11 +211,13 @@ def test_compiled_code_gets_it(mode):
         return MHA.op(16, 0.1, q * 2, k, v, seq_offsets) * 2
 
     compiled = torch.compile(attend, fullgraph=True, dynamic=True, mode=mode)
-    with recorded_launches() as launches:
-        for arguments in [ordinary(), ordinary([400, 900, 77])] * 3:
-            torch.compiler.cudagraph_mark_step_begin()
-            assert_same(run(MHA, arguments, compiled), run(MHA, arguments, attend))
-    assert kernels_in(launches) == {"hopper_attention"}
+    for arguments in [ordinary(), ordinary([400, 900, 77])] * 3:
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same(run(MHA, arguments, compiled), run(MHA, arguments, attend))
+    with torch.profiler.profile() as profile:  # which also sees into a CUDA graph
+        run(MHA, arguments, compiled)
+        torch.cuda.synchronize()
+    assert [event.name for event in profile.events()].count("hopper_attention") == 2
 
 
 @pytest.mark.slow
