@@ -146,12 +146,10 @@ SUITES = {
             for n in (1, 64)
         ],
         *[
-            alone(
+            Case(
                 f"256×1024, head 64, float32, {precision}",
-                float32_attention,
-                uniform(256, 1024),
-                64,
-                precision,
+                functools.partial(float32_attention, uniform(256, 1024), 64, precision),
+                peers=("eager",),
             )
             for precision in ("highest", "high")
         ],
