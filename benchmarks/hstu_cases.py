@@ -40,8 +40,15 @@ def attention(lengths: Tensor, size: int, targets: int = 0, **mask: int) -> Work
         {**mask, "num_targets": torch.full_like(offsets[1:], targets)} if targets else mask
     )
     inputs = [randn(int(lengths.sum()), HEADS, size) for _ in range(3)]
+
+    def attend(ops: Any, *qkv: Tensor) -> Tensor:
+        if qkv[0].dtype == torch.float64 and longest > 8192:  # the check holds each head's square of scores
+            heads = zip(*(tensor.split(1, dim=1) for tensor in qkv), strict=True)
+            return torch.cat([ops.hstu_mha(longest, size**-0.5, *h, offsets, **options) for h in heads], 1)
+        return ops.hstu_mha(longest, size**-0.5, *qkv, offsets, **options)
+
     return Workload(
-        lambda ops, *qkv: ops.hstu_mha(longest, size**-0.5, *qkv, offsets, **options),
+        attend,
         inputs,
         (4 * inputs[0].nbytes, 7 * inputs[0].nbytes),
         None if "max_attn_len" in mask else 2 * HEADS * size * int(lengths.square().sum()),
