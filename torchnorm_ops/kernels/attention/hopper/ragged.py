@@ -19,7 +19,7 @@ _LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank
 
 FAR = gl.constexpr(_FAR)
 HEAD, TOKEN = gl.constexpr(2), gl.constexpr(3)  # a descriptor's dimensions
-async_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)  # the name in Triton 3.6
+async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # the name in Triton 3.6
 
 
 class _Descriptor(TensorDescriptor):
