@@ -1,6 +1,6 @@
 """From scores to attention weights.
 
-With h = alpha·q·k / 2 and t = tanh(h), silu is h + h·t, and twice its derivative is 1 + t + silu·(1 − t).
+With h = alpha·q·k / 2 and t = tanh(h), silu is h + h·t, and twice its derivative is 1 + t + h·(1 − t²).
 """
 
 import triton
@@ -42,8 +42,7 @@ def masked_silu(
         # There t is exactly -1, which zeroes both the weight and its derivative.
         h = tl.where(allowed(i, j, rule, CAUSAL), h, -32.0)
     t = tanh(h, APPROXIMATE)
-    weights = h + h * t
-    return weights, t + (weights - weights * t)
+    return h + h * t, t + h * (1 - t * t)
 
 
 @triton.jit

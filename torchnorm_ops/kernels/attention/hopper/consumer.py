@@ -10,10 +10,10 @@ from ..mask import rule_type
 from ..overflow import SHRINK, overflowed
 from ..schedule import index_at, steps_before
 from .queue import ROWS, first_of_group, item_of, role_at, schedule_of
-from .ragged import matrix
-from .ring import pass_over, read_number, release, slot_at, wait_until_full, write_number
+from .ring import read_number, release, slot_at, wait_until_full, write_number
 from .rows import in_vectors, load_rotated, store_result
-from .sums import Feed, Silu, Sums, Tile, add_context, add_run, zeros
+from .stream import pass_over
+from .sums import Feed, Place, Silu, Sums, add_context, add_run, own_tile, zeros
 
 
 class ConsumerArguments(NamedTuple):
@@ -27,37 +27,29 @@ class ConsumerArguments(NamedTuple):
 
 
 @gluon.jit
-def own_tile(owned, place, first):
-    return Tile(first, matrix(owned.qk, place), matrix(owned.v, place))
-
-
-@gluon.jit
-def sum_over_stream(given, item, place, first, streamed, shrink, SETTING: gl.constexpr, ROLE: gl.constexpr):
+def sum_over_stream(given, item, place, streamed, shrink, SETTING: gl.constexpr, ROLE: gl.constexpr):
     """Returns the sums, and the new count of tiles streamed.
 
     The stream follows the whole item's schedule. This group adds the run of it that its own rows need.
     """
-    targets = item.targets if SETTING.has_targets else None
+    first, targets = place.first, item.targets if SETTING.has_targets else None
     rule = rule_type()(item.length, targets, given.queue.context, given.queue.window, given.queue.full)
     schedule = schedule_of(item, rule, item.first, SETTING.block, SETTING, ROLE)
     mine = schedule_of(item, rule, first, ROWS, SETTING, ROLE)
     feed, silu = Feed(given.stream, streamed, schedule), Silu(rule, given.half_alpha, shrink)
     steps = gl.where(item.targets >= 0, schedule.steps, 0)
     has_rows = (first + ROWS > item.rotation) & (first < item.length + item.rotation)
-    high = steps_before(index_at(mine.steps - 1, mine, SETTING.step) + SETTING.step, schedule, SETTING.step)
+    high = steps_before(index_at(mine.steps - 1, mine, ROWS) + ROWS, schedule, ROWS)
     high = gl.where(has_rows, gl.minimum(high, steps), 0)
 
     sums, done = Sums(zeros(SETTING.qk_columns), zeros(SETTING.v_columns)), 0
     seen_by_context = (first > 0) & (mine.middle_step > 0) & (high > 0)
     if ROLE.as_keys and SETTING.has_few_context_tokens and seen_by_context:
-        # ptxas 12.8 would compute the own tile's addresses only in this branch, and use them after it too.
-        # A zero that it cannot foresee makes them different values.
-        zero = index_at(0, schedule, SETTING.step)
-        sums = add_context(sums, own_tile(given.owned, place + zero, first), feed, silu, SETTING, ROLE)
+        sums = add_context(sums, place, feed, silu, SETTING, ROLE)
         done = 1
-    low = gl.minimum(steps_before(index_at(done, mine, SETTING.step), schedule, SETTING.step), high)
+    low = gl.minimum(steps_before(index_at(done, mine, ROWS), schedule, ROWS), high)
     pass_over(given.stream, streamed + done, streamed + low)
-    sums = add_run(sums, own_tile(given.owned, place, first), feed, low, high, silu, SETTING, ROLE)
+    sums = add_run(sums, place, feed, low, high, silu, SETTING, ROLE)
     pass_over(given.stream, streamed + high, streamed + steps)
     return sums, streamed + steps
 
@@ -65,29 +57,28 @@ def sum_over_stream(given, item, place, first, streamed, shrink, SETTING: gl.con
 @gluon.jit
 def serve(given, note, group, turn, streamed, SETTING: gl.constexpr, ROLE: gl.constexpr):
     """Computes and stores this group's rows of an item. Returns the new count of tiles streamed."""
-    tensors, slot = given.tensors, slot_at(given.owned, turn)
+    tensors, slot = given.tensors, slot_at(given.owned.ring, turn)
     item = item_of(given.queue, gl.maximum(note, ~note), SETTING, ROLE)
-    place, first = slot * SETTING.groups + group, first_of_group(item, group, slot, SETTING)
-    own = own_tile(given.owned, place, first)
+    first = first_of_group(item, group, slot, SETTING)
+    place = Place(given.owned, slot * SETTING.groups + group, first)
+    own = own_tile(place, 0)
     has_rotated_rows = gl.maximum(first, item.length) < gl.minimum(first + ROWS, item.length + item.rotation)
     if given.queue.context is not None and not ROLE.as_keys and has_rotated_rows:
-        load_rotated(own.qk, tensors.q, item, first)
-        if ROLE.sums_dscores:
-            load_rotated(own.v, tensors.dout, item, first)
+        load_rotated(own, tensors, item, ROLE)
 
     is_retry = (note < 0) & SETTING.retries
     shrink, scale = gl.where(is_retry, SHRINK, 1.0), given.scale * gl.where(is_retry, 1 / SHRINK, 1.0)
-    sums, streamed = sum_over_stream(given, item, place, first, streamed, shrink, SETTING, ROLE)
+    sums, streamed = sum_over_stream(given, item, place, streamed, shrink, SETTING, ROLE)
     if SETTING.retries:
         overflows = ~is_retry & (overflowed(sums.graded) | overflowed(sums.weighted))
-        write_number(given.notes.overflows.index(place), overflows.to(gl.int32))
+        write_number(given.notes.overflows.index(place.number), overflows.to(gl.int32))
 
     if ROLE.sums_dscores:
         graded = in_vectors(sums.graded * (given.half_alpha * scale), own.qk)
     if ROLE.sums_weights:
         weighted = in_vectors(sums.weighted * scale, own.v)
     fence_async_shared()  # ahead of the stores, or it would wait for them
-    release(given.owned, turn)
+    release(given.owned.ring, turn)
     if ROLE.sums_dscores:
         store_result(graded, tensors.dk if ROLE.as_keys else tensors.dq, item, first, is_retry)
     if ROLE.sums_weights:
@@ -99,7 +90,7 @@ def serve(given, note, group, turn, streamed, SETTING: gl.constexpr, ROLE: gl.co
 def consume(group, given, SETTING: gl.constexpr):
     turn, streamed, idle_turns = 0, 0, 0
     while idle_turns < SETTING.last_idle_turn:
-        slot = wait_until_full(given.owned, turn)
+        slot = wait_until_full(given.owned.ring, turn)
         note = read_number(given.notes.tickets.index(slot))
         ticket = gl.maximum(note, ~note)
         if ticket < given.queue.tickets:
@@ -110,6 +101,6 @@ def consume(group, given, SETTING: gl.constexpr):
         else:
             if SETTING.retries:
                 write_number(given.notes.overflows.index(slot * SETTING.groups + group), 0)
-                release(given.owned, turn)
+                release(given.owned.ring, turn)
             idle_turns += 1
         turn += 1

@@ -9,8 +9,9 @@ from .consumer import ConsumerArguments, consume
 from .producer import ProducerArguments, Sources, produce
 from .queue import Queue
 from .ragged import HEAD, TOKEN, allocate_tiles, stride_in
-from .ring import Notes, Ring, allocate_barriers, allocate_numbers
+from .ring import Notes, Owned, allocate_numbers, allocate_ring
 from .rows import Heads, Tensors
+from .stream import Stream
 
 
 @gluon.jit(do_not_specialize=["tickets", "max_seq_len", "scaling_seqlen", "context", "window", "full"])
@@ -19,10 +20,6 @@ def hopper_attention(
     k,
     v,
     dout,
-    q_steps,
-    k_steps,
-    v_steps,
-    dout_steps,
     q_ptr,
     dout_ptr,
     out_ptr,
@@ -46,23 +43,19 @@ def hopper_attention(
 ):
     """Computes what `attention_forward` or `attention_backward` does, for the setting's roles.
 
-    q, k, v and dout are descriptors for a group's own tiles. The next four are for streamed tiles, if those
-    have another height.
+    q, k, v and dout are descriptors for the copy engine.
     """
-    own_sources = Sources(q, k, v, dout)
-    stream_sources = own_sources if k_steps is None else Sources(q_steps, k_steps, v_steps, dout_steps)
     own_qk = allocate_tiles(k, SETTING.slots * SETTING.groups)
-    owned = Ring(
-        full=allocate_barriers(SETTING.slots, 1),
-        empty=allocate_barriers(SETTING.slots, SETTING.groups),
+    owned = Owned(
+        ring=allocate_ring(SETTING.slots, SETTING.groups),
         qk=own_qk,
         v=allocate_tiles(v, SETTING.slots * SETTING.groups) if SETTING.owns_two_tiles else own_qk,
     )
-    stream = Ring(
-        full=allocate_barriers(SETTING.stages, 1),
-        empty=allocate_barriers(SETTING.stages, SETTING.groups),
-        qk=allocate_tiles(stream_sources.k, SETTING.stages),
-        v=allocate_tiles(stream_sources.v, SETTING.stages),
+    stream = Stream(
+        ring=allocate_ring(SETTING.qk_stages, SETTING.groups),
+        v_ring=allocate_ring(SETTING.v_stages, SETTING.groups) if SETTING.has_v_ring else None,
+        qk=allocate_tiles(k, SETTING.qk_stages),
+        v=allocate_tiles(v, SETTING.v_stages),
     )
     notes = Notes(
         tickets=allocate_numbers(SETTING.slots), overflows=allocate_numbers(SETTING.slots * SETTING.groups)
@@ -89,7 +82,7 @@ def hopper_attention(
         half_alpha=alpha * 0.5,
         scale=output_scale(max_seq_len, scaling_seqlen),
     )
-    producer = ProducerArguments(queue, own_sources, stream_sources, owned, stream, notes)
+    producer = ProducerArguments(queue, Sources(q, k, v, dout), owned, stream, notes)
     # The lists give the warps and the registers of all jobs but the first, which gets the rest.
     if SETTING.groups == 2:
         gl.warp_specialize(

@@ -36,21 +36,20 @@ class HopperKernel:
         constants = dict(sizes, **strides, alpha=a.alpha, SETTING=self._setting)
         self._launcher = Launcher(hopper_attention, self._device, constants=constants, warps=4)
 
-    def _describe(self, inputs: dict[str, Tensor], rows: int, suffix: str) -> dict[str, Any]:
+    def _describe(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
         qk, v = self._setting.qk_columns, self._setting.v_columns
         return {
-            name + suffix: describe(inputs[name], rows, columns) if name in inputs else None
+            name: describe(inputs[name], columns) if name in inputs else None
             for name, columns in zip(_INPUTS, (qk, qk, v, v), strict=True)
         }
 
     def launch(self, a: Forward, inputs: dict[str, Tensor], results: dict[str, Tensor], empty: Empty) -> None:
-        taken, step = empty((1,), torch.int32), self._setting.step
+        taken = empty((1,), torch.int32)
         plan = self._planner.plan(a, empty, taken)
         tickets = plan.shape[0] * self._setting.heads * len(self._setting.roles)
         self._launcher.launch(
             (min(tickets, self._device.sms), 1),
-            **self._describe(inputs, setting.ROWS, ""),
-            **self._describe({} if step == setting.ROWS else inputs, step, "_steps"),
+            **self._describe(inputs),
             **{f"{name}_ptr": results.get(name) for name in _ROLES},
             q_ptr=inputs["q"],
             dout_ptr=inputs.get("dout"),

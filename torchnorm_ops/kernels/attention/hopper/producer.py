@@ -8,13 +8,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..mask import rule_type
 from ..schedule import index_at
-from .queue import first_of_group, item_of, role_at, schedule_of, take_ticket
+from .queue import ROWS, first_of_group, item_of, role_at, schedule_of, take_ticket
 from .ragged import copy_tile
-from .ring import read_number, wait_until_empty, write_number
+from .ring import read_number, wait_until_empty, warp_barrier, write_number
 
 
 class Sources(NamedTuple):
-    """The inputs' descriptors, for tiles of one height."""
+    """The inputs' descriptors."""
 
     q: Any
     k: Any
@@ -24,8 +24,7 @@ class Sources(NamedTuple):
 
 class ProducerArguments(NamedTuple):
     queue: Any
-    own_sources: Any
-    stream_sources: Any
+    sources: Any
     owned: Any
     stream: Any
     notes: Any
@@ -33,7 +32,7 @@ class ProducerArguments(NamedTuple):
 
 @gluon.jit
 def copy_own_tiles(item, sources, owned, slot, SETTING: gl.constexpr, ROLE: gl.constexpr):
-    arrived = owned.full.index(slot)
+    arrived = owned.ring.full.index(slot)
     mbarrier.expect(arrived, 2 * SETTING.block * (SETTING.qk_columns + ROLE.sums_dscores * SETTING.v_columns))
     for group in gl.static_range(gl.constexpr(SETTING.groups)):
         first, place = first_of_group(item, group, slot, SETTING), slot * SETTING.groups + group
@@ -44,20 +43,34 @@ def copy_own_tiles(item, sources, owned, slot, SETTING: gl.constexpr, ROLE: gl.c
 
 
 @gluon.jit
+def claim_stage(ring, count, COLUMNS: gl.constexpr):
+    """Returns the stage, and the barrier that now awaits tiles of this many columns."""
+    stage = wait_until_empty(ring, count)
+    mbarrier.expect(ring.full.index(stage), 2 * ROWS * COLUMNS)
+    return stage, ring.full.index(stage)
+
+
+@gluon.jit
+def copy_pair(item, sources, stream, count, first, SETTING: gl.constexpr, ROLE: gl.constexpr):
+    V_COLUMNS: gl.constexpr = SETTING.v_columns if stream.v_ring is None else 0
+    stage, arrived = claim_stage(stream.ring, count, SETTING.qk_columns + V_COLUMNS)
+    copy_tile(sources.q if ROLE.as_keys else sources.k, item, first, arrived, stream.qk.index(stage))
+    if stream.v_ring is not None:
+        stage, arrived = claim_stage(stream.v_ring, count, SETTING.v_columns)
+    copy_tile(sources.dout if ROLE.as_keys else sources.v, item, first, arrived, stream.v.index(stage))
+
+
+@gluon.jit
 def copy_item(given, ticket, slot, streamed, SETTING: gl.constexpr, ROLE: gl.constexpr):
     """Returns the new count of tiles streamed."""
-    queue, sources, stream = given.queue, given.stream_sources, given.stream
+    queue = given.queue
     item = item_of(queue, ticket, SETTING, ROLE)
-    copy_own_tiles(item, given.own_sources, given.owned, slot, SETTING, ROLE)
+    copy_own_tiles(item, given.sources, given.owned, slot, SETTING, ROLE)
     targets = item.targets if SETTING.has_targets else None
     rule = rule_type()(item.length, targets, queue.context, queue.window, queue.full)
     schedule = schedule_of(item, rule, item.first, SETTING.block, SETTING, ROLE)
     for step in range(gl.where(item.targets >= 0, schedule.steps, 0)):
-        stage = wait_until_empty(stream, streamed)
-        first, arrived = index_at(step, schedule, SETTING.step), stream.full.index(stage)
-        mbarrier.expect(arrived, 2 * SETTING.step * (SETTING.qk_columns + SETTING.v_columns))
-        copy_tile(sources.q if ROLE.as_keys else sources.k, item, first, arrived, stream.qk.index(stage))
-        copy_tile(sources.dout if ROLE.as_keys else sources.v, item, first, arrived, stream.v.index(stage))
+        copy_pair(item, given.sources, given.stream, streamed, index_at(step, schedule, ROWS), SETTING, ROLE)
         streamed += 1
     return streamed
 
@@ -67,7 +80,7 @@ def next_note(given, turn, SETTING: gl.constexpr):
     """A new ticket, unless the item that last had this turn's slot needs a second attempt."""
     overflows, note = 0, 0
     if SETTING.retries and turn >= SETTING.slots:
-        slot = wait_until_empty(given.owned, turn)
+        slot = wait_until_empty(given.owned.ring, turn)
         note = ~read_number(given.notes.tickets.index(slot))
         for group in gl.static_range(gl.constexpr(SETTING.groups)):
             overflows |= read_number(given.notes.overflows.index(slot * SETTING.groups + group))
@@ -81,8 +94,9 @@ def produce(given, SETTING: gl.constexpr):
     turn, streamed, idle_turns = 0, 0, 0
     while idle_turns < SETTING.last_idle_turn:
         note = next_note(given, turn, SETTING)
-        slot = wait_until_empty(given.owned, turn)
+        slot = wait_until_empty(given.owned.ring, turn)
         write_number(given.notes.tickets.index(slot), note)
+        warp_barrier()  # every lane has written, before one tells the consumers
         ticket = gl.maximum(note, ~note)
         if ticket < given.queue.tickets:
             for role in gl.static_range(len(SETTING.roles)):
@@ -90,6 +104,6 @@ def produce(given, SETTING: gl.constexpr):
                     streamed = copy_item(given, ticket, slot, streamed, SETTING, role_at(SETTING, role))
             idle_turns = 0
         else:
-            mbarrier.arrive(given.owned.full.index(slot))
+            mbarrier.arrive(given.owned.ring.full.index(slot))
             idle_turns += 1
         turn += 1

@@ -80,7 +80,7 @@ def first_of_group(item, group, slot, SETTING: gl.constexpr):
 @gluon.jit
 def schedule_of(item, rule, first, BLOCK: gl.constexpr, SETTING: gl.constexpr, ROLE: gl.constexpr):
     if ROLE.as_keys:
-        schedule = query_schedule(first, rule, BLOCK, SETTING.step, SETTING.causal)
+        schedule = query_schedule(first, rule, BLOCK, ROWS, SETTING.causal)
     else:
-        schedule = key_schedule(first, item.rotation, rule, BLOCK, SETTING.step, SETTING.causal)
+        schedule = key_schedule(first, item.rotation, rule, BLOCK, ROWS, SETTING.causal)
     return schedule

@@ -12,6 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from .setting import ROWS
+
 _FAR = 2**30
 _WRAP = 2**34  # FAR times this is a multiple of 2**64
 _ANY = 0x7FFF0000  # the most that a dimension can claim
@@ -41,13 +43,13 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def describe(tensor: Tensor, rows: int, columns: int) -> TensorDescriptor:
+def describe(tensor: Tensor, columns: int) -> TensorDescriptor:
     (_, heads, size), (stride, head_stride, _) = tensor.shape, _strides(tensor)
     return _Descriptor(
         base=tensor,
         shape=[_ANY, _ANY, heads, _FAR, size],
         strides=[_WRAP - stride, stride, head_stride, stride, 1],
-        block_shape=[1, 1, 1, rows, columns],
+        block_shape=[1, 1, 1, ROWS, columns],
         layout=_LAYOUT,
     )
 
@@ -60,9 +62,8 @@ def stride_in(descriptor, DIMENSION: gl.constexpr):
 
 @gluon.jit
 def allocate_tiles(descriptor, COUNT: gl.constexpr):
-    ROWS: gl.constexpr = descriptor.block_shape[3]
-    COLUMNS: gl.constexpr = descriptor.block_shape[4]
-    return gl.allocate_shared_memory(descriptor.dtype, [COUNT, 1, 1, 1, ROWS, COLUMNS], descriptor.layout)
+    SHAPE: gl.constexpr = [COUNT, 1, 1, 1, descriptor.block_shape[3], descriptor.block_shape[4]]
+    return gl.allocate_shared_memory(descriptor.dtype, SHAPE, descriptor.layout)
 
 
 @gluon.jit

@@ -9,10 +9,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+warp_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # the name in Triton 3.6
+
 
 class Ring(NamedTuple):
     full: Any  # a barrier for each slot
     empty: Any
+
+
+class Owned(NamedTuple):
+    """Items' own tiles. A slot has a place for each group."""
+
+    ring: Any
     qk: Any  # tiles of q or k
     v: Any  # tiles of v or dout
 
@@ -30,6 +38,11 @@ def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), count=ARRIVALS)
     return barriers
+
+
+@gluon.jit
+def allocate_ring(SLOTS: gl.constexpr, READERS: gl.constexpr):
+    return Ring(full=allocate_barriers(SLOTS, 1), empty=allocate_barriers(SLOTS, READERS))
 
 
 @gluon.jit
@@ -57,14 +70,6 @@ def wait_until_full(ring, count):
 @gluon.jit
 def release(ring, count):
     mbarrier.arrive(ring.empty.index(slot_at(ring, count)))
-
-
-@gluon.jit
-def pass_over(ring, start, end):
-    """Releases slots unread. It waits for each, or a release could count towards the slot's last use."""
-    for count in range(start, end):
-        wait_until_full(ring, count)
-        release(ring, count)
 
 
 @gluon.jit

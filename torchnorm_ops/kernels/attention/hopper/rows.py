@@ -43,9 +43,18 @@ def own_rows(tensor, item, first, COLUMNS: gl.constexpr):
 
 
 @gluon.jit
-def load_rotated(tile, tensor, item, first):
-    pointers, mask = own_rows(tensor, item, first, tile.shape[1])
-    tile.store(gl.load(pointers, mask, other=0.0))
+def load_rows(tensor, item, first, COLUMNS: gl.constexpr):
+    pointers, mask = own_rows(tensor, item, first, COLUMNS)
+    return gl.load(pointers, mask, other=0.0)
+
+
+@gluon.jit
+def load_rotated(own, tensors, item, ROLE: gl.constexpr):
+    """Fills the own tiles anew. Both loads start before either is awaited."""
+    q = load_rows(tensors.q, item, own.first, own.qk.shape[1])
+    if ROLE.sums_dscores:
+        own.v.store(load_rows(tensors.dout, item, own.first, own.v.shape[1]))
+    own.qk.store(q)
     fence_async_shared()
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-ROWS = 64  # that a group owns, which is the height of Hopper's matrix product
+ROWS = 64  # of every tile, which is the height of Hopper's matrix product
 FEW_CONTEXT_TOKENS = 16  # the narrowest product
 _SHARED_BYTES = 224 * 1024  # for tiles
 _MOST_STAGES = 8
@@ -42,7 +42,6 @@ DK_AND_DV = Role(as_keys=True, sums_weights=True, sums_dscores=True)
 class Tiling(NamedTuple):
     roles: tuple[Role, ...]  # that share a launch, and so the L2 cache
     groups: int
-    step: int = ROWS
     slots: int = 2  # items whose own tiles are in shared memory at once
 
 
@@ -54,7 +53,7 @@ def tilings(head_size: int, wanted: list[Role]) -> list[Tiling]:
     if head_size > 128:  # a group's registers hold only one sum
         graded = tuple(role for role in wanted if role.sums_dscores)
         launches = [Tiling((role,), groups=2, slots=1) for role in wanted if role.sums_weights]
-        return [*launches, Tiling(graded, groups=2, step=32, slots=1)] if graded else launches
+        return [*launches, Tiling(graded, groups=2, slots=1)] if graded else launches
     if DK in wanted and DV in wanted:
         wanted = [DK_AND_DV, *(role for role in wanted if not role.as_keys)]
     if head_size > 64:
@@ -67,7 +66,6 @@ def tilings(head_size: int, wanted: list[Role]) -> list[Tiling]:
 class Setting:
     roles: tuple[Role, ...]
     groups: int
-    step: int
     slots: int
     heads: int
     qk_size: int
@@ -95,15 +93,32 @@ class Setting:
         return self.qk_columns != self.v_columns or any(role.sums_dscores for role in self.roles)
 
     @property
-    def stages(self) -> int:
+    def v_stages(self) -> int:
         pair_bytes = 2 * (self.qk_columns + self.v_columns)
         own_bytes = self.slots * self.block * (pair_bytes if self.owns_two_tiles else 2 * self.qk_columns)
-        return min((_SHARED_BYTES - own_bytes) // (self.step * pair_bytes), _MOST_STAGES)
+        return min((_SHARED_BYTES - own_bytes) // (ROWS * pair_bytes), _MOST_STAGES)
+
+    @property
+    def has_v_ring(self) -> bool:
+        """Without room for two pairs, the v tile is refilled during the step's last product.
+
+        That takes barriers of its own, which would only slow the other settings.
+        """
+        return self.v_stages == 1
+
+    @property
+    def qk_stages(self) -> int:
+        return self.v_stages + self.has_v_ring
+
+    @property
+    def recomputes_addresses(self) -> bool:
+        """Kept through the loop, those of two wide own tiles would spill registers."""
+        return self.owns_two_tiles and self.qk_columns + self.v_columns > 128
 
     @property
     def lags(self) -> bool:
         """Whether a group holds two streamed tiles at once. Backward has no registers to spare for it."""
-        return self.roles == (OUT,) and self.stages >= 4
+        return self.roles == (OUT,) and self.v_stages >= 4
 
     @property
     def last_idle_turn(self) -> int:

@@ -3,8 +3,8 @@
 The two sums are `graded`, of score gradients times q or k, and `weighted`, of weights times v or dout. One
 that the role does not need stays zero, and is compiled away.
 
-Own tiles stay in shared memory. In registers they are no faster, and ptxas overwrites an operand that it
-should keep through the loop if the weights have the same shape.
+Own tiles stay in shared memory. In registers they save neither time nor power, and ptxas overwrites an
+operand that it should keep through the loop if the weights have the same shape.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +18,8 @@ from ..weights import masked_silu
 from . import setting
 from .queue import ROWS
 from .ragged import matrix
-from .ring import release, slot_at, wait_until_full
+from .ring import release
+from .stream import release_v, take_qk, take_v
 
 FEW = gl.constexpr(setting.FEW_CONTEXT_TOKENS)
 
@@ -29,10 +30,18 @@ class Tile(NamedTuple):
     v: Any
 
 
+class Place(NamedTuple):
+    """Where a group's own tiles lie."""
+
+    owned: Any
+    number: Any
+    first: Any
+
+
 class Feed(NamedTuple):
     """An item's streamed tiles."""
 
-    ring: Any
+    stream: Any
     start: Any  # the ring's count at the schedule's first step
     schedule: Any
 
@@ -83,12 +92,12 @@ def as_operand(factors, silu, streamed):
 
 
 @gluon.jit
-def silu_of(scores, own, tile, silu, SETTING: gl.constexpr, ROLE: gl.constexpr):
+def silu_of(scores, own_first, first, silu, SETTING: gl.constexpr, ROLE: gl.constexpr):
     return masked_silu(
         scores,
         silu.half_alpha,
-        tile.first if ROLE.as_keys else own.first,
-        own.first if ROLE.as_keys else tile.first,
+        first if ROLE.as_keys else own_first,
+        own_first if ROLE.as_keys else first,
         cells_in(product_layout(scores.shape[1]), scores.shape[1]),
         silu.rule,
         TRANSPOSED=ROLE.as_keys,
@@ -98,68 +107,74 @@ def silu_of(scores, own, tile, silu, SETTING: gl.constexpr, ROLE: gl.constexpr):
 
 
 @gluon.jit
-def add_tile(sums, own, tile, silu, SETTING: gl.constexpr, ROLE: gl.constexpr):
+def own_tile(place, zero):
+    """A zero that the compiler cannot foresee makes it compute the tiles' addresses anew."""
+    number = place.number + zero
+    return Tile(place.first, matrix(place.owned.qk, number), matrix(place.owned.v, number))
+
+
+@gluon.jit
+def add_step(sums, own, feed, step, silu, TOKENS: gl.constexpr, SETTING: gl.constexpr, ROLE: gl.constexpr):
+    """Adds the first tokens of this step's tiles, and releases them."""
     graded, weighted = sums
-    scores = start_dots(own.qk, tile.qk)
+    stream, count = feed.stream, feed.start + step
+    qk = take_qk(stream, count).slice(0, TOKENS)
+    scores = start_dots(own.qk, qk)
+    v = take_v(stream, count).slice(0, TOKENS)
     if ROLE.sums_dscores:
-        dweights = start_dots(own.v, tile.v)
+        dweights = start_dots(own.v, v)
     scores = warpgroup_mma_wait(1 if ROLE.sums_dscores else 0, deps=[scores])
-    weights, derivative = silu_of(scores, own, tile, silu, SETTING, ROLE)
+    weights, derivative = silu_of(scores, own.first, index_at(step, feed.schedule, ROWS), silu, SETTING, ROLE)
     if ROLE.sums_dscores:
         dweights = warpgroup_mma_wait(0, deps=[dweights])
     if ROLE.sums_weights:
-        weighted = warpgroup_mma(as_operand(weights, silu, tile.v), tile.v, weighted, is_async=True)
+        weighted = warpgroup_mma(as_operand(weights, silu, v), v, weighted, is_async=True)
+    else:
+        release_v(stream, count)
     if ROLE.sums_dscores:
-        dscores = as_operand(dweights + dweights * derivative, silu, tile.qk)
-        graded = warpgroup_mma_wait(0, deps=[warpgroup_mma(dscores, tile.qk, graded, is_async=True)])
+        dscores = as_operand(dweights + dweights * derivative, silu, qk)
+        graded = warpgroup_mma_wait(0, deps=[warpgroup_mma(dscores, qk, graded, is_async=True)])
     if ROLE.sums_weights:
         weighted = warpgroup_mma_wait(0, deps=[weighted])
+        release_v(stream, count)
+    release(stream.ring, count)
     return Sums(graded, weighted)
 
 
 @gluon.jit
-def wait_for_tile(feed, step, SETTING: gl.constexpr):
-    stage = wait_until_full(feed.ring, feed.start + step)
-    first = index_at(step, feed.schedule, SETTING.step)
-    return Tile(first, matrix(feed.ring.qk, stage), matrix(feed.ring.v, stage))
+def add_context(sums, place, feed, silu, SETTING: gl.constexpr, ROLE: gl.constexpr):
+    """Adds the first tile of queries, for later keys. Only its context tokens see those."""
+    # ptxas 12.8 would compute the own tiles' addresses only in this branch, and use them after it too.
+    own = own_tile(place, index_at(0, feed.schedule, ROWS))
+    return add_step(sums, own, feed, 0, silu, FEW, SETTING, ROLE)
 
 
 @gluon.jit
-def add_context(sums, own, feed, silu, SETTING: gl.constexpr, ROLE: gl.constexpr):
-    """Adds and releases the first tile of queries, for later keys. Only its context tokens see those."""
-    tile = wait_for_tile(feed, 0, SETTING)
-    context = Tile(tile.first, tile.qk.slice(0, FEW), tile.v.slice(0, FEW))
-    sums = add_tile(sums, own, context, silu, SETTING, ROLE)
-    release(feed.ring, feed.start)
-    return sums
-
-
-@gluon.jit
-def finish_tile(weighted, weights, feed, step):
-    values = matrix(feed.ring.v, slot_at(feed.ring, feed.start + step))
-    weighted = warpgroup_mma_wait(0, deps=[warpgroup_mma(weights, values, weighted, is_async=True)])
-    release(feed.ring, feed.start + step)
+def finish_step(weighted, weights, stream, count):
+    weighted = warpgroup_mma(weights, take_v(stream, count), weighted, is_async=True)
+    weighted = warpgroup_mma_wait(0, deps=[weighted])
+    release(stream.ring, count)
     return weighted
 
 
 @gluon.jit
-def add_run(sums, own, feed, low, high, silu, SETTING: gl.constexpr, ROLE: gl.constexpr):
+def add_run(sums, place, feed, low, high, silu, SETTING: gl.constexpr, ROLE: gl.constexpr):
     """Adds and releases the tiles from step `low` up to `high`."""
     if SETTING.lags:
-        # A tile's second product follows the next tile's first, so that one wait serves both.
-        weighted, weights = sums.weighted, as_operand(zeros(SETTING.step), silu, own.v)
+        # A step's second product follows the next step's first, so that one wait serves both.
+        own, stream = own_tile(place, 0), feed.stream
+        weighted, weights = sums.weighted, as_operand(zeros(ROWS), silu, own.v)
         for step in range(low, high):
-            tile = wait_for_tile(feed, step, SETTING)
-            pending = start_dots(own.qk, tile.qk)
+            pending = start_dots(own.qk, take_qk(stream, feed.start + step))
             if step > low:
-                weighted = finish_tile(weighted, weights, feed, step - 1)
-            scores = warpgroup_mma_wait(0, deps=[pending])
-            weights = as_operand(silu_of(scores, own, tile, silu, SETTING, ROLE)[0], silu, tile.v)
+                weighted = finish_step(weighted, weights, stream, feed.start + step - 1)
+            scores, first = warpgroup_mma_wait(0, deps=[pending]), index_at(step, feed.schedule, ROWS)
+            weights = as_operand(silu_of(scores, own.first, first, silu, SETTING, ROLE)[0], silu, own.v)
         if high > low:
-            weighted = finish_tile(weighted, weights, feed, high - 1)
+            weighted = finish_step(weighted, weights, stream, feed.start + high - 1)
         sums = Sums(sums.graded, weighted)
     else:
         for step in range(low, high):
-            sums = add_tile(sums, own, wait_for_tile(feed, step, SETTING), silu, SETTING, ROLE)
-            release(feed.ring, feed.start + step)
+            own = own_tile(place, step >> 30 if SETTING.recomputes_addresses else 0)
+            sums = add_step(sums, own, feed, step, silu, ROWS, SETTING, ROLE)
     return sums
