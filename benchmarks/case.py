@@ -20,6 +20,7 @@ CLOCKS: dict[str, Callable[[measure.Work], float]] = {
     "graph": measure.graph_time,
     "short graph": functools.partial(measure.graph_time, calls=20),
     "host": functools.partial(measure.wall_time, calls=200, repeats=5),
+    "steps": functools.partial(measure.wall_time, calls=20, repeats=5),
     "wall": measure.wall_time,
 }
 
@@ -33,7 +34,9 @@ class Workload:
     trains: bool = True
     tolerance: float | None = 1.0  # on the error against float64, in units of the dtype's epsilon
     precision: str = "highest"  # of float32 matrix products
-    row_counts: Sequence[int] = ()  # if any, each call takes the next one's rows of every matrix
+    row_counts: Sequence[
+        int
+    ] = ()  # if any, each call takes the next one's rows of each matrix like the first
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,10 @@ def prepare(workload: Workload, contender: str) -> tuple[measure.Work, measure.W
     ]
 
     def first_rows(tensors: list[Tensor], rows: int) -> list[Tensor]:
-        return [t.detach()[:rows].requires_grad_(t.requires_grad) if t.dim() == 2 else t for t in tensors]
+        return [
+            t.detach()[:rows].requires_grad_(t.requires_grad) if t.shape[:-1] == inputs[0].shape[:-1] else t
+            for t in tensors
+        ]
 
     resized = [(first_rows(inputs, rows), first_rows(cotangents, rows)) for rows in workload.row_counts]
     batches = itertools.cycle(resized or [(inputs, cotangents)])

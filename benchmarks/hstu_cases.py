@@ -1,4 +1,4 @@
-"""Cases for jagged attention, and for one whole HSTU layer. All have 4 heads, and most are in bf16."""
+"""Cases for jagged attention. All have 4 heads, and most are in bf16."""
 
 import functools
 from collections.abc import Callable
@@ -72,52 +72,6 @@ def cached(lengths: Tensor, size: int, new: int) -> Workload:
     )
 
 
-def layer(batch: int, longest: int, recompute: bool) -> Workload:
-    lengths, width, size = uniform(batch, longest), 512, 128
-    offsets = offsets_of(lengths)
-
-    def call(ops: Any, x: Tensor, *weights: Tensor) -> Tensor:
-        u, attn, _, _ = ops.hstu_preprocess_and_attention(
-            x,
-            *weights[:2],
-            1e-6,
-            HEADS,
-            size,
-            size,
-            *weights[2:4],
-            longest,
-            offsets,
-            size**-0.5,
-            causal=True,
-            num_targets=None,
-            max_attn_len=0,
-            contextual_seq_len=0,
-            sort_by_length=False,
-            recompute_uvqk_in_backward=recompute,
-            recompute_normed_x_in_backward=recompute,
-        )
-        return ops.hstu_compute_output(
-            attn,
-            u,
-            x,
-            *weights[4:6],
-            1e-6,
-            weights[6],
-            HEADS,
-            size,
-            0.1,
-            True,
-            True,
-            recompute_y_in_backward=recompute,
-        )
-
-    projection = [randn(width, 4 * width) * width**-0.5, randn(4 * width)]
-    norms, output = [randn(width) for _ in range(4)], randn(3 * width, width) * width**-0.5
-    return Workload(
-        call, (randn(int(lengths.sum()), width), *norms[:2], *projection, *norms[2:], output), tolerance=3
-    )
-
-
 def alone(name: str, make: Callable[..., Workload], *args: Any, **kwargs: Any) -> Case:
     return Case(name, functools.partial(make, *args, **kwargs), peers=())
 
@@ -163,8 +117,4 @@ SUITES = {
     ],
     "lengths": [across_lengths(2**n, size) for size in (64, 128, 256) for n in range(7, 14)],
     "scaling": [causal(batch, 1024, 128) for batch in (64, 640)],
-    "layer": [
-        Case("256×1024", lambda: layer(256, 1024, False), peers=("normops compiled", "eager", "compiled")),
-        Case("256×1024, all recomputed", lambda: layer(256, 1024, True), peers=("normops compiled",)),
-    ],
 }

@@ -1,5 +1,6 @@
 """Forward and backward of the example models, beside their plain-PyTorch twins, under bf16 autocast."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,32 +15,36 @@ from .case import Case, Workload
 from .hstu_cases import offsets_of, uniform
 
 
-def step(make: Callable[[bool], nn.Module], inputs: tuple[Tensor, ...], targets: Tensor) -> Workload:
-    fused, twin = make(False).cuda(), make(True).cuda()
+def step(make: Callable[[bool], nn.Module], *batches: tuple[Tensor, ...]) -> Workload:
+    """Each call takes the next batch, whose first tensor is also its targets."""
+    fused, twin, following = make(False).cuda(), make(True).cuda(), itertools.cycle(batches)
     names, parameters = zip(*fused.named_parameters(), strict=True)
 
     def loss(ops: Any, *weights: Tensor) -> Tensor:
+        inputs = next(following) if len(batches) > 1 else batches[0]  # Dynamo cannot trace the cycle
         with torch.autocast("cuda", torch.bfloat16):
             logits = torch.func.functional_call(
                 twin if ops is plain else fused, dict(zip(names, weights, strict=True)), inputs
             )
-            return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
+            return F.cross_entropy(logits.flatten(0, -2), inputs[0].flatten())
 
     return Workload(loss, parameters, tolerance=None)  # the tests compare each model with its twin
 
 
 def gpt_step() -> Workload:
     tokens = torch.randint(256, (32, 1024), device="cuda")
-    return step(lambda twin: gpt.GPT(gpt.Config(768, 12, 4, 1024, plain=twin)), (tokens,), tokens)
+    return step(lambda twin: gpt.GPT(gpt.Config(768, 12, 4, 1024, plain=twin)), (tokens,))
 
 
-def recommender_step() -> Workload:
-    lengths = uniform(64, 1024)
-    items = torch.randint(4096, (int(lengths.sum()),), device="cuda")
+def recommender_step(batch: int, longest: int, count: int = 1) -> Workload:
+    """It goes through `count` batches, each of another number of tokens."""
+    batches = [
+        (torch.randint(4096, (int(lengths.sum()),), device="cuda"), offsets_of(lengths))
+        for lengths in uniform(count * batch, longest).split(batch)
+    ]
     return step(
-        lambda twin: recommender.Recommender(recommender.Config(4096, 512, 4, 4, 1024, 0.1, plain=twin)),
-        (items, offsets_of(lengths)),
-        items,
+        lambda twin: recommender.Recommender(recommender.Config(4096, 512, 4, 4, longest, 0.1, plain=twin)),
+        *batches,
     )
 
 
@@ -47,6 +52,8 @@ _PEERS = ("normops compiled", "eager", "compiled")
 SUITES = {
     "models": [
         Case("GPT, 4 layers of 768, 32×1024 tokens", gpt_step, _PEERS, "wall"),
-        Case("HSTU, 4 layers of 512, 64×1024 tokens", recommender_step, _PEERS, "wall"),
+        Case("HSTU, 4 layers of 512, 64×1024 tokens", lambda: recommender_step(64, 1024), _PEERS, "wall"),
+        Case("HSTU, new batches of 64×1024", lambda: recommender_step(64, 1024, count=20), (), "steps"),
+        Case("HSTU, new batches of 4×256", lambda: recommender_step(4, 256, count=20), (), "steps"),
     ]
 }

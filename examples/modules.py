@@ -1,5 +1,9 @@
-"""`nn.Module` wrappers to copy. They load the state dicts of torch.nn's and flash-attn's namesakes."""
+"""`nn.Module` wrappers to copy.
 
+Each loads its namesake's state dict: from torch.nn, flash-attn, generative-recommenders or TorchEasyRec.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -89,3 +93,82 @@ class DropoutAddLayerNorm(_DropoutAddNorm):
 
 class DropoutAddRMSNorm(_DropoutAddNorm):
     op_name, has_bias = "dropout_add_rms_norm", False
+
+
+@dataclass
+class STULayerConfig:
+    """The names and defaults are generative-recommenders', whose own config serves too."""
+
+    embedding_dim: int
+    num_heads: int
+    hidden_dim: int
+    attention_dim: int
+    output_dropout_ratio: float = 0.3
+    causal: bool = True
+    target_aware: bool = True
+    max_attn_len: int | None = None
+    attn_alpha: float | None = None
+    use_group_norm: bool = False
+    recompute_normed_x: bool = True
+    recompute_uvqk: bool = True
+    recompute_y: bool = True
+    sort_by_length: bool = True  # ignored
+    contextual_seq_len: int = 0
+
+
+class STULayer(nn.Module):
+    """One HSTU layer, without a cache. `is_inference` and `x_lengths` are not needed, and are ignored."""
+
+    def __init__(self, config: STULayerConfig, is_inference: bool = False) -> None:
+        super().__init__()
+        self.config, width, heads = config, config.embedding_dim, config.num_heads
+        attn_width = heads * config.hidden_dim
+        uvqk_width = 2 * (attn_width + heads * config.attention_dim)
+        norm_size = heads if config.use_group_norm else attn_width
+        self._uvqk_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(width, uvqk_width)))
+        self._uvqk_beta = nn.Parameter(torch.zeros(uvqk_width))
+        self._input_norm_weight = nn.Parameter(torch.ones(width))
+        self._input_norm_bias = nn.Parameter(torch.zeros(width))
+        self._output_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(3 * attn_width, width)))
+        self._output_norm_weight = nn.Parameter(torch.ones(norm_size))
+        self._output_norm_bias = nn.Parameter(torch.zeros(norm_size))
+
+    def forward(
+        self,
+        x: Tensor,
+        x_lengths: Tensor | None,
+        x_offsets: Tensor,
+        max_seq_len: int,
+        num_targets: Tensor | None,
+        max_kv_caching_len: int = 0,
+        kv_caching_lengths: Tensor | None = None,
+    ) -> Tensor:
+        if kv_caching_lengths is not None:
+            raise ValueError("kv_caching_lengths must be None: this layer keeps no cache")
+        config = self.config
+        return torch.ops.normops.hstu_layer(
+            x,
+            x_offsets,
+            max_seq_len,
+            self._input_norm_weight,
+            self._input_norm_bias,
+            self._uvqk_weight,
+            self._uvqk_beta,
+            self._output_norm_weight,
+            self._output_norm_bias,
+            self._output_weight,
+            config.num_heads,
+            config.attention_dim,
+            config.hidden_dim,
+            alpha=config.attn_alpha or None,
+            dropout_ratio=config.output_dropout_ratio,
+            training=self.training,
+            group_norm=config.use_group_norm,
+            causal=config.causal,
+            num_targets=num_targets if config.target_aware else None,
+            max_attn_len=config.max_attn_len or 0,
+            contextual_seq_len=config.contextual_seq_len,
+            recompute_normed_x=config.recompute_normed_x,
+            recompute_uvqk=config.recompute_uvqk,
+            recompute_y=config.recompute_y,
+        )

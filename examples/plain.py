@@ -182,3 +182,32 @@ def hstu_compute_output(
         + layer_norm_mul_dropout(attn, u, norm_weight, norm_bias, norm_eps, p, training, concat_ux)
         @ output_weight
     )
+
+
+def hstu_layer(
+    x: Tensor,
+    seq_offsets: Tensor,
+    scaling_seqlen: int,
+    input_norm_weight: Tensor,
+    input_norm_bias: Tensor,
+    uvqk_weight: Tensor,
+    uvqk_bias: Tensor,
+    output_norm_weight: Tensor,
+    output_norm_bias: Tensor,
+    output_weight: Tensor,
+    num_heads: int,
+    attn_dim: int,
+    hidden_dim: int,
+    *,
+    norm_eps: float = 1e-6,
+    dropout_ratio: float = 0.0,
+    training: bool = True,
+    **unused: Any,
+) -> Tensor:
+    """It pads to `scaling_seqlen`."""
+    uvqk = torch.addmm(uvqk_bias, layer_norm(x, input_norm_weight, input_norm_bias, norm_eps), uvqk_weight)
+    u, *vqk = uvqk.split([num_heads * size for size in (hidden_dim, hidden_dim, attn_dim, attn_dim)], 1)
+    v, q, k = [t.unflatten(1, (num_heads, -1)) for t in vqk]
+    attn = hstu_mha(scaling_seqlen, attn_dim**-0.5, q, k, v, seq_offsets).flatten(1)
+    gate = output_norm_weight, output_norm_bias, norm_eps, dropout_ratio, training
+    return x + layer_norm_mul_dropout(attn, F.silu(u), *gate, concat_ux=True) @ output_weight

@@ -12,15 +12,14 @@ import torch
 import triton
 from compare import resolve, run
 from launches import attention_kernel, each_launch_through, recorded_launches
+from test_layer import LAYER, sized
 from triton.runtime.jit import JITFunction
 
 from torchnorm_ops import kernels
 from torchnorm_ops.kernels.attention import choice
 
-# The layer ops launch no kernel of their own.
-SAMPLES = table.samples(
-    [entry for entry in table.forms() if entry in table.ROW_OPS or "mha" in entry.name], ("rich",)
-)
+# These two launch no kernel of their own.
+SAMPLES = table.samples([entry for entry in table.forms() if "hstu_compute" not in entry.name], ("rich",))
 GATED, RMS, MHA = table.samples(
     map(table.entry, ("layer_norm_mul_dropout", "rms_norm", "hstu_mha")), ("rich",)
 )
@@ -96,8 +95,10 @@ def the_hopper_kernel_compiles_and_fits(gpu):
         train_attention(64, 512, torch.bfloat16, causal=False)
         train_attention(128, 512, torch.float16, **mask)
         train_attention(256, 512, torch.bfloat16)
-    launches = [launch for launch in launches if launch.name != "attention_plan"]
-    assert [launch.name for launch in launches] == ["hopper_attention"] * 8
+        with attention_kernel(hopper=True):
+            run(table.Sample(LAYER), sized(2, 128, 128, "silu_qkv", dtype=torch.bfloat16))
+    launches = [launch for launch in launches if launch.name == "hopper_attention"]
+    assert len(launches) == 10
     compile_and_fit(launches, gpu)
     for launch in launches:
         # When registers run short, ptxas only says so in its log, and waits after every product.

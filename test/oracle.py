@@ -286,3 +286,43 @@ def hstu_compute_output(
 ):
     y = norm_mul_dropout(attn, u, norm_weight, norm_bias, norm_eps, **gate)
     return x + y.to(x.dtype) @ output_weight.to(x.dtype)
+
+
+def hstu_layer(
+    x,
+    scaling_seqlen,
+    input_norm_weight,
+    input_norm_bias,
+    uvqk_weight,
+    uvqk_bias,
+    output_norm_weight,
+    output_norm_bias,
+    output_weight,
+    num_heads,
+    attn_dim,
+    hidden_dim,
+    output_bias=None,
+    alpha=None,
+    norm_eps=1e-6,
+    dropout_ratio=0.0,
+    training=True,
+    concat_ux=True,
+    group_norm=False,
+    silu_qkv=False,
+    recompute_normed_x=False,
+    recompute_uvqk=False,
+    recompute_y=False,
+    seed=None,
+    **attention,
+):
+    sizes = num_heads, attn_dim, hidden_dim
+    u, *qkv = hstu_compute_uqvk(
+        x, input_norm_weight, input_norm_bias, norm_eps, *sizes, uvqk_weight, uvqk_bias, silu_qkv
+    )
+    attn = hstu_mha(scaling_seqlen, attn_dim**-0.5 if alpha is None else alpha, *qkv, **attention).flatten(1)
+    gate = dict(dropout_ratio=dropout_ratio, training=training, seed=seed, concat_ux=concat_ux)
+    gate |= dict(group_norm=group_norm, num_heads=num_heads)
+    out = hstu_compute_output(
+        attn, u, x, output_norm_weight, output_norm_bias, norm_eps, output_weight, **gate
+    )
+    return out if output_bias is None else (out + output_bias).to(x.dtype)

@@ -12,6 +12,7 @@ import torch
 from compare import call, run
 from launches import attention_kernel
 from test_attention import batch
+from test_layer import LAYER, sized
 
 from torchnorm_ops.kernels.attention import tiling as attention_tiling
 
@@ -49,6 +50,12 @@ def hopper(sizes, dtype, mask):
         run(MHA, arguments, cotangent=lambda result, _: torch.randn_like(result))
 
 
+def layer(size, is_hopper):
+    arguments = sized(3, size, size, *LAYER.rich, tokens=1000, width=300, dtype=torch.bfloat16, device="cuda")
+    with attention_kernel(is_hopper):
+        run(table.Sample(LAYER), arguments)
+
+
 def rows(sample, width):
     run(sample, sample((3001 if width < 1024 else 301,), width, dtype=torch.bfloat16, device="cuda"))
 
@@ -63,6 +70,8 @@ def jobs():
     for sizes in ((64, 64), (128, 128), (256, 256), (40, 96), (200, 64), (128, 256)):
         yield hopper, sizes, torch.bfloat16, {}
         yield hopper, sizes, torch.float16, MASK | dict(targets=[40] * 64)
+    for size, is_hopper in itertools.product((64, 128, 256), (False, True)):
+        yield layer, size, is_hopper
     for sample, width in itertools.product(table.samples(table.forms(table.ROW_OPS), ("rich",)), WIDTHS):
         yield rows, sample, width
 

@@ -214,6 +214,23 @@ def layer_output(d):
     )
 
 
+def layer(d):
+    return dict(
+        {
+            name.replace("norm_", "input_norm_"): value
+            for name, value in projection(d).items()
+            if name != "norm_eps"
+        },
+        seq_offsets=d.offsets(),
+        scaling_seqlen=8,
+        output_norm_weight=d.vector(6),
+        output_norm_bias=d.vector(6),
+        output_weight=d.randn(18, d.width, std=0.2),
+        dropout_ratio=0.25,
+        seed=SEED,
+    )
+
+
 GATE = on(concat_u=True, concat_x=True, silu_u=True, training=False, weight=None, bias=None) | {
     "silu": lambda d: dict(mul_u_activation_type="silu"),
     "sigmoid": lambda d: dict(mul_u_activation_type="sigmoid"),
@@ -231,6 +248,22 @@ RECOMPUTE = on(recompute_uvqk_in_backward=True, recompute_normed_x_in_backward=T
 OUTPUT = on(recompute_y_in_backward=True, silu_u=True, mul_u_activation_type="sigmoid", training=False) | {
     "concat_ux": lambda d: dict(concat_ux=True, output_weight=d.randn(3 * d.width, 10, std=0.2)),
     "group_norm": lambda d: dict(group_norm=True, norm_weight=d.vector(d.heads), norm_bias=d.vector(d.heads)),
+}
+RECOMPUTE_IN_LAYER = on(recompute_normed_x=True, recompute_uvqk=True, recompute_y=True)
+LAYER = on(
+    silu_qkv=True,
+    alpha=0.9,
+    norm_eps=0.01,
+    training=False,
+    input_norm_weight=None,
+    uvqk_bias=None,
+    output_norm_bias=None,
+) | {
+    "output_bias": lambda d: dict(output_bias=d.vector()),
+    "concat_ux": lambda d: dict(concat_ux=False, output_weight=d.randn(6, d.width, std=0.2)),
+    "group_norm": lambda d: dict(
+        group_norm=True, output_norm_weight=d.vector(2), output_norm_bias=d.vector(2)
+    ),
 }
 RICH_ADD = ("prenorm", "return_dropout_mask", "weight_offset")
 
@@ -324,6 +357,15 @@ HSTU_OPS = [
         OUTPUT,
         ("recompute_y_in_backward", "concat_ux", "group_norm"),
         private_op="_hstu_recomputed_output",
+        rounds_inside=everywhere,
+    ),
+    Entry(
+        "hstu_layer",
+        layer,
+        MASK | TARGETS | LAYER | RECOMPUTE_IN_LAYER,
+        # The three values of a head can nearly agree, which a tiny eps would magnify.
+        (*MASK, "targets", "silu_qkv", "output_bias", "group_norm", "norm_eps", *RECOMPUTE_IN_LAYER),
+        private_op="_hstu_layer",
         rounds_inside=everywhere,
     ),
 ]

@@ -75,6 +75,15 @@ BAD_ARGUMENTS = {
     "delta_hstu_mha": [dict(delta_q=ones(3, 2, 8)), dict(delta_q=ones(16, 2, 8))],
     "hstu_compute_uqvk": [dict(x=ones(3, 5, 24)), dict(attn_dim=300), dict(uvqk_weight=ones(28, 24))],
     "hstu_compute_output": [dict(x=ones(14, 10)), dict(concat_ux=True), dict(group_norm=True)],
+    "hstu_layer": [
+        dict(scaling_seqlen=0),
+        dict(attn_dim=0),
+        dict(input_norm_bias=ones(6)),
+        dict(concat_ux=False),
+        dict(group_norm=True),
+        dict(output_bias=ones(6)),
+        dict(dropout_ratio=2.0),
+    ],
 }
 # Only the reference reads these values: a kernel would have to wait for the GPU.
 BAD_VALUES = {

@@ -11,6 +11,7 @@ from compare import assert_accurate, assert_same, call, resolve, run
 from launches import attention_kernel, recorded_launches
 from test_attention import MHA, batch
 from test_cuda import capture, ones
+from test_layer import sized
 
 from torchnorm_ops.kernels.attention.hopper import setting
 
@@ -183,6 +184,34 @@ def test_the_layer_reads_and_writes_its_projection_in_place():
     arguments |= dict(num_heads=3, attn_dim=64, hidden_dim=128, uvqk_bias=None)
     arguments["uvqk_weight"] = torch.randn(width, 6 * (64 + 128), dtype=BF16, device="cuda") * width**-0.5
     assert_both_kernels_agree(lambda: run(LAYER, arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "flags"),
+    [
+        ((64, 64), BF16, ("silu_qkv", "targets")),
+        ((128, 128), BF16, ()),
+        ((128, 128), FP16, ("silu_qkv", "contextual_seq_len", "recompute_uvqk")),
+        ((256, 256), BF16, ("silu_qkv",)),
+        ((40, 96), BF16, ("silu_qkv", "contextual_seq_len")),
+    ],
+    ids=str,
+)
+def test_it_takes_the_layers_silu_and_bias_in_passing(sizes, dtype, flags, poisoned):
+    sample, offsets = (
+        table.Sample(table.entry("hstu_layer")),
+        torch.tensor([0, 300, 300, 817, 947], device="cuda"),
+    )
+    arguments = sized(3, *sizes, *flags, tokens=1000, width=64, dtype=dtype, device="cuda")
+    arguments |= dict(
+        seq_offsets=offsets, scaling_seqlen=512, num_targets=offsets[1:] % 7 if "targets" in flags else None
+    )
+    with recorded_launches() as launches:
+        found = run(sample, arguments)
+    assert kernels_in(launches) == {"hopper_attention"}
+    assert_accurate(sample, arguments, found)
+    assert_same(found, run(sample, arguments))
 
 
 def test_a_graph_replays_on_new_lengths():

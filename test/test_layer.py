@@ -1,18 +1,36 @@
 """What the fused HSTU layer saves and copies."""
 
+import weakref
+
 import pytest
 import table
 import torch
-from compare import Wrapped, assert_same, call, map_floats, resolve, run
+from compare import (
+    Wrapped,
+    assert_accurate,
+    assert_same,
+    call,
+    cotangent,
+    differentiable_names,
+    map_floats,
+    resolve,
+    run,
+)
 from launches import recorded_launches
 from torch.utils.flop_counter import FlopCounterMode
 
+from torchnorm_ops.ops.hstu import layer_gradients, pieces
+
 INPUT, OUTPUT = table.entry("hstu_preprocess_and_attention"), table.entry("hstu_compute_output")
+LAYER = table.entry("hstu_layer")
 TOKENS, WIDTH, COLUMNS = 40, 24, 28
 RECOMPUTED = [
     (INPUT, "recompute_uvqk_in_backward", COLUMNS),
     (INPUT, "recompute_normed_x_in_backward", WIDTH),
     (OUTPUT, "recompute_y_in_backward", WIDTH),
+    (LAYER, "recompute_uvqk", COLUMNS),
+    (LAYER, "recompute_normed_x", WIDTH),
+    (LAYER, "recompute_y", 18),
 ]
 
 
@@ -47,8 +65,9 @@ class TestRecompute:
         assert_same(*found)
 
 
-def test_q_k_v_and_their_gradients_are_never_copied(kernels):
-    sample, activities = table.Sample(INPUT), [torch.profiler.ProfilerActivity.CPU]
+@pytest.mark.parametrize("entry", [INPUT, LAYER], ids=lambda entry: entry.name)
+def test_q_k_v_and_their_gradients_are_never_copied(entry, kernels):
+    sample, activities = table.Sample(entry), [torch.profiler.ProfilerActivity.CPU]
     with recorded_launches() as launches, torch.profiler.profile(activities=activities) as profile:
         run(sample, sample(device=kernels.device))
 
@@ -64,6 +83,123 @@ def test_q_k_v_and_their_gradients_are_never_copied(kernels):
 
 
 @pytest.mark.parametrize(
+    "sample",
+    [*table.samples([LAYER]), table.Sample(INPUT), table.Sample(INPUT, ("silu_qkv",))],
+    ids=["base", "rich", "half", "half with silu"],
+)
+def test_pytorch_runs_only_the_products(sample, kernels):
+    arguments, activities = sample((TOKENS,), device=kernels.device), [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
+        run(sample, arguments, cotangent=lambda result, _: torch.ones_like(result))
+    passes = {"add", "add_", "cat", "clone", "mul", "silu", "silu_backward", "sum", "zero_"}
+    over_tokens = {
+        event.name for event in profile.events() if any(s[:1] == [TOKENS] for s in event.input_shapes)
+    }
+    assert "aten::mm" in over_tokens
+    assert not over_tokens & {f"aten::{name}" for name in passes}
+
+
+def as_two_ops(x, output_bias, output_weight, scaling_seqlen, dropout_ratio, seed, **first):
+    norms = [
+        [first.pop(f"{norm}_norm_{name}") for name in ("weight", "bias")] for norm in ("input", "output")
+    ]
+    first |= dict(causal=True, num_targets=None, max_attn_len=0, contextual_seq_len=0, sort_by_length=False)
+    first |= dict(recompute_uvqk_in_backward=False, recompute_normed_x_in_backward=False)
+    u, attn, _, _ = INPUT.op(x, *norms[0], 1e-6, max_seq_len=scaling_seqlen, attn_alpha=0.5, **first)
+    return output_bias + OUTPUT.op(
+        attn, u, x, *norms[1], 1e-6, output_weight, 2, 3, dropout_ratio, True, concat_ux=True, seed=seed
+    )
+
+
+def test_it_is_the_two_ops_with_the_same_mask(backend):
+    sample = table.Sample(LAYER, ("output_bias",))
+    arguments = sample(device=backend.device)
+    torch.testing.assert_close(
+        run(sample, arguments), run(sample, arguments, as_two_ops), rtol=1e-4, atol=1e-4
+    )
+
+
+def sized(heads, attn_dim, hidden_dim, *flags, tokens=15, width=24, **options):
+    """A sample of the layer with these heads."""
+    data, sample = table.Data((tokens,), width, **options), table.Sample(LAYER, flags)
+    columns, attn_width = 2 * heads * (attn_dim + hidden_dim), heads * hidden_dim
+    norm_size = heads if "group_norm" in flags else attn_width
+    return sample((tokens,), width, **options) | dict(
+        num_heads=heads,
+        attn_dim=attn_dim,
+        hidden_dim=hidden_dim,
+        uvqk_weight=data.randn(width, columns, std=width**-0.5),
+        uvqk_bias=data.randn(columns),
+        output_norm_weight=data.vector(norm_size),
+        output_norm_bias=data.vector(norm_size),
+        output_weight=data.randn(
+            attn_width * (1 if "concat_ux" in flags else 3), width, std=attn_width**-0.5
+        ),
+    )
+
+
+@pytest.mark.parametrize(
+    "flags", [("output_bias",), ("concat_ux",), LAYER.rich], ids=["bias", "no concat", "rich"]
+)
+@pytest.mark.parametrize(
+    ("sizes", "shape"),
+    [
+        ((3, 2, 24), dict(tokens=150)),  # dy is wider than v, q and k, and a program takes several tiles
+        ((1, 8, 8), dict(tokens=1)),
+        ((2, 5, 3), dict(tokens=4, width=13000)),  # the input norm's rows are cut into chunks
+        ((33, 1, 256), dict(tokens=3)),  # and the gate's
+    ],
+    ids=str,
+)
+def test_sizes(sizes, shape, flags, kernels, poisoned):
+    assert_accurate(table.Sample(LAYER), sized(*sizes, *flags, **shape, device=kernels.device))
+
+
+@pytest.mark.parametrize("flags", [("output_bias",), LAYER.rich], ids=["bias", "rich"])
+def test_each_gradient_alone(flags, backend):
+    sample = table.Sample(LAYER, flags)
+    arguments = sample(device=backend.device)
+    want = run(sample, arguments)
+    for name in differentiable_names(arguments):
+        alone = arguments[name].detach().requires_grad_()
+        (out,) = call(sample.op, arguments | {name: alone})
+        torch.testing.assert_close(torch.autograd.grad(out, alone, cotangent(out))[0], want[f"d{name}"])
+
+
+@table.each([LAYER])
+def test_backward_overwrites_nothing_that_a_kept_graph_needs(sample, backend):
+    arguments = map_floats(torch.Tensor.requires_grad_, sample(device=backend.device))
+    inputs, (out,) = [arguments[name] for name in differentiable_names(arguments)], call(sample.op, arguments)
+    dout = cotangent(out)
+    assert_same(*[torch.autograd.grad(out, inputs, dout, retain_graph=keep) for keep in (True, False)])
+    assert_same(dout, cotangent(out))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_y_is_freed_before_its_gradient_is_allocated(compiled, device, monkeypatch):
+    arguments = map_floats(torch.Tensor.requires_grad_, table.Sample(LAYER)((TOKENS,), device=device))
+    module, storages, seen = Wrapped(LAYER.op, arguments), [], []
+    function = torch.compile(module, fullgraph=True, dynamic=False) if compiled else module
+    allocate = layer_gradients._room_for_duvqk_and_dy
+    monkeypatch.setattr(
+        layer_gradients, "_room_for_duvqk_and_dy", lambda a: seen.extend(y() for y in storages) or allocate(a)
+    )
+    (out,) = function(*module.inputs(arguments))
+    storages += [
+        weakref.ref(t.untyped_storage())
+        for t in out.grad_fn.saved_tensors
+        if t is not None and t.numel() == TOKENS * 18
+    ]
+    out.sum().backward()
+    assert seen == [None]
+
+
+@pytest.mark.parametrize("op", [pieces.silu, pieces.norm_and_skip], ids=lambda op: op.name)
+def test_opcheck_of_the_pieces(op, device):
+    torch.library.opcheck(op.overload, (torch.randn(5, 24, device=device)[:, :8].requires_grad_(),))
+
+
+@pytest.mark.parametrize(
     ("name", "flags", "forward", "backward"),
     [
         # The sample has sequences of 7 and 6 tokens: 85 pairs. 15 tokens enter the projections.
@@ -76,6 +212,13 @@ def test_q_k_v_and_their_gradients_are_never_copied(kernels):
             (RECOMPUTED[0][1],),
             2 * 15 * 24 * 28 + 2 * 85 * 2 * 7,
             6 * 15 * 24 * 28 + 2 * 85 * 2 * 18,
+        ),
+        (LAYER.name, (), 2 * 15 * 24 * 46 + 2 * 85 * 2 * 7, 4 * 15 * 24 * 46 + 2 * 85 * 2 * 18),
+        (
+            LAYER.name,
+            tuple(table.RECOMPUTE_IN_LAYER),
+            2 * 15 * 24 * 46 + 2 * 85 * 2 * 7,
+            4 * 15 * 24 * 46 + 2 * 15 * 24 * 28 + 2 * 85 * 2 * 18,
         ),
         (OUTPUT.name, (), 2 * 15 * 24 * 10, 4 * 15 * 24 * 10),
         (OUTPUT.name, (RECOMPUTED[2][1],), 2 * 15 * 24 * 10, 4 * 15 * 24 * 10),

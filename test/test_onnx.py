@@ -68,7 +68,7 @@ def test_a_module_exports_with_dynamic_sizes(device):
     assert exported.graph.find_nodes(op="call_function", target=ops._norm.default)  # others still get the op
 
 
-@each(one_per_private_op(table.RANDOM), ("base",))
+@each(one_per_private_op([entry for entry in table.RANDOM if entry not in ATTENTION]), ("base",))
 def test_dropout_is_refused(sample):
     module = Everything([sample]).eval()
     with pytest.raises(torch.onnx.OnnxExporterError, match=r"dropout must be off for torch\.onnx\.export"):

@@ -18,7 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchnorm_ops import internals
 
 ops = torch.ops.normops
-PRIVATE_FORWARDS = sorted(n for n in registered_names() if n.startswith("_") and not n.endswith("_backward"))
+PIECES = ("_norm_and_skip", "_silu")  # which only other private ops call, so that no saved program names them
+PRIVATE_FORWARDS = sorted(
+    n for n in registered_names() if n.startswith("_") and not n.endswith("_backward") and n not in PIECES
+)
 
 
 def test_public_schemas():

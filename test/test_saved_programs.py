@@ -14,6 +14,7 @@ import table
 import torch
 from compare import cotangent
 from test_export import Everything, targets
+from test_registration import PRIVATE_FORWARDS
 
 FOLDERS = sorted((Path(__file__).parent / "saved").iterdir())
 FORMS = ("exported", "decomposed")
@@ -56,7 +57,7 @@ def test_they_load_give_their_values_and_train(folder):
 
 def test_together_they_use_every_op_that_a_program_can_name():
     used = set().union(*[targets(load(f, form)) for f in FOLDERS for form in FORMS])
-    assert used == {name for name in table.registered_names() if not name.endswith("_backward")}
+    assert used == {entry.name for entry in table.OPS} | set(PRIVATE_FORWARDS)
 
 
 def save(folder):

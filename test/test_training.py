@@ -36,7 +36,7 @@ def test_autocast_runs_products_in_its_dtype(sample, dtype, compiled, device):
     )
     got = run(sample, arguments, under_autocast(function, device, dtype))
     results = {value.dtype for name, value in got.items() if name.startswith("result") and value is not None}
-    assert results == {torch.float32 if sample.name == "hstu_compute_output" else dtype}
+    assert results == {torch.float32 if sample.name in ("hstu_compute_output", "hstu_layer") else dtype}
     assert {value.dtype for name, value in got.items() if name.startswith("d")} <= {torch.float32}
     assert_accurate(sample, halved, map_floats(lambda t: t.to(dtype), got))
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import oracle
 import pytest
 import torch
 import torch.nn.functional as F
@@ -49,6 +50,25 @@ def test_swish_layer_norm_module():
     ours, x = modules.SwishLayerNorm(8), torch.randn(3, 8)
     ours.load_state_dict((theirs := randomized(nn.LayerNorm(8))).state_dict())
     torch.testing.assert_close(ours(x), x * theirs(x).sigmoid())
+
+
+@pytest.mark.parametrize("group_norm", [False, True])
+def test_stu_layer(group_norm):
+    config = modules.STULayerConfig(8, num_heads=2, hidden_dim=3, attention_dim=4, use_group_norm=group_norm)
+    layer, norm_size = modules.STULayer(config).eval(), 2 if group_norm else 6
+    shapes = dict(_input_norm_weight=[8], _input_norm_bias=[8], _uvqk_weight=[8, 28], _uvqk_beta=[28])
+    shapes |= dict(_output_norm_weight=[norm_size], _output_norm_bias=[norm_size], _output_weight=[18, 8])
+    theirs = {name: torch.randn(shape) for name, shape in shapes.items()}
+    layer.load_state_dict(theirs)
+    x, offsets, targets = torch.randn(9, 8), torch.tensor([0, 4, 9]), torch.tensor([2, 3])
+    batch = dict(x=x, x_lengths=offsets.diff(), x_offsets=offsets, max_seq_len=5, num_targets=targets)
+    want = oracle.hstu_layer(
+        x, 5, *theirs.values(), 2, 4, 3, group_norm=group_norm, seq_offsets=offsets, num_targets=targets
+    )
+    torch.testing.assert_close(layer(**batch), want, rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(layer.train()(**batch), want, atol=0.1)
+    with pytest.raises(ValueError, match="keeps no cache"):
+        layer(**batch, kv_caching_lengths=targets)
 
 
 @pytest.mark.parametrize(

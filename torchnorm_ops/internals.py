@@ -200,6 +200,11 @@ def save_for_backward(ctx: Any, tensors: tuple[Tensor | None, ...]) -> None:
     ctx.to_save, ctx.materialize_grads = tensors, False
 
 
+def let_go_of_saved(ctx: Any) -> None:
+    """Unless the graph is kept, backward then frees a saved tensor by dropping its own reference."""
+    ctx.maybe_clear_saved_tensors()
+
+
 def not_a_compile_target(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep Dynamo from starting a graph in this function or below it, at no cost to a call.
 

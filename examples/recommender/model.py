@@ -76,7 +76,32 @@ class Layer(nn.Module):
             recompute_y_in_backward=config.recompute,
         )
 
-    def forward(self, x: Tensor, offsets: Tensor, prefill: bool = False) -> tuple[Tensor, KeysValues]:
+    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+        config = self.config
+        return training.ops(config.plain).hstu_layer(
+            x,
+            offsets,
+            config.max_length,
+            self.input_norm.weight,
+            self.input_norm.bias,
+            self.uvqk_weight,
+            self.uvqk_bias,
+            self.output_norm.weight,
+            self.output_norm.bias,
+            self.output_weight,
+            config.heads,
+            self.head_size,
+            self.head_size,
+            norm_eps=EPS,
+            dropout_ratio=config.dropout,
+            training=self.training,
+            recompute_normed_x=config.recompute,
+            recompute_uvqk=config.recompute,
+            recompute_y=config.recompute,
+        )
+
+    def prefill(self, x: Tensor, offsets: Tensor) -> tuple[Tensor, KeysValues]:
+        """The same in two halves, the first of which also gives the keys and values."""
         config = self.config
         results = training.ops(config.plain).hstu_preprocess_and_attention(
             x,
@@ -89,7 +114,7 @@ class Layer(nn.Module):
             max_attn_len=0,
             contextual_seq_len=0,
             sort_by_length=False,
-            prefill=prefill,
+            prefill=True,
             recompute_uvqk_in_backward=config.recompute,
             recompute_normed_x_in_backward=config.recompute,
         )
@@ -123,15 +148,9 @@ class Recommender(nn.Module):
         x = self.items(items) + self.positions(positions.clamp(max=self.config.max_length - 1))
         return F.dropout(x * self.config.width**0.5, self.config.dropout, self.training)
 
-    def _encode(self, items: Tensor, offsets: Tensor, prefill: bool = False) -> tuple[Tensor, Cache]:
-        x = self._embed(
-            items, torch.arange(items.size(0), device=items.device) - offsets[sequence_of(items, offsets)]
-        )
-        cache = Cache(offsets, [])
-        for layer in self.layers:
-            x, keys_values = layer(x, offsets, prefill)
-            cache.layers.append(keys_values)
-        return x, cache
+    def _embed_histories(self, items: Tensor, offsets: Tensor) -> Tensor:
+        token = torch.arange(items.size(0), device=items.device)
+        return self._embed(items, token - offsets[sequence_of(items, offsets)])
 
     def _score(self, x: Tensor) -> Tensor:
         x = training.ops(self.config.plain).layer_norm(x, self.norm.weight, self.norm.bias, EPS)
@@ -139,11 +158,17 @@ class Recommender(nn.Module):
 
     def forward(self, items: Tensor, offsets: Tensor, last_only: bool = False) -> Tensor:
         """Every item's score after each token, or only after each history, which must not be empty."""
-        x, _ = self._encode(items, offsets)
+        x = self._embed_histories(items, offsets)
+        for layer in self.layers:
+            x = layer(x, offsets)
         return self._score(x[offsets[1:] - 1] if last_only else x)
 
     def prefill(self, items: Tensor, offsets: Tensor) -> Cache:
-        return self._encode(items, offsets, prefill=True)[1]
+        x, cache = self._embed_histories(items, offsets), Cache(offsets, [])
+        for layer in self.layers:
+            x, keys_values = layer.prefill(x, offsets)
+            cache.layers.append(keys_values)
+        return cache
 
     def extend(self, new_items: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
         """Add `new_items`, [batch, count], to the cached histories, and score what follows the last."""

@@ -1,5 +1,6 @@
 """One autograd formula for every forward op: save its arguments, and call its backward op."""
 
+import itertools
 from collections.abc import Callable, Collection
 from operator import attrgetter
 from typing import Any
@@ -24,12 +25,16 @@ def register_gradient(
 
     The backward op takes the forward's arguments and results of the same names, and `d<name>` for each result
     that it differentiates. With several of those, each may be None. Its results are named after the inputs.
+    Further arguments with defaults, and further results at the end, are left to the HSTU layer.
 
     `no_gradient` lists the other tensor inputs, so that none can be forgotten. The input `skip_connection`
     gets the one incoming gradient itself, which an op could only return as a copy. `amend_saved` gives
     stand-ins for the arguments and the results, to leave out what backward can do without.
     """
-    served = backward_op.results._fields
+    served = list(itertools.takewhile(forward_op.names.__contains__, backward_op.results._fields))
+    unasked = (False,) * (len(backward_op.results._fields) - len(served))
+    given = [p.name for p in backward_op.parameters if p.default is p.empty or p.name in forward_op.names]
+    tensors = [name for name in given if name in backward_op.tensor_names]
     wrt = (*served, skip_connection) if skip_connection else served
     if forgotten := set(forward_op.tensor_names) - {*wrt, *no_gradient}:
         raise TypeError(
@@ -38,8 +43,8 @@ def register_gradient(
     differentiable = [name for name in forward_op.results._fields if f"d{name}" in backward_op.names]
     incoming = [f"d{name}" for name in differentiable]
     saved_results = [name for name in forward_op.results._fields if name in backward_op.names]
-    saved_inputs = [name for name in backward_op.tensor_names if name not in (*incoming, *saved_results)]
-    scalars = [name for name in backward_op.names if name not in (*backward_op.tensor_names, "needs")]
+    saved_inputs = [name for name in tensors if name not in (*incoming, *saved_results)]
+    scalars = [name for name in given if name not in (*tensors, "needs")]
 
     backward_names = (*saved_inputs, *saved_results, *scalars, *incoming, "needs")
     inputs_of, outputs_of = fields.attributes(wrt), attrgetter(*differentiable)
@@ -65,10 +70,15 @@ def register_gradient(
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             if grads[0] is None and all(grad is None for grad in grads):
                 return (None,) * (1 + len(wrt))
-            needs = backward_op.results(*ctx.needs_input_grad[1 : 1 + len(served)])
-            values = (*ctx.saved_tensors, *ctx.scalars, *grads, needs)
-            a = backward_op.arguments(**dict(zip(backward_names, values)))
-            found = backward_op.dispatch(a) if is_dynamo_compiling() else backward_op(a)  # compiled autograd
+            needs = backward_op.results(*ctx.needs_input_grad[1 : 1 + len(served)], *unasked)
+            a = backward_op.arguments(
+                **dict(zip(backward_names, (*ctx.saved_tensors, *ctx.scalars, *grads, needs)))
+            )
+            if is_dynamo_compiling():  # compiled autograd
+                found = backward_op.dispatch(a)[: len(served)]
+            else:
+                internals.let_go_of_saved(ctx)
+                found = backward_op(a)[: len(served)]
             return (None, *found, *grads) if skip_connection else (None, *found)
 
     internals.name_function(Formula, forward_op.name.title().replace("_", ""))

@@ -9,6 +9,8 @@ from .private import Arguments, PrivateOp, Results
 
 
 class CompoundForward(PrivateOp[Arguments, Results]):
+    """Inductor traces `compose`, unless it is `opaque`: one that works in place, where a trace would copy."""
+
     def __init__(
         self,
         name: str,
@@ -16,10 +18,11 @@ class CompoundForward(PrivateOp[Arguments, Results]):
         results: type[Results],
         *,
         compose: Callable[[Arguments], Results],
+        opaque: bool = False,
         shard: sharding.Rule | None = None,
     ) -> None:
         super().__init__(name, arguments, results, shard)
-        self._compose = compose
+        self._compose, self._opaque = compose, opaque
 
     def execute(self, a: Arguments) -> Results:
         with internals.without_autocast():
@@ -27,12 +30,16 @@ class CompoundForward(PrivateOp[Arguments, Results]):
 
     fake = reference = execute
 
-    def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results]:
-        return self.execute
+    def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results] | None:
+        return None if self._opaque and not internals.building_aot_package() else self.execute
 
 
 class CompoundBackward(PrivateOp[Arguments, Results]):
-    """`compose` may write in place. `formula` may not, so that it can be differentiated again."""
+    """`compose` may write in place. `formula` may not, so that it can be differentiated again.
+
+    Inductor calls the op, unless `traced_as` gives a function to trace in its place. If it saw a
+    recomputation, it would merge that with the forward's, and save the result after all.
+    """
 
     def __init__(
         self,
@@ -42,9 +49,10 @@ class CompoundBackward(PrivateOp[Arguments, Results]):
         *,
         compose: Callable[[Arguments], Results],
         formula: Callable[[Arguments], Results],
+        traced_as: Callable[[Arguments], Callable[[Arguments], Results] | None] = lambda a: None,
     ) -> None:
         super().__init__(name, arguments, results, shard=None)
-        self._compose, self._formula = compose, formula
+        self._compose, self._formula, self._traced_as = compose, formula, traced_as
 
     def fake(self, a: Arguments) -> Results:
         return allocate_gradients(a, empty_on(self.first_input(a).device))
@@ -57,5 +65,5 @@ class CompoundBackward(PrivateOp[Arguments, Results]):
         with internals.without_autocast():
             return self._formula(a)
 
-    def for_compiler(self, a: Arguments) -> None:
-        """Inlined, a recomputation would be merged with the forward's, and its result saved after all."""
+    def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results] | None:
+        return self._traced_as(a)

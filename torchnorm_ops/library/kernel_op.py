@@ -5,14 +5,14 @@ depend only on the call's signature, by which it is cached. The second checks th
 the results and launches, and is all that a new row count costs.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import internals
-from ..meta.common import Launch, empty_on
+from ..meta.common import Launch, ShapeAndDtype, empty_on
 from . import schema, sharding
 from .availability import INTERPRET, gpu_runs_kernels
 from .private import Arguments, PrivateOp, Results
@@ -21,11 +21,6 @@ from .signature import Signature, signature_function
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INTERPRETER_DTYPES = (torch.float32, torch.float16)  # its bfloat16 arithmetic is wrong
 MOST_SIGNATURES = 1024  # for each op; a schedule for a float option brings a new one at every step
-
-
-class ShapeAndDtype(NamedTuple):
-    shape: Sequence[int]
-    dtype: torch.dtype
 
 
 def uses_kernels(first_input: Tensor) -> bool:
@@ -69,11 +64,13 @@ class KernelOp(PrivateOp[Arguments, Results]):
 
     def execute(self, a: Arguments, into: Results | None = None) -> Results:
         """With `into`, the results are written to those tensors, and no size is checked."""
+        signature = self.signature(a)
+        if signature in self.prepared:
+            return self.prepared[signature](a, into)
         if not uses_kernels(self.first_input(a)):
             return self._execute_without_kernels(a, into)
         self._check(a)
-        signature = self.signature(a)
-        run = self.prepared.get(signature) or self._prepare_call(a)
+        run = self._prepare_call(a)
         if signature is not None:
             if len(self.prepared) >= MOST_SIGNATURES:
                 self.prepared.clear()

@@ -68,10 +68,9 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
         """What Inductor should trace in place of this op, or None to have it call the op."""
 
     def __call__(self, a: Arguments) -> Results:
-        tensors = self._tensors_of(a)
-        if internals.is_plain_eager(tensors):
+        if internals.is_plain_eager(self._tensors_of(a)):  # with no name for them, so that it can free one
             return self._differentiably(self.execute, a)
-        if sharding.any_dtensor(tensors):
+        if sharding.any_dtensor(self._tensors_of(a)):
             return sharding.run_on_shards(self, self.fake, self.shard, a)
         return self.dispatch(a)
 

@@ -25,6 +25,7 @@ SCHEMA_TYPES: dict[Any, str] = {
     SymInt | None: "SymInt?",
     Sequence[SymInt]: "SymInt[]",
     float: "float",
+    float | None: "float?",
     str: "str",
     torch.dtype: "ScalarType",
     torch.dtype | None: "ScalarType?",

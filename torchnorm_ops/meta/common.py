@@ -1,7 +1,7 @@
 """Types and allocations that the families share."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,11 @@ Launch = Callable[
 ]  # takes an op's arguments, results to fill, and a source of scratch
 
 
+class ShapeAndDtype(NamedTuple):
+    shape: Sequence[int]
+    dtype: torch.dtype
+
+
 def empty_on(device: torch.device) -> Empty:
     return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
 
@@ -27,12 +32,17 @@ def empty_stats(empty: Empty, rows: int, center: bool) -> Tensor:
 
 
 def allocate_gradients(a: Any, empty: Empty) -> Any:
-    """For a `Backward`: each gradient that it needs, with the shape and dtype of the input of that name."""
+    """For a `Backward`: each result that it needs, like its input or its property of that name."""
     needs, gradients = a.needs, []
     for name, needed in zip(needs._fields, needs):
         like = getattr(a, name) if needed else None
         gradients.append(None if like is None else empty(like.shape, like.dtype))
     return type(needs)(*gradients)
+
+
+def column_sums(width: int, dtype: torch.dtype) -> ShapeAndDtype:
+    """Of a gradient's rows, which is the gradient of a bias that was added to them."""
+    return ShapeAndDtype((width,), torch.promote_types(dtype, torch.float32))
 
 
 def dropout_constants(p: float) -> tuple[int, float]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .checks import check_at_least, check_operand, check_rows, check_seed, check_shape, check_vectors, require
-from .common import Empty, Needs, PerRow, empty_stats
+from .common import Empty, Needs, PerRow, ShapeAndDtype, column_sums, empty_stats
 
 ACTIVATIONS = ("none", "silu", "sigmoid")
 # Each block of the result has its own stream of the dropout mask.
@@ -40,6 +40,11 @@ class Backward(Forward):
     stats: Tensor
     dy: Tensor
     needs: Needs
+    writes_slices: bool = False  # whether the gradients of x and u are written to columns of wider tensors
+
+    @property
+    def du_sums(self) -> ShapeAndDtype:
+        return column_sums(self.u.shape[-1], self.u.dtype)
 
 
 class Gradients(NamedTuple):
@@ -47,6 +52,7 @@ class Gradients(NamedTuple):
     u: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
+    du_sums: Tensor | None
 
 
 def check_heads(name: str, x: Tensor, num_heads: int, linear_dim: int) -> None:

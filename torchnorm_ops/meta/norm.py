@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_at_least, check_dtype, check_rows, check_vectors
-from .common import Empty, Needs, empty_stats
+from .common import Empty, Needs, ShapeAndDtype, column_sums, empty_stats
 
 
 @dataclass(slots=True)
@@ -33,12 +33,18 @@ class Backward(Forward):
     stats: Tensor
     dy: Tensor
     needs: Needs
+    dskip: Tensor | None = None  # another gradient of x, which is added
+
+    @property
+    def dskip_sums(self) -> ShapeAndDtype:
+        return column_sums(self.x.shape[-1], self.x.dtype)
 
 
 class Gradients(NamedTuple):
     x: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
+    dskip_sums: Tensor | None = None
 
 
 def check(a: Forward) -> None:

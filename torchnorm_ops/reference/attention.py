@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import internals
 from ..meta.hstu.attention import Backward, Forward, Gradients, Results
-from .rows import activate, activate_grad, arithmetic_dtype
+from .rows import activate, activate_grad, arithmetic_dtype, sum_rows
 
 
 def _allowed(a: Forward, i: Tensor, j: Tensor, history_end: Tensor | int) -> Tensor:
@@ -99,7 +99,12 @@ def gradients(a: Backward) -> Gradients:
         dq.append(dscores @ k)
         dk.append(dscores.mT @ q)
         dv.append(torch.where(allowed, activate(scores, "silu"), 0).mT @ dout)
-    return Gradients._make(_join(grad, x, x.shape[2]) for grad, x in ((dq, a.q), (dk, a.k), (dv, a.v)))
+    vqk = [_join(grad, x, x.shape[2]) for grad, x in ((dv, a.v), (dq, a.q), (dk, a.k))]
+    if a.before_silu is not None:
+        parts = a.before_silu.to(arithmetic_dtype(a.q.dtype)).split([t.shape[1] * t.shape[2] for t in vqk], 1)
+        vqk = [activate_grad(grad, z.reshape(grad.shape), "silu") for grad, z in zip(vqk, parts, strict=True)]
+    sums = torch.cat([sum_rows(grad.flatten(1)) for grad in vqk]) if a.needs.gradient_sums else None
+    return Gradients(v=vqk[0], q=vqk[1], k=vqk[2], gradient_sums=sums)
 
 
 def _padded_forward(a: Forward) -> Tensor:

@@ -14,6 +14,7 @@ from .rows import (
     multiply_into,
     restandardize,
     standardize,
+    sum_rows,
 )
 
 
@@ -67,4 +68,6 @@ def gradients(a: Backward) -> Gradients:
         dx = dx + _drop(a, blocks[-2], X_STREAM)
     if a.concat_u:
         du = du + activate_grad(_drop(a, blocks[0], U_STREAM), u, "silu" if a.silu_u else "none")
-    return Gradients(x=dx, u=du, weight=dweight, bias=dbias)
+    return Gradients(
+        x=dx, u=du, weight=dweight, bias=dbias, du_sums=sum_rows(du) if a.needs.du_sums else None
+    )

@@ -11,6 +11,7 @@ from .rows import (
     arithmetic_dtype,
     standardize,
     standardize_grad,
+    sum_rows,
 )
 
 
@@ -42,4 +43,7 @@ def gradients(a: Backward) -> Gradients:
     if a.activation == "swish":
         dx = dx + dy * normed.sigmoid()
     dweight, dbias = affine_grads(dnormed, weighted, x.shape[-1:], a.needs.weight, a.needs.bias)
-    return Gradients(x=dx, weight=dweight, bias=dbias)
+    dskip_sums = None
+    if a.dskip is not None:
+        dx, dskip_sums = dx + a.dskip, sum_rows(a.dskip) if a.needs.dskip_sums else None
+    return Gradients(x=dx, weight=dweight, bias=dbias, dskip_sums=dskip_sums)

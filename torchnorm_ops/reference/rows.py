@@ -106,3 +106,7 @@ def activate_grad(dy: Tensor, z: Tensor, activation: str) -> Tensor:
         return dy
     rest = (-z).sigmoid()
     return dy * z.sigmoid() * (1 + z * rest if activation == "silu" else rest)
+
+
+def sum_rows(z: Tensor) -> Tensor:
+    return z.reshape(-1, z.shape[-1]).sum(0, dtype=arithmetic_dtype(z.dtype))

@@ -3,12 +3,27 @@
 import triton
 import triton.language as tl
 
-from .jagged import cells_of, head_rows, load_tile, store_tile, zero_tile
+from .jagged import cells_of, head_rows, load_tile, padded, tile_of, zero_tile
 from .mask import rule_type
 from .overflow import attempts, overflowed, start_attempt
 from .plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS
+from .projection import first_column, load_before_silu, projection_type, store_sums, through_silu
 from .schedule import index_at, key_schedule, query_schedule
 from .weights import masked_silu, output_scale
+
+
+@triton.jit
+def store_gradient(rows, values, projection, start, column, first, length, rotation, SIZE: tl.constexpr):
+    """`column` is where this head's gradient starts in the projection."""
+    cells = cells_of(values.shape[0], padded(SIZE))
+    pointers, mask = tile_of(rows, first, length, rotation, cells, SIZE)
+    if projection.before_silu_ptr is not None:
+        values = through_silu(
+            values, load_before_silu(projection, start, column, first, length, rotation, cells, SIZE)
+        )
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
+    if projection.partials_ptr is not None:
+        store_sums(projection.partials_ptr + column, values, mask, cells, SIZE)
 
 
 @triton.jit(do_not_specialize=["max_seq_len", "scaling_seqlen", "context", "window", "full"])
@@ -21,6 +36,9 @@ def attention_backward(
     dk_ptr,
     dv_ptr,
     plan_ptr,
+    before_silu_ptr,
+    partials_ptr,
+    before_silu_stride,
     q_gap,
     k_gap,
     v_gap,
@@ -65,7 +83,8 @@ def attention_backward(
     dscore = alpha·silu'(s)·(dout[i]·v[j]) / S
     dq[i]  = Σ dscore·k[j]        dk[j] = Σ dscore·q[i]        dv[j] = Σ silu(s)·dout[i] / S
     """
-    entry, head = plan_ptr + (tl.program_id(0) // HEADS).to(tl.int64) * FIELDS, tl.program_id(0) % HEADS
+    slot, head = (tl.program_id(0) // HEADS).to(tl.int64), tl.program_id(0) % HEADS
+    entry = plan_ptr + slot * FIELDS
     length, targets = tl.load(entry + LENGTH).to(tl.int32), tl.load(entry + TARGETS).to(tl.int32)
     start, first = tl.load(entry + START), tl.load(entry + FIRST_KEY).to(tl.int32)
     first_query = tl.load(entry + FIRST_QUERY).to(tl.int32)
@@ -79,6 +98,8 @@ def attention_backward(
     k_rows = head_rows(k_ptr, start, head, k_gap, k_stride, K_STRIDE, A)
     v_rows = head_rows(v_ptr, start, head, v_gap, v_stride, V_STRIDE, V)
     dout_rows = head_rows(dout_ptr, start, head, dout_gap, dout_stride, DOUT_STRIDE, V)
+    own_partials = None if partials_ptr is None else partials_ptr + slot * (HEADS * (V + 2 * A))
+    projection = projection_type()(before_silu_ptr, before_silu_stride, own_partials)
 
     if dk_ptr is not None or dv_ptr is not None:
         own_k = load_tile(k_rows, first, length, BLOCK, A)
@@ -117,10 +138,14 @@ def attention_backward(
                 dk, dv = dk / dk_shrink, dv / dv_shrink
         if dk_ptr is not None:
             dk_rows = head_rows(dk_ptr, start, head, dk_gap, dk_stride, DK_STRIDE, A)
-            store_tile(dk_rows, first, length, dk * (half_alpha * scale), A)
+            column = first_column(head, "k", HEADS, A, V)
+            store_gradient(
+                dk_rows, dk * (half_alpha * scale), projection, start, column, first, length, None, A
+            )
         if dv_ptr is not None:
             dv_rows = head_rows(dv_ptr, start, head, dv_gap, dv_stride, DV_STRIDE, V)
-            store_tile(dv_rows, first, length, dv * scale, V)
+            column = first_column(head, "v", HEADS, A, V)
+            store_gradient(dv_rows, dv * scale, projection, start, column, first, length, None, V)
 
     if dq_ptr is not None:
         first = first_query
@@ -154,4 +179,7 @@ def attention_backward(
                     dq = tl.dot((dscores * dq_shrink).to(k.dtype), k, dq, input_precision=PRECISION)
                 dq /= dq_shrink
         dq_rows = head_rows(dq_ptr, start, head, dq_gap, dq_stride, DQ_STRIDE, A)
-        store_tile(dq_rows, first, length, dq * (half_alpha * scale), A, rotation)
+        column = first_column(head, "q", HEADS, A, V)
+        store_gradient(
+            dq_rows, dq * (half_alpha * scale), projection, start, column, first, length, rotation, A
+        )

@@ -20,6 +20,7 @@ from .backward import attention_backward
 from .forward import attention_forward
 from .mask import rule_sizes
 from .plan import Planner
+from .projection import add_up, projection_arguments
 from .strides import Strides
 
 
@@ -134,8 +135,8 @@ def prepare_forward(a: Forward) -> Launch:
 
 
 def _one_at_a_time(grads: Gradients) -> list[Gradients]:
-    none = Gradients(q=None, k=None, v=None)
-    return [none._replace(**{name: grad}) for name, grad in grads._asdict().items() if grad is not None]
+    none = Gradients(q=None, k=None, v=None, gradient_sums=None)
+    return [none._replace(**{name: grad}) for name in "qkv" if (grad := getattr(grads, name)) is not None]
 
 
 def prepare_backward(a: Backward) -> Launch:
@@ -148,6 +149,7 @@ def prepare_backward(a: Backward) -> Launch:
         plan = kernel.plan(a, empty)
         q, k = describe(a.q, heads, qk_size), describe(a.k, heads, qk_size)
         v, dout = describe(a.v, heads, v_size), describe(a.dout, heads, v_size)
+        projection = projection_arguments(a.before_silu, grads.gradient_sums, plan.shape[0], empty)
         for served in [grads] if together else _one_at_a_time(grads):
             dq, dk = describe(served.q, heads, qk_size), describe(served.k, heads, qk_size)
             dv = describe(served.v, heads, v_size)
@@ -185,6 +187,8 @@ def prepare_backward(a: Backward) -> Launch:
                 dq_stride=dq.stride,
                 dk_stride=dk.stride,
                 dv_stride=dv.stride,
+                **projection,
             )
+        add_up(projection["partials_ptr"], grads.gradient_sums)
 
     return launch

@@ -129,10 +129,14 @@ class Planner:
         constants = dict(context=context, BLOCK=block, STEP=step, SLOTS=_SLOTS_A_PROGRAM)
         self._launcher = Launcher(attention_plan, device, constants=constants, warps=4)
 
+    def slots(self, a: Forward) -> int:
+        """Without cached queries."""
+        return a.k.shape[0] // self._block + a.seq_offsets.shape[0]
+
     def plan(self, a: Forward, empty: Empty, taken: Tensor | None = None) -> Tensor:
         tokens, batch = a.k.shape[0], a.seq_offsets.shape[0] - 1
         delta: Any = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
-        slots = tokens // self._block + batch + 1 if delta is None else batch * ceil_div(delta, self._block)
+        slots = self.slots(a) if delta is None else batch * ceil_div(delta, self._block)
         plan = empty((slots, FIELDS.value), torch.int64)
         self._launcher.launch(
             (ceil_div(slots, _SLOTS_A_PROGRAM), 1),

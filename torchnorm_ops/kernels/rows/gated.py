@@ -56,6 +56,15 @@ def store_affine_partial(pointer, sums, row, column, HEADS: tl.constexpr, WIDTH:
 
 
 @triton.jit
+def store_column_partial(pointer, sums, row, column, HEADS: tl.constexpr, WIDTH: tl.constexpr):
+    """In the group form a tile's rows are of different heads, so each is stored."""
+    if HEADS is None:
+        store_partial(pointer, sums, WIDTH)
+    else:
+        store(pointer, row, column, column < WIDTH, WIDTH, sums)
+
+
+@triton.jit
 def read_x_and_u(
     tile,
     token,
@@ -205,12 +214,15 @@ def gated_backward(
     du_ptr,
     dweight_ptr,
     dbias_ptr,
+    du_sums_ptr,
     sums_out_ptr,
     sums_in_ptr,
     rows,
     x_gap,
     u_gap,
     dy_gap,
+    dx_gap,
+    du_gap,
     threshold,
     scale,
     HEADS: tl.constexpr,
@@ -232,7 +244,9 @@ def gated_backward(
 
     dx      = standardize_grad(dnormed·weight) + dx_block
     du      = dproduct·(xhat·weight + bias)·ACTIVATION'(u) + du_block·U_BLOCK'(u)
-    dweight = Σ dnormed·xhat        dbias = Σ dnormed
+    dweight = Σ dnormed·xhat        dbias = Σ dnormed        du_sums = Σ du
+
+    dx may overwrite u, as each of its elements depends on u's.
     """
     let_next_kernel_start(OVERLAP)
     first_row, first = tile_rows(tl.program_id(0), ROWS), own_chunk(WIDTH, BLOCK)
@@ -242,6 +256,7 @@ def gated_backward(
     weight, bias = load_affine(weight_ptr, bias_ptr, first_row, column, HEADS, WIDTH)
     seed = load_seed(seed_ptr)
     dweight, dbias = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    du_sums = tl.zeros((ROWS, BLOCK), tl.float32)
     tiles = tl.cdiv(rows, ROWS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
         row = tile_rows(in_pass_order(tile, tiles, sums_out_ptr), ROWS)
@@ -262,7 +277,8 @@ def gated_backward(
             keep = keep_mask(seed, mask_row, mask_start, threshold, U_STREAM, BLOCK, RUN)
             du_block = drop(load(dy_ptr, token, x_column, mask, Y_WIDTH, dy_gap), keep, scale)
             du += activate_grad(du_block, u, U_BLOCK)
-        store(du_ptr, token, x_column, mask, X_WIDTH, du)
+        store(du_ptr, token, x_column, mask, X_WIDTH, du, du_gap)
+        du_sums += du
 
         dnormed = dproduct * activate(u, ACTIVATION)
         dweight += dnormed * xhat
@@ -275,9 +291,10 @@ def gated_backward(
             dx += drop(
                 load(dy_ptr, token, Y_WIDTH - 2 * X_WIDTH + x_column, mask, Y_WIDTH, dy_gap), keep, scale
             )
-        store(dx_ptr, token, x_column, mask, X_WIDTH, dx)
+        store(dx_ptr, token, x_column, mask, X_WIDTH, dx, dx_gap)
     store_affine_partial(dweight_ptr, dweight, first_row, column, HEADS, WIDTH)
     store_affine_partial(dbias_ptr, dbias, first_row, column, HEADS, WIDTH)
+    store_column_partial(du_sums_ptr, du_sums, first_row, column, HEADS, WIDTH)
 
 
 def _blocks(a: meta.Forward) -> int:
@@ -317,9 +334,11 @@ def prepare_backward(a: meta.Backward) -> Launch:
     return prepare_row_backward(
         gated_backward,
         a,
-        work=_work(a),
+        work=Work.HEAVY if a.needs.du_sums else _work(a),
         constants=_constants(a),
         summed=("weight", "bias"),
+        column_sums="du_sums",
+        gapped=("x", "u") if a.writes_slices else (),
         reloaded=() if a.heads else (a.weight, a.bias),
         heads=a.heads,
     )

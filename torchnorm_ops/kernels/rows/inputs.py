@@ -35,7 +35,7 @@ def _as_rows(tensor: Tensor) -> tuple[Tensor, int]:
 def match_inputs(kernel: Any, a: Any, sizes: Sizes) -> Inputs:
     parameters = triton_internals.parameter_names(kernel)
     pointed_to = [name.removesuffix("_ptr") for name in parameters if name.endswith("_ptr")]
-    tensors = {name: getattr(a, name) for name in pointed_to if hasattr(a, name)}
+    tensors = {name: getattr(a, name) for name in pointed_to if name in a.__dataclass_fields__}
     streamed = [name for name in tensors if f"{name}_gap" in parameters]
     present = [name for name, tensor in tensors.items() if tensor is not None]
     gapped = [name for name in present if name in streamed and not layout.is_contiguous(tensors[name])]

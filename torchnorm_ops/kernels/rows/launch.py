@@ -7,6 +7,8 @@ Besides its `inputs` and its family's constants, a kernel takes:
 - going backward, `sums_out_ptr` and `sums_in_ptr` for the reduction pass, STAGES, RELOAD and OVERLAP;
 - going backward, REACH, which is the width rounded up to whole turns of the threads. Trimming there drops
   the turns that have no work, and costs the others nothing.
+
+Any other pointer or gap, which serves another op than this one, is None.
 """
 
 import functools
@@ -18,6 +20,7 @@ from torch import Tensor
 
 from ... import fields
 from ...meta.common import Empty, Launch, dropout_constants
+from ..runtime import triton_internals
 from ..runtime.device import device_of
 from ..runtime.launcher import Launcher, ceil_div, clamp
 from . import tiling
@@ -29,6 +32,14 @@ from .work import Work, traffic_of
 def dropout_arguments(seed: Tensor | None, p: float) -> dict[str, Any]:
     threshold, scale = (None, None) if seed is None else dropout_constants(p)
     return dict(threshold=threshold or None, scale=scale)
+
+
+def _launcher(
+    kernel: Any, *args: Any, constants: dict[str, Any], positional: Sequence[str], **options: Any
+) -> Launcher:
+    names = [name for name in triton_internals.parameter_names(kernel) if name not in positional]
+    unused = dict.fromkeys(name for name in names if name.endswith(("_ptr", "_gap")))
+    return Launcher(kernel, *args, constants=unused | constants, positional=positional, **options)
 
 
 def prepare_row_forward(
@@ -47,7 +58,7 @@ def prepare_row_forward(
     tile = tiling.forward(width, work, traffic_of(streamed), device)
     constants = dict(constants, **input_constants, WIDTH=width, ROWS=tile.rows, BLOCK=tile.block)
     positional = (*input_names, "rows", *(f"{name}_ptr" for name in results._fields))
-    launcher = Launcher(
+    launcher = _launcher(
         kernel, device, constants=constants, positional=positional, warps=tile.warps, registers=tile.registers
     )
 
@@ -65,6 +76,8 @@ def prepare_row_backward(
     work: Work,
     constants: dict[str, Any],
     summed: Sequence[str],
+    column_sums: str = "",
+    gapped: Sequence[str] = (),
     reloaded: Sequence[Tensor | None] = (),
     heads: int | None = None,
     sizes: Sizes | None = None,
@@ -72,6 +85,8 @@ def prepare_row_backward(
     """`summed` names the parameters. In place of their gradients, the kernel gets room for partial sums.
 
     `reloaded` are those that it loads at every step if told to RELOAD. With `heads`, each has a value a head.
+    `column_sums` names a result with a sum for each column of the input. `gapped` names the gradients that
+    may have gaps.
     """
     input_names, inputs_of, input_constants, streamed = match_inputs(kernel, a, sizes or {})
     device, width = device_of(streamed[0]), int(streamed[0].shape[-1]) // (heads or 1)
@@ -82,12 +97,16 @@ def prepare_row_backward(
     rows_a_group, most_groups = tile.rows * group_size, device.sms * tile.programs // (chunks * group_size)
 
     summed = [name for name in summed if getattr(a.needs, name)]
-    written = [name for name in a.needs._fields if name not in summed]
+    written = [name for name in a.needs._fields if name not in (*summed, column_sums)]
+    gapped = [name for name in gapped if getattr(a.needs, name)]
     written_of, totals_of = [fields.of_named_tuple(type(a.needs), names) for names in (written, summed)]
     outputs = [f"d{name}_ptr" for name in (*written, *summed)]
+    sums_columns, input_width = getattr(a.needs, column_sums, False), width * group_size
+    extras = [f"d{name}_gap" for name in gapped] + [f"{column_sums}_ptr"] * sums_columns
     # Inductor cannot analyze the instructions that an overlap needs.
     overlap = device.nvidia and device.hopper and not device.traced
     add_up = prepare_add_up(device, parameter_size, len(summed), overlap)
+    add_up_columns = prepare_add_up(device, input_width, 1, overlap)
 
     turn = tile.warps * tiling.WARP_COLUMNS if chunks == 1 else tile.block
     constants = dict(
@@ -101,15 +120,15 @@ def prepare_row_backward(
         RELOAD=tile.reload,
     )
     launcher = functools.partial(
-        Launcher, kernel, device, warps=tile.warps, registers=tiling.register_share(tile)
+        _launcher, kernel, device, warps=tile.warps, registers=tiling.register_share(tile)
     )
     reduction_pass = launcher(
-        constants=dict(constants, **dict.fromkeys(outputs), sums_in_ptr=None, OVERLAP=False),
+        constants=dict(constants, OVERLAP=False),
         positional=(*input_names, "rows", "sums_out_ptr"),
     )
     main_pass = launcher(
-        constants=dict(constants, sums_out_ptr=None, OVERLAP=overlap),
-        positional=(*input_names, "rows", "sums_in_ptr", *outputs),
+        constants=dict(constants, OVERLAP=overlap),
+        positional=(*input_names, "rows", "sums_in_ptr", *outputs, *extras),
     )
 
     def launch(a: Any, grads: Any, empty: Empty) -> None:
@@ -121,7 +140,12 @@ def prepare_row_backward(
             sums = empty((rows, chunks, 2), torch.float32)
             reduction_pass.launch(grid, *inputs, rows, sums)
         partials = [empty((partial_rows, parameter_size), torch.float32) for _ in summed]
-        main_pass.launch(grid, *inputs, rows, sums, *written_of(grads), *partials)
+        extras = [getattr(grads, name).stride(0) - input_width for name in gapped]
+        if sums_columns:
+            extras.append(empty((groups * (tile.rows if heads else 1), input_width), torch.float32))
+        main_pass.launch(grid, *inputs, rows, sums, *written_of(grads), *partials, *extras)
         add_up(partial_rows, partials, totals_of(grads))
+        if sums_columns:
+            add_up_columns(extras[-1].shape[0], extras[-1:], [getattr(grads, column_sums)])
 
     return launch

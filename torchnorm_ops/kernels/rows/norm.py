@@ -29,8 +29,10 @@ def write_y(
     xhat,
     x,
     y_ptr,
+    skip_ptr,
     weight_ptr,
     bias_ptr,
+    skip_bias_ptr,
     weight_offset,
     ACTIVATION: tl.constexpr,
     ROUND_TO: tl.constexpr,
@@ -42,6 +44,8 @@ def write_y(
     normed = xhat * weight + load_parameter(bias_ptr, tile.column, tile.column < WIDTH, 0.0)
     y = x * sigmoid(normed) if ACTIVATION == "swish" else activate(normed, ACTIVATION)
     store(y_ptr, tile.row, tile.column, tile.mask, WIDTH, y)
+    skip = x + load_parameter(skip_bias_ptr, tile.column, tile.column < WIDTH, 0.0)
+    store(skip_ptr, tile.row, tile.column, tile.mask, WIDTH, skip)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -49,8 +53,10 @@ def norm_forward(
     x_ptr,
     weight_ptr,
     bias_ptr,
+    skip_bias_ptr,
     y_ptr,
     stats_ptr,
+    skip_ptr,
     rows,
     x_gap,
     eps,
@@ -62,14 +68,27 @@ def norm_forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """y = normed, silu(normed) or x·σ(normed), where normed = xhat·(weight + weight_offset) + bias."""
+    """y = normed, silu(normed) or x·σ(normed), where normed = xhat·(weight + weight_offset) + bias.
+
+    skip = x + skip_bias
+    """
     ROUND_TO: tl.constexpr = x_ptr.dtype.element_ty if ROUND else None
     row = tile_rows(tl.program_id(0), ROWS)
     normalize_rows(
         READ=read_x,
         read_arguments=(x_ptr, x_gap, WIDTH),
         WRITE=write_y,
-        write_arguments=(y_ptr, weight_ptr, bias_ptr, weight_offset, ACTIVATION, ROUND_TO, WIDTH),
+        write_arguments=(
+            y_ptr,
+            skip_ptr,
+            weight_ptr,
+            bias_ptr,
+            skip_bias_ptr,
+            weight_offset,
+            ACTIVATION,
+            ROUND_TO,
+            WIDTH,
+        ),
         row=row,
         row_mask=row < rows,
         eps=eps,
@@ -97,17 +116,20 @@ def partners_sums(
 def norm_backward(
     x_ptr,
     dy_ptr,
+    dskip_ptr,
     weight_ptr,
     bias_ptr,
     stats_ptr,
     dx_ptr,
     dweight_ptr,
     dbias_ptr,
+    dskip_sums_ptr,
     sums_out_ptr,
     sums_in_ptr,
     rows,
     x_gap,
     dy_gap,
+    dskip_gap,
     weight_offset,
     CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -122,14 +144,15 @@ def norm_backward(
 ):
     """With dnormed = dy pulled back through the activation:
 
-    dx      = standardize_grad(dnormed·weight), plus dy·σ(normed) for swish
-    dweight = Σ dnormed·xhat        dbias = Σ dnormed
+    dx      = standardize_grad(dnormed·weight) + dskip, plus dy·σ(normed) for swish
+    dweight = Σ dnormed·xhat        dbias = Σ dnormed        dskip_sums = Σ dskip
     """
     let_next_kernel_start(OVERLAP)
     column = tile_columns(own_chunk(WIDTH, BLOCK), ROWS, BLOCK)
     weight = load_parameter(weight_ptr, column, column < WIDTH, 1.0, weight_offset)
     bias = load_parameter(bias_ptr, column, column < WIDTH, 0.0)
     dweight, dbias = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    dskip_sums = tl.zeros((ROWS, BLOCK), tl.float32)
     PAIRED: tl.constexpr = WIDTH > BLOCK and sums_in_ptr is None and sums_out_ptr is None
     if PAIRED:
         other = tile_columns(partners_chunk(BLOCK), ROWS, BLOCK)
@@ -171,9 +194,13 @@ def norm_backward(
         else:  # the rest of `standardize_grad`, in two instructions
             share = rstd * (-1.0 / WIDTH)
             dx = tl.fma(xhat, sums[0] * share, partial_dx + sums[1] * share)
+        if dskip_ptr is not None:
+            dskip = load(dskip_ptr, row, column, mask, WIDTH, dskip_gap)
+            dx, dskip_sums = dx + dskip, dskip_sums + dskip
         store(dx_ptr, row, column, mask, WIDTH, dx)
     store_partial(dweight_ptr, dweight, WIDTH)
     store_partial(dbias_ptr, dbias, WIDTH)
+    store_partial(dskip_sums_ptr, dskip_sums, WIDTH)
 
 
 def _constants(a: Forward) -> dict[str, Any]:
@@ -191,9 +218,15 @@ def _work(a: Forward) -> Work:
     return Work.LEAN if a.bias is None else Work.AFFINE
 
 
-def prepare_forward(a: Forward) -> Launch:
+def _backward_work(a: Backward) -> Work:
+    if a.dskip is None:
+        return _work(a)
+    return Work.HEAVY if a.needs.dskip_sums else Work.RESIDUAL
+
+
+def prepare_forward(a: Forward, results: Any = Results) -> Launch:
     return prepare_row_forward(
-        norm_forward, a, Results, work=_work(a), constants=dict(_constants(a), eps=a.eps)
+        norm_forward, a, results, work=_work(a), constants=dict(_constants(a), eps=a.eps)
     )
 
 
@@ -201,8 +234,9 @@ def prepare_backward(a: Backward) -> Launch:
     return prepare_row_backward(
         norm_backward,
         a,
-        work=_work(a),
+        work=_backward_work(a),
         constants=_constants(a),
         summed=("weight", "bias"),
+        column_sums="dskip_sums",
         reloaded=(a.weight, None if a.activation == "none" else a.bias),
     )

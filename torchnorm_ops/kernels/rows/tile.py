@@ -58,9 +58,10 @@ def load(pointer, row, column, mask, WIDTH: tl.constexpr, gap=None):
 
 
 @triton.jit
-def store(pointer, row, column, mask, WIDTH: tl.constexpr, values):
+def store(pointer, row, column, mask, WIDTH: tl.constexpr, values, gap=None):
     if pointer is not None:
-        tl.store(pointer + row * WIDTH + column, values.to(pointer.dtype.element_ty), mask)
+        start = row * WIDTH if gap is None else row * WIDTH + row * gap
+        tl.store(pointer + start + column, values.to(pointer.dtype.element_ty), mask)
 
 
 @triton.jit

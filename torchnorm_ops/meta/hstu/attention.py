@@ -15,7 +15,7 @@ from ..checks import (
     check_shape,
     require,
 )
-from ..common import Empty, Needs, PerRow, SymInt
+from ..common import Empty, Needs, PerRow, ShapeAndDtype, SymInt, column_sums
 
 MAX_HEAD_SIZE = 256
 
@@ -45,12 +45,20 @@ class Results(NamedTuple):
 class Backward(Forward):
     dout: Tensor
     needs: Needs
+    # [v | q | k] before a silu, with dense and evenly spaced rows. The gradients are then of these.
+    before_silu: Tensor | None = None
+
+    @property
+    def gradient_sums(self) -> ShapeAndDtype:
+        """Of [dv | dq | dk], all of which must be needed too."""
+        return column_sums(self.q.shape[1] * (self.v.shape[2] + 2 * self.q.shape[2]), self.q.dtype)
 
 
 class Gradients(NamedTuple):
     q: Tensor | None
     k: Tensor | None
     v: Tensor | None
+    gradient_sums: Tensor | None
 
 
 def check_head_size(name: str, size: int) -> None:

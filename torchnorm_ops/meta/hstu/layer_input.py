@@ -78,10 +78,11 @@ class Gradients(NamedTuple):
     uvqk_bias: Tensor | None
 
 
-def check(a: Projection) -> None:
+def check(a: Projection, norm: str = "norm") -> None:
+    """`norm` is how the public op's names for the norm's parameters begin."""
     check_rank("x", a.x, 2, "[tokens, width]")
     width, device = check_rows("x", a.x), a.x.device
-    check_vectors(width, device, norm_weight=a.norm_weight, norm_bias=a.norm_bias)
+    check_vectors(width, device, **{f"{norm}_weight": a.norm_weight, f"{norm}_bias": a.norm_bias})
     check_at_least("norm_eps", a.norm_eps, 0)
     check_at_least("num_heads", a.num_heads, 1)
     check_head_size("attn_dim", a.attn_dim)

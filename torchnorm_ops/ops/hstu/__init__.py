@@ -1,3 +1,3 @@
-"""Jagged attention, and the two halves of an HSTU layer."""
+"""Jagged attention, and an HSTU layer: whole, and in two halves."""
 
-from . import attention, flops, layer_input, layer_output  # noqa: F401
+from . import attention, flops, layer, layer_input, layer_output  # noqa: F401

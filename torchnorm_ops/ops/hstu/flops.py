@@ -12,10 +12,14 @@ from torch.utils.flop_counter import register_flop_formula
 from ... import internals
 from ...library.private import PrivateOp
 from ...meta.hstu import attention as attention_meta
-from ...meta.hstu import layer_input, layer_output
+from ...meta.hstu import layer as layer_meta
+from ...meta.hstu import layer_output
 from .attention import attention, attention_backward
+from .layer import layer
+from .layer_gradients import layer_backward
 from .layer_input import project_and_attend, project_and_attend_backward
 from .layer_output import recomputed_output, recomputed_output_backward
+from .projection import Backward, Forward
 
 
 def _counts(op: PrivateOp[Any, Any]) -> Callable[[Callable[[Any], int]], Callable[[Any], int]]:
@@ -28,7 +32,7 @@ def _counts(op: PrivateOp[Any, Any]) -> Callable[[Callable[[Any], int]], Callabl
     return register
 
 
-def _pairs(a: attention_meta.Forward | layer_input.Forward, queries: int) -> int:
+def _pairs(a: attention_meta.Forward | Forward, queries: int) -> int:
     """Query-key pairs in the batch. Where the offsets have no values, a bound from max_seq_len."""
     offsets = a.seq_offsets
     if offsets.is_meta or internals.is_traced(offsets):
@@ -54,9 +58,9 @@ def _attention(a: attention_meta.Forward) -> int:
 
 @_counts(project_and_attend)
 @_counts(project_and_attend_backward)
-def _layer_input(a: layer_input.Forward) -> int:
+def _layer_input(a: Forward) -> int:
     products, backward = 1, False
-    if isinstance(a, layer_input.Backward):
+    if isinstance(a, Backward):
         products, backward = a.recompute_uvqk + a.needs_norm_backward + a.needs.uvqk_weight, True
     projection = 2 * a.x.shape[0] * a.uvqk_weight.numel()
     return products * projection + _attention_flops(
@@ -69,3 +73,10 @@ def _layer_input(a: layer_input.Forward) -> int:
 def _layer_output(a: layer_output.Forward) -> int:
     products = 1 + a.needs.output_weight if isinstance(a, layer_output.Backward) else 1
     return products * 2 * a.attn.shape[0] * a.output_weight.numel()
+
+
+@_counts(layer)
+@_counts(layer_backward)
+def _layer(a: layer_meta.Forward) -> int:
+    products = 1 + a.needs.output_weight if isinstance(a, layer_meta.Backward) else 1
+    return _layer_input(a) + products * 2 * a.x.shape[0] * a.output_weight.numel()

@@ -52,7 +52,7 @@ def _gradients(a: meta.Backward) -> meta.Gradients:
     del y  # dy takes its place
     dy = dout @ a.output_weight.T
     needs = gated_norm_backward.results(
-        x=a.needs.attn, u=a.needs.u, weight=a.needs.norm_weight, bias=a.needs.norm_bias
+        x=a.needs.attn, u=a.needs.u, weight=a.needs.norm_weight, bias=a.needs.norm_bias, du_sums=False
     )
     of_gate = gated_norm_backward(
         gated_meta.Backward(**fields.by_name(gate), stats=stats, dy=dy, needs=needs)

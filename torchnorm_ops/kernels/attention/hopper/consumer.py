@@ -74,15 +74,19 @@ def serve(given, note, group, turn, streamed, SETTING: gl.constexpr, ROLE: gl.co
         write_number(given.notes.overflows.index(place.number), overflows.to(gl.int32))
 
     if ROLE.sums_dscores:
-        graded = in_vectors(sums.graded * (given.half_alpha * scale), own.qk)
+        graded = in_vectors(sums.graded * (given.half_alpha * scale), own.qk, tensors.projection)
     if ROLE.sums_weights:
-        weighted = in_vectors(sums.weighted * scale, own.v)
+        weighted = in_vectors(sums.weighted * scale, own.v, tensors.projection)
     fence_async_shared()  # ahead of the stores, or it would wait for them
     release(given.owned.ring, turn)
     if ROLE.sums_dscores:
-        store_result(graded, tensors.dk if ROLE.as_keys else tensors.dq, item, first, is_retry)
+        tensor = tensors.dk if ROLE.as_keys else tensors.dq
+        store_result(
+            graded, tensor, tensors.projection, item, first, is_retry, "k" if ROLE.as_keys else "q", SETTING
+        )
     if ROLE.sums_weights:
-        store_result(weighted, tensors.dv if ROLE.as_keys else tensors.out, item, first, is_retry)
+        tensor = tensors.dv if ROLE.as_keys else tensors.out
+        store_result(weighted, tensor, tensors.projection, item, first, is_retry, "v", SETTING)
     return streamed
 
 

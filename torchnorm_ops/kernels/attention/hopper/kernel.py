@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from ..projection import projection_type
 from ..weights import output_scale
 from .consumer import ConsumerArguments, consume
 from .producer import ProducerArguments, Sources, produce
@@ -26,8 +27,11 @@ def hopper_attention(
     dq_ptr,
     dk_ptr,
     dv_ptr,
+    before_silu_ptr,
+    partials_ptr,
     plan_ptr,
     taken_ptr,
+    before_silu_stride,
     tickets,
     max_seq_len,
     scaling_seqlen,
@@ -71,6 +75,7 @@ def hopper_attention(
         dq=Heads(dq_ptr, DQ_STRIDE, A, A),
         dk=Heads(dk_ptr, DK_STRIDE, A, A),
         dv=Heads(dv_ptr, DV_STRIDE, V, V),
+        projection=projection_type()(before_silu_ptr, before_silu_stride, partials_ptr),
     )
     queue = Queue(plan_ptr, taken_ptr, tickets, context, window, full)
     consumer = ConsumerArguments(

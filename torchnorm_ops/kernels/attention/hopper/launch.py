@@ -11,6 +11,7 @@ from ...runtime.device import device_of
 from ...runtime.launcher import Launcher
 from ..mask import rule_sizes
 from ..plan import Planner
+from ..projection import add_up, projection_arguments
 from . import setting
 from .kernel import hopper_attention
 from .ragged import aligned, describe
@@ -43,7 +44,18 @@ class HopperKernel:
             for name, columns in zip(_INPUTS, (qk, qk, v, v), strict=True)
         }
 
-    def launch(self, a: Forward, inputs: dict[str, Tensor], results: dict[str, Tensor], empty: Empty) -> None:
+    def tiles(self, a: Forward) -> int:
+        """How many there may be of a group's 64 rows."""
+        return self._planner.slots(a) * self._setting.groups
+
+    def launch(
+        self,
+        a: Forward,
+        inputs: dict[str, Tensor],
+        results: dict[str, Tensor],
+        projection: dict[str, Any],
+        empty: Empty,
+    ) -> None:
         taken = empty((1,), torch.int32)
         plan = self._planner.plan(a, empty, taken)
         tickets = plan.shape[0] * self._setting.heads * len(self._setting.roles)
@@ -53,6 +65,7 @@ class HopperKernel:
             **{f"{name}_ptr": results.get(name) for name in _ROLES},
             q_ptr=inputs["q"],
             dout_ptr=inputs.get("dout"),
+            **projection,
             plan_ptr=plan,
             taken_ptr=taken,
             tickets=tickets,
@@ -79,9 +92,13 @@ def launch_hopper(
     """
     inputs = {name: aligned(getattr(a, name)) for name in _INPUTS if hasattr(a, name)}
     names = ("dq", "dk", "dv") if "dout" in inputs else ("out",)
-    results = {name: result for name, result in zip(names, given, strict=True) if result is not None}
+    results = {name: result for name, result in zip(names, given, strict=False) if result is not None}
     variant = (a.q.shape[1], *[result.stride(0) for result in results.values()])
     if variant not in variants:
         variants[variant] = _kernels_for(a, results)
-    for kernel in variants[variant]:
-        kernel.launch(a, inputs, results, empty)
+    kernels, sums = variants[variant], getattr(given, "gradient_sums", None)
+    tiles = 0 if sums is None else max(kernel.tiles(a) for kernel in kernels)
+    projection = projection_arguments(getattr(a, "before_silu", None), sums, tiles, empty)
+    for kernel in kernels:
+        kernel.launch(a, inputs, results, projection, empty)
+    add_up(projection["partials_ptr"], sums)

@@ -22,6 +22,7 @@ class Queue(NamedTuple):
 
 
 class Item(NamedTuple):
+    slot: Any  # of the plan
     start: Any
     head: Any
     first: Any
@@ -36,9 +37,9 @@ def role_at(compiled_in, index):
 
 
 @gluon.jit
-def entry_and_head(queue, ticket, SETTING: gl.constexpr):
+def slot_and_head(ticket, SETTING: gl.constexpr):
     tile = ticket.to(gl.uint32) // len(SETTING.roles)
-    return queue.plan_ptr + (tile // SETTING.heads).to(gl.int64) * FIELDS, (tile % SETTING.heads).to(gl.int32)
+    return (tile // SETTING.heads).to(gl.int64), (tile % SETTING.heads).to(gl.int32)
 
 
 @gluon.jit
@@ -47,14 +48,15 @@ def take_ticket(queue, SETTING: gl.constexpr):
     ticket, length = 0, 0
     while length == 0:
         ticket = gl.atomic_add(queue.taken_ptr, 1, sem="relaxed")
-        entry = entry_and_head(queue, ticket, SETTING)[0]
+        entry = queue.plan_ptr + slot_and_head(ticket, SETTING)[0] * FIELDS
         length = gl.load(entry + LENGTH, ticket < queue.tickets, other=1).to(gl.int32)
     return ticket
 
 
 @gluon.jit
 def item_of(queue, ticket, SETTING: gl.constexpr, ROLE: gl.constexpr):
-    entry, head = entry_and_head(queue, ticket, SETTING)
+    slot, head = slot_and_head(ticket, SETTING)
+    entry = queue.plan_ptr + slot * FIELDS
     length = gl.load(entry + LENGTH).to(gl.int32)
     if ROLE.as_keys:
         # The most work goes first: a sequence's last tile as queries, but its first as keys.
@@ -62,6 +64,7 @@ def item_of(queue, ticket, SETTING: gl.constexpr, ROLE: gl.constexpr):
     else:
         first = gl.load(entry + FIRST_QUERY).to(gl.int32)
     return Item(
+        slot=slot,
         start=gl.load(entry + START).to(gl.int32),
         head=head,
         first=first,

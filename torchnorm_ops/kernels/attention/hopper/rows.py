@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..jagged import rows_type, tile_of
 from ..overflow import is_finite
+from ..projection import first_column, load_before_silu, store_sums, through_silu
 from .sums import cells_in
 
 
@@ -25,26 +26,27 @@ class Tensors(NamedTuple):
     dq: Any
     dk: Any
     dv: Any
+    projection: Any
 
 
 @gluon.constexpr_function
-def vector_layout(columns):
-    """A thread has 16 bytes at a time, and a warp whole rows."""
-    lanes = columns // 8
-    return gl.BlockedLayout([1, 8], [32 // lanes, lanes], [4, 1], [1, 0])
+def vector_layout(columns, whole_columns):
+    """A thread has 16 bytes at a time. A warp has whole rows, or whole columns if it is to sum them."""
+    warps = [1, 4] if whole_columns else [4, 1]
+    lanes = columns // 8 // warps[1]
+    return gl.BlockedLayout([1, 8], [32 // lanes, lanes], warps, [1, 0])
 
 
 @gluon.jit
-def own_rows(tensor, item, first, COLUMNS: gl.constexpr):
+def own_rows(tensor, item, first, cells):
     stride, head_stride = gl.cast(tensor.stride, gl.int64), gl.cast(tensor.head_stride, gl.int64)
     rows = rows_type()(tensor.pointer + item.start * stride + item.head * head_stride, stride)
-    cells = cells_in(vector_layout(COLUMNS), COLUMNS)
     return tile_of(rows, first, item.length, item.rotation, cells, tensor.size)
 
 
 @gluon.jit
 def load_rows(tensor, item, first, COLUMNS: gl.constexpr):
-    pointers, mask = own_rows(tensor, item, first, COLUMNS)
+    pointers, mask = own_rows(tensor, item, first, cells_in(vector_layout(COLUMNS, False), COLUMNS))
     return gl.load(pointers, mask, other=0.0)
 
 
@@ -59,17 +61,31 @@ def load_rotated(own, tensors, item, ROLE: gl.constexpr):
 
 
 @gluon.jit
-def in_vectors(values, tile):
+def in_vectors(values, tile, projection):
     """Rounds the values and passes them through the tile, which regroups them for wide stores."""
     tile.store(values.to(tile.dtype))
-    return tile.load(vector_layout(tile.shape[1]))
+    return tile.load(vector_layout(tile.shape[1], projection.partials_ptr is not None))
 
 
 @gluon.jit
-def store_result(values, tensor, item, first, is_retry):
+def store_result(
+    values, tensor, projection, item, first, is_retry, PART: gl.constexpr, SETTING: gl.constexpr
+):
     """A second attempt has shrunk every row, so it only replaces what the first left infinite or NaN."""
-    pointers, mask = own_rows(tensor, item, first, values.shape[1])
+    LAYOUT: gl.constexpr = values.type.layout
+    cells = cells_in(LAYOUT, values.shape[1])
+    pointers, mask = own_rows(tensor, item, first, cells)
+    column = first_column(item.head, PART, SETTING.heads, SETTING.qk_size, SETTING.v_size)
+    if projection.before_silu_ptr is not None:
+        before_silu = load_before_silu(
+            projection, item.start, column, first, item.length, item.rotation, cells, tensor.size
+        )
+        values = through_silu(values, before_silu).to(values.dtype)
     if is_retry:
         earlier = gl.load(pointers, mask)
         values = gl.where(is_finite(earlier), earlier, values)
     gl.store(pointers, values, mask)
+    if projection.partials_ptr is not None:
+        tile = item.slot * SETTING.groups + (first - item.first) // values.shape[0]
+        row = projection.partials_ptr + tile * (SETTING.heads * (SETTING.v_size + 2 * SETTING.qk_size))
+        store_sums(row + column, values, mask, cells, tensor.size)

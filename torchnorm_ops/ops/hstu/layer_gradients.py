@@ -1,0 +1,182 @@
+"""The whole layer's backward. Its order, and where it writes, keep the peak of memory low."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...library.compound_op import CompoundBackward
+from ...meta import gated as gated_meta
+from ...meta.hstu import layer as meta
+from ...meta.hstu import layer_input, layer_output
+from ...reference.rows import sum_rows
+from ..gated import gated_norm, gated_norm_backward
+from . import projection
+from .layer_input import project_and_attend, project_and_attend_backward
+from .layer_output import recomputed_output_backward
+from .projection import u_and_vqk
+
+
+def gate_arguments(a: meta.Forward, attn: Any, u: Tensor, kind: Any = gated_meta.Forward, **more: Any) -> Any:
+    """`u` has not been through its silu."""
+    return kind(
+        attn,
+        u,
+        a.output_norm_weight,
+        a.output_norm_bias,
+        seed=a.seed,
+        p=a.p,
+        eps=a.norm_eps,
+        heads=a.num_heads if a.group_norm else None,
+        concat_u=a.concat_ux,
+        concat_x=a.concat_ux,
+        silu_u=True,
+        activation="silu",
+        **more,
+    )
+
+
+def _empty_like_if(needed: bool, like: Any) -> Tensor | None:
+    return like.new_empty(like.shape) if needed else None
+
+
+def _write_du(
+    a: meta.Backward, u: Tensor, dy: Tensor, *, du: Tensor, sums: Tensor | None
+) -> gated_meta.Gradients:
+    grads = gated_meta.Gradients(
+        x=u if a.recompute_uvqk else u.new_empty(u.shape),  # a recomputed u has no other reader
+        u=du,
+        weight=_empty_like_if(a.needs.output_norm_weight, a.output_norm_weight),
+        bias=_empty_like_if(a.needs.output_norm_bias, a.output_norm_bias),
+        du_sums=sums,
+    )
+    needs = gated_norm_backward.results(*[grad is not None for grad in grads])
+    arguments = gate_arguments(
+        a, a.attn, u, gated_meta.Backward, stats=a.gate_stats, dy=dy, needs=needs, writes_slices=True
+    )
+    return gated_norm_backward.execute(arguments, into=grads)
+
+
+def _room_for_duvqk_and_dy(a: meta.Backward) -> tuple[Tensor, Tensor]:
+    """dy lies in the columns after du's, which attention overwrites once the gate has read them."""
+    u_width, uvqk_width, y_width = (
+        a.num_heads * a.hidden_dim,
+        a.uvqk_weight.shape[1],
+        a.output_weight.shape[0],
+    )
+    room = a.uvqk_weight.new_empty((a.x.shape[0], max(uvqk_width, u_width + y_width)))
+    return room[:, :uvqk_width], room[:, u_width : u_width + y_width]
+
+
+def _gradients(a: meta.Backward) -> meta.Gradients:
+    dout = a.dout.to(a.output_weight.dtype) if a.rounded_dout is None else a.rounded_dout
+    normed_x, uvqk = projection.recomputed(a)
+    u, vqk = u_and_vqk(a, uvqk)
+    doutput_weight = None
+    if a.needs.output_weight:
+        doutput_weight = (gated_norm(gate_arguments(a, a.attn, u)).y if a.y is None else a.y).T @ dout
+    a.y = None
+
+    duvqk, dy = _room_for_duvqk_and_dy(a)
+    du, dvqk = u_and_vqk(a, duvqk)
+    sums, du_sums, dvqk_sums = projection.empty_bias_sums(a)
+    torch.mm(dout, a.output_weight.T, out=dy)
+    of_gate: Any = _write_du(a, u, dy, du=du, sums=du_sums)
+    a.attn = None
+    projection.write_dvqk(a, vqk, a.silu_vqk, of_gate.x, dvqk=dvqk, sums=dvqk_sums)
+    doutput_norm_weight, doutput_norm_bias = of_gate.weight, of_gate.bias
+    a.uvqk = a.silu_vqk = None
+    del uvqk, u, vqk, of_gate
+
+    dnormed_x = duvqk @ a.uvqk_weight.T if a.needs_norm_backward else None
+    of_norm: Any = projection.norm_gradients(a, dnormed_x, dskip=a.dout, needs_sums=a.needs.output_bias)
+    return meta.Gradients(
+        x=of_norm.x,
+        norm_weight=of_norm.weight,
+        norm_bias=of_norm.bias,
+        uvqk_weight=normed_x.T @ duvqk if a.needs.uvqk_weight else None,
+        uvqk_bias=_rounded_like(a.uvqk_bias, sums),
+        output_norm_weight=doutput_norm_weight,
+        output_norm_bias=doutput_norm_bias,
+        output_weight=doutput_weight,
+        output_bias=_rounded_like(a.output_bias, of_norm.dskip_sums),
+    )
+
+
+def _rounded_like(bias: Any, sums: Tensor | None) -> Tensor | None:
+    return None if sums is None else sums.to(bias.dtype)
+
+
+def _differentiable_gradients(a: meta.Backward) -> meta.Gradients:
+    """Those of the layer's two halves, whose first runs again with a graph."""
+    needs, given = a.needs, {name: getattr(a, name) for name in project_and_attend.names}
+    results = project_and_attend(layer_input.Forward(**given))
+    of_output = recomputed_output_backward.reference(
+        layer_output.Backward(
+            results.attn,
+            results.u,
+            a.output_norm_weight,
+            a.output_norm_bias,
+            a.output_weight,
+            x=None,
+            seed=a.seed,
+            p=a.p,
+            norm_eps=a.norm_eps,
+            heads=a.num_heads if a.group_norm else None,
+            concat_u=a.concat_ux,
+            concat_x=a.concat_ux,
+            dout=a.dout,
+            needs=recomputed_output_backward.results(
+                attn=True,
+                u=True,
+                norm_weight=needs.output_norm_weight,
+                norm_bias=needs.output_norm_bias,
+                output_weight=needs.output_weight,
+            ),
+        )
+    )
+    of_input: Any = project_and_attend_backward.reference(
+        layer_input.Backward(
+            **given,
+            uvqk=None,
+            normed_x=None,
+            stats=results.stats,
+            du=of_output.u,
+            dattn=of_output.attn,
+            duvqk=None,
+            needs=project_and_attend_backward.results(
+                *[getattr(needs, name) for name in layer_input.Gradients._fields]
+            ),
+        )
+    )
+    return meta.Gradients(
+        **of_input._replace(x=of_input.x + a.dout if needs.x else None)._asdict(),
+        output_norm_weight=of_output.norm_weight,
+        output_norm_bias=of_output.norm_bias,
+        output_weight=of_output.output_weight,
+        output_bias=_rounded_like(a.output_bias, sum_rows(a.dout) if needs.output_bias else None),
+    )
+
+
+def _output_weight_first(a: Any) -> meta.Gradients:
+    dout = a.dout.to(a.output_weight.dtype)
+    doutput_weight = a.y.T @ dout
+    rest = dataclasses.replace(a, y=None, rounded_dout=dout, needs=a.needs._replace(output_weight=False))
+    return layer_backward(rest)._replace(output_weight=doutput_weight)
+
+
+def _traced_as(a: meta.Backward) -> Callable[[meta.Backward], meta.Gradients] | None:
+    """A compiled graph holds an op's arguments until it returns, so y is used ahead of the op."""
+    return _output_weight_first if a.y is not None and a.needs.output_weight else None
+
+
+layer_backward: CompoundBackward[meta.Backward, meta.Gradients] = CompoundBackward(
+    "_hstu_layer_backward",
+    meta.Backward,
+    meta.Gradients,
+    compose=_gradients,
+    formula=_differentiable_gradients,
+    traced_as=_traced_as,
+)

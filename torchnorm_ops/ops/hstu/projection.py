@@ -1,0 +1,133 @@
+"""What the layer's ops share: the norm, the projection to [u | v | q | k], and attention on its columns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import internals
+from ...library.autocast import product_dtype
+from ...meta import norm as norm_meta
+from ...meta.common import column_sums
+from ...meta.hstu import attention as attention_meta
+from ...meta.hstu import layer, layer_input
+from ...meta.hstu.layer_input import Projection
+from ...meta.hstu.pieces import Silu
+from ..norm import norm, norm_backward
+from .attention import attention, attention_backward
+from .pieces import silu
+
+Forward = layer_input.Forward | layer.Forward
+Backward = layer_input.Backward | layer.Backward
+View = Callable[[Tensor, tuple[int, ...]], Tensor]
+
+
+def cast_weights(a: Projection) -> None:
+    dtype = product_dtype(a.x)
+    a.uvqk_weight = a.uvqk_weight.to(dtype)
+    a.uvqk_bias = None if a.uvqk_bias is None else a.uvqk_bias.to(dtype)
+
+
+def norm_arguments(a: Projection, kind: Any = norm_meta.Forward, **more: Any) -> Any:
+    return kind(a.x, a.norm_weight, a.norm_bias, eps=a.norm_eps, out_dtype=a.uvqk_weight.dtype, **more)
+
+
+def project(a: Projection, normed_x: Any) -> Tensor:
+    if a.uvqk_bias is None:
+        return normed_x @ a.uvqk_weight
+    return torch.addmm(a.uvqk_bias, normed_x, a.uvqk_weight)
+
+
+def by_head(a: Projection, t: Tensor, view: View = Tensor.view) -> Tensor:
+    tokens, width = t.shape
+    return view(t, (tokens, a.num_heads, width // a.num_heads))
+
+
+def side_by_side(t: Tensor, view: View = Tensor.reshape) -> Tensor:
+    tokens, heads, size = t.shape
+    return view(t, (tokens, heads * size))
+
+
+def u_and_vqk(a: Projection, uvqk: Tensor) -> tuple[Tensor, ...]:
+    """Views along the last dimension."""
+    return uvqk.split_with_sizes(
+        [a.num_heads * a.hidden_dim, a.num_heads * (a.hidden_dim + 2 * a.attn_dim)], -1
+    )
+
+
+def q_k_v(a: Projection, vqk: Tensor) -> tuple[Tensor, ...]:
+    qk_width = a.num_heads * a.attn_dim
+    v, q, k = vqk.split_with_sizes([a.num_heads * a.hidden_dim, qk_width, qk_width], 1)
+    return by_head(a, q), by_head(a, k), by_head(a, v)
+
+
+def activated(a: Projection, vqk: Tensor) -> Tensor:
+    return silu(Silu(vqk)).y if a.silu_qkv else vqk
+
+
+def attention_arguments(a: Forward, vqk: Tensor, kind: Any = attention_meta.Forward, **more: Any) -> Any:
+    return kind(
+        *q_k_v(a, vqk),
+        seq_offsets=a.seq_offsets,
+        num_targets=a.num_targets,
+        alpha=a.alpha,
+        max_seq_len=a.max_seq_len,
+        scaling_seqlen=a.scaling_seqlen,
+        causal=a.causal,
+        max_attn_len=a.max_attn_len,
+        contextual_seq_len=a.contextual_seq_len,
+        min_full_attn_seq_len=a.min_full_attn_seq_len,
+        **more,
+    )
+
+
+def attend(a: Forward, vqk: Tensor) -> Tensor:
+    # Autograd forbids writing in place to a view that was made inside its function.
+    return side_by_side(attention(attention_arguments(a, vqk)).out, internals.unsafe_view)
+
+
+def recomputed(a: Backward) -> tuple[Any, Tensor]:
+    """normed_x, if it is needed, and uvqk."""
+    normed_x = a.normed_x
+    if normed_x is None and (a.uvqk is None or a.needs.uvqk_weight):
+        normed_x = norm(norm_arguments(a)).y
+    return normed_x, project(a, normed_x) if a.uvqk is None else a.uvqk
+
+
+def empty_bias_sums(a: Backward) -> tuple[Tensor | None, ...]:
+    """Room for the gradient of uvqk_bias before it is rounded: the whole, then its parts for u and vqk."""
+    if not a.needs.uvqk_bias:
+        return None, None, None
+    shape, dtype = column_sums(a.uvqk_weight.shape[1], a.uvqk_weight.dtype)
+    sums = a.x.new_empty(shape, dtype=dtype)
+    return sums, *u_and_vqk(a, sums)
+
+
+def write_dvqk(
+    a: Backward, vqk: Tensor, silu_vqk: Tensor | None, dattn: Tensor, *, dvqk: Tensor, sums: Tensor | None
+) -> None:
+    """`silu_vqk` is recomputed if it is needed and None."""
+    arguments = attention_arguments(
+        a,
+        activated(a, vqk) if silu_vqk is None else silu_vqk,
+        attention_meta.Backward,
+        dout=by_head(a, dattn),
+        before_silu=vqk if a.silu_qkv else None,
+        needs=attention_backward.results(q=True, k=True, v=True, gradient_sums=sums is not None),
+    )
+    dq, dk, dv = q_k_v(a, dvqk)
+    attention_backward.execute(arguments, into=attention_meta.Gradients(dq, dk, dv, gradient_sums=sums))
+
+
+def norm_gradients(
+    a: Backward, dnormed_x: Tensor | None, dskip: Tensor | None = None, needs_sums: bool = False
+) -> norm_meta.Gradients:
+    if dnormed_x is None:
+        return norm_meta.Gradients(x=None, weight=None, bias=None, dskip_sums=None)
+    needs = norm_backward.results(
+        x=a.needs.x, weight=a.needs.norm_weight, bias=a.needs.norm_bias, dskip_sums=needs_sums
+    )
+    return norm_backward(
+        norm_arguments(a, norm_meta.Backward, stats=a.stats, dy=dnormed_x, dskip=dskip, needs=needs)
+    )
