@@ -205,9 +205,9 @@ def hstu_layer(
     **unused: Any,
 ) -> Tensor:
     """It pads to `scaling_seqlen`."""
-    uvqk = torch.addmm(uvqk_bias, layer_norm(x, input_norm_weight, input_norm_bias, norm_eps), uvqk_weight)
-    u, *vqk = uvqk.split([num_heads * size for size in (hidden_dim, hidden_dim, attn_dim, attn_dim)], 1)
-    v, q, k = [t.unflatten(1, (num_heads, -1)) for t in vqk]
-    attn = hstu_mha(scaling_seqlen, attn_dim**-0.5, q, k, v, seq_offsets).flatten(1)
+    projection = input_norm_weight, input_norm_bias, norm_eps, num_heads, attn_dim, hidden_dim, uvqk_weight
+    u, attn, _, _ = hstu_preprocess_and_attention(
+        x, *projection, uvqk_bias, scaling_seqlen, seq_offsets, attn_dim**-0.5
+    )
     gate = output_norm_weight, output_norm_bias, norm_eps, dropout_ratio, training
-    return x + layer_norm_mul_dropout(attn, F.silu(u), *gate, concat_ux=True) @ output_weight
+    return x + layer_norm_mul_dropout(attn, u, *gate, concat_ux=True) @ output_weight

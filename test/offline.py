@@ -161,6 +161,10 @@ def direct_launches_are_tritons_own(gpu):
                 expect(is_direct, run, sample, resolve(sample((rows,), 32, dtype=torch.float16)))
         for tokens, is_direct in ((512, False), (777, True)) if gpu == "sm_90" else ():
             expect(is_direct, train_attention, 64, tokens, torch.bfloat16)
+        for tokens, is_direct in ((20, False), (33, True)) if gpu == "sm_90" else ():
+            with attention_kernel(hopper=True):
+                layer = sized(2, 64, 64, "silu_qkv", "output_bias", tokens=tokens, dtype=torch.bfloat16)
+                expect(is_direct, run, table.Sample(LAYER), layer)
         # Each is direct if Triton gives it the kernel of the one before. The gap is the stride less 16.
         for offset, stride, is_direct in (
             (0, 32, False),

@@ -175,6 +175,15 @@ def test_backward_overwrites_nothing_that_a_kept_graph_needs(sample, backend):
     assert_same(dout, cotangent(out))
 
 
+@pytest.mark.parametrize("entry", [INPUT, LAYER], ids=lambda entry: entry.name)
+def test_saved_tensors_may_come_back_in_another_layout(entry, kernels):
+    sample = table.Sample(entry, ("silu_qkv",))
+    arguments = sample(device=kernels.device)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.t().contiguous(), torch.t):
+        found = run(sample, arguments)
+    assert_accurate(sample, arguments, found)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_y_is_freed_before_its_gradient_is_allocated(compiled, device, monkeypatch):
     arguments = map_floats(torch.Tensor.requires_grad_, table.Sample(LAYER)((TOKENS,), device=device))

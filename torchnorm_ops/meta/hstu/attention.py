@@ -45,8 +45,7 @@ class Results(NamedTuple):
 class Backward(Forward):
     dout: Tensor
     needs: Needs
-    # [v | q | k] before a silu, with dense and evenly spaced rows. The gradients are then of these.
-    before_silu: Tensor | None = None
+    before_silu: Tensor | None = None  # [v | q | k] ahead of a silu, whose gradients are then the results
 
     @property
     def gradient_sums(self) -> ShapeAndDtype:

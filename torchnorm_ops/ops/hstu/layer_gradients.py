@@ -46,7 +46,7 @@ def _write_du(
     a: meta.Backward, u: Tensor, dy: Tensor, *, du: Tensor, sums: Tensor | None
 ) -> gated_meta.Gradients:
     grads = gated_meta.Gradients(
-        x=u if a.recompute_uvqk else u.new_empty(u.shape),  # a recomputed u has no other reader
+        x=u if a.uvqk is None else u.new_empty(u.shape),  # a recomputed u has no other reader
         u=du,
         weight=_empty_like_if(a.needs.output_norm_weight, a.output_norm_weight),
         bias=_empty_like_if(a.needs.output_norm_bias, a.output_norm_bias),
@@ -61,11 +61,8 @@ def _write_du(
 
 def _room_for_duvqk_and_dy(a: meta.Backward) -> tuple[Tensor, Tensor]:
     """dy lies in the columns after du's, which attention overwrites once the gate has read them."""
-    u_width, uvqk_width, y_width = (
-        a.num_heads * a.hidden_dim,
-        a.uvqk_weight.shape[1],
-        a.output_weight.shape[0],
-    )
+    u_width = a.num_heads * a.hidden_dim
+    uvqk_width, y_width = a.uvqk_weight.shape[1], a.output_weight.shape[0]
     room = a.uvqk_weight.new_empty((a.x.shape[0], max(uvqk_width, u_width + y_width)))
     return room[:, :uvqk_width], room[:, u_width : u_width + y_width]
 
