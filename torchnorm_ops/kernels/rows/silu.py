@@ -60,31 +60,33 @@ def _tile(width: int) -> dict[str, Any]:
 
 
 def prepare_forward(a: Silu) -> Launch:
-    inputs, tile = match_inputs(silu_forward, a, {}), _tile(int(a.x.shape[1]))
+    input_names, inputs_of, input_constants, _ = match_inputs(silu_forward, a, {})
+    tile = _tile(int(a.x.shape[1]))
     launcher = Launcher(
         silu_forward,
         device_of(a.x),
-        constants=inputs.constants | tile,
-        positional=(*inputs.names, "rows", "y_ptr"),
+        constants=input_constants | tile,
+        positional=(*input_names, "rows", "y_ptr"),
         warps=_WARPS,
     )
 
     def launch(a: Silu, results: SiluResults, empty: Empty) -> None:
         rows = a.x.shape[0]
         grid = ceil_div(rows, tile["ROWS"]), ceil_div(tile["WIDTH"], tile["BLOCK"])
-        launcher.launch(grid, *inputs.values_of(a), rows, results.y)
+        launcher.launch(grid, *inputs_of(a), rows, results.y)
 
     return launch
 
 
 def prepare_backward(a: SiluBackward) -> Launch:
-    inputs, width, device = match_inputs(silu_backward, a, {}), int(a.x.shape[1]), device_of(a.x)
+    input_names, inputs_of, input_constants, _ = match_inputs(silu_backward, a, {})
+    width, device = int(a.x.shape[1]), device_of(a.x)
     tile = _tile(width)
     launcher = Launcher(
         silu_backward,
         device,
-        constants=dict(inputs.constants | tile, STAGES=_STAGES),
-        positional=(*inputs.names, "rows", "dx_ptr", "dx_gap", "dx_sums_ptr"),
+        constants=dict(input_constants | tile, STAGES=_STAGES),
+        positional=(*input_names, "rows", "dx_ptr", "dx_gap", "dx_sums_ptr"),
         warps=_WARPS,
     )
     chunks, add_up = ceil_div(width, tile["BLOCK"]), prepare_add_up(device, width, 1, overlap=False)
@@ -93,9 +95,7 @@ def prepare_backward(a: SiluBackward) -> Launch:
         rows = a.x.shape[0]
         programs = clamp(ceil_div(rows, tile["ROWS"]), 1, device.sms * _PROGRAMS_AN_SM // chunks)
         partials = None if grads.dx_sums is None else empty((programs, width), torch.float32)
-        launcher.launch(
-            (programs, chunks), *inputs.values_of(a), rows, grads.x, grads.x.stride(0) - width, partials
-        )
+        launcher.launch((programs, chunks), *inputs_of(a), rows, grads.x, grads.x.stride(0) - width, partials)
         if partials is not None:
             add_up(programs, [partials], [grads.dx_sums])
 
