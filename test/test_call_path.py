@@ -124,14 +124,25 @@ def test_what_is_prepared_holds_no_tensor(sample, kernels):
     assert not any(storage() is not None for storage in storages)
 
 
-def test_saved_tensors_may_come_back_in_another_layout(kernels):
-    sample = table.Sample(table.entry("layer_norm_mul_dropout"))
+def spread_out(tensor):
+    return torch.stack([tensor, tensor], -1)[..., 0]
+
+
+def by_columns(tensor):
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+@pytest.mark.parametrize("lay_out", [spread_out, by_columns])
+@table.each([entry for entry in forms() if entry.differentiable])
+def test_saved_tensors_may_come_back_in_another_layout(sample, lay_out, kernels):
     arguments = sample(device=kernels.device)
     want = run(sample, arguments)
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda t: torch.stack([t, t], -1), lambda pair: pair[..., 0]
-    ):
-        assert_same(run(sample, arguments), want)
+    with torch.autograd.graph.saved_tensors_hooks(lay_out, lambda tensor: tensor):
+        found = run(sample, arguments)
+    if sample.entry in table.ROW_OPS:
+        assert_same(found, want)
+    else:  # a matrix product's order of adding depends on the layout
+        assert_accurate(sample, arguments, found)
 
 
 def test_the_signatures_kept_are_bounded(kernels, monkeypatch):
