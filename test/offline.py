@@ -16,7 +16,6 @@ from test_layer import LAYER, sized
 from triton.runtime.jit import JITFunction
 
 from torchnorm_ops import kernels
-from torchnorm_ops.kernels.attention import choice
 
 # These two launch no kernel of their own.
 SAMPLES = table.samples([entry for entry in table.forms() if "hstu_compute" not in entry.name], ("rich",))
@@ -107,6 +106,8 @@ def the_hopper_kernel_compiles_and_fits(gpu):
 
 
 def a_broken_gluon_warns_once(gpu):
+    # Not at the top, since a kernel's module notes the GPU's maker when it is imported.
+    from torchnorm_ops.kernels.attention import choice
     from torchnorm_ops.kernels.attention.hopper import kernel
 
     for broken in (

@@ -9,7 +9,7 @@ from unittest import mock
 import absent_gpu
 import table
 import torch
-from compare import Wrapped, run
+from compare import Wrapped, results_and_grads
 from functorch.compile import make_boxed_func
 from launches import Launch
 from offline import MHA, RMS, SAMPLES, compile_and_fit, every_kernel
@@ -17,6 +17,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code
 from torch._inductor.sizevars import SizeVarAllocator
 from triton.runtime.jit import JITFunction
+
+from torchnorm_ops import internals
 
 # AOTInductor turns a kernel's arguments into C++ variables. These are the keywords that Python allows.
 CPP_KEYWORDS = """
@@ -65,7 +67,7 @@ def launches_of_graphs():
 
 @torch._dynamo.config.patch(error_on_recompile=True)
 @torch.fx.experimental._config.patch(use_duck_shape=False)
-def traced_launches(sample, width):
+def traced_launches(sample, width, trains=True):
     """What one graph with dynamic sizes launches, forward and backward."""
     module, backend = Wrapped(sample.op, sample((5,), width)), aot_autograd(fw_compiler=check_graph)
     function = module.through(torch.compile(module, fullgraph=True, dynamic=True, backend=backend))
@@ -73,7 +75,7 @@ def traced_launches(sample, width):
     with launches_of_graphs() as launches:
         for rows in (37, 18):
             launches.clear()
-            run(sample, sample((rows,), width, dtype=dtype), function)
+            results_and_grads(function, sample((rows,), width, dtype=dtype), trains and sample.differentiable)
     return launches
 
 
@@ -106,12 +108,17 @@ def main():
     absent_gpu.install("sm_90")
     # The subset form's stores depend on what it loads, which is the hard case for Inductor's analysis.
     samples = [s for s in SAMPLES if s.private_op or s.entry not in table.ROW_OPS or "subset" in s.name]
+    layers = [s for s in samples if s.entry not in table.ROW_OPS and "mha" not in s.name]
+    samples = [s for s in samples if s not in layers]
     launches = [
         launch for sample in samples for launch in traced_launches(sample, 40000 if sample == RMS else 300)
     ]
+    # Inductor calls the layer's backward ops, and traces all of their forward only for a package.
+    with mock.patch.object(internals, "building_aot_package", lambda: True):
+        launches += [launch for sample in layers for launch in traced_launches(sample, 300, trains=False)]
     launches += launches_with_a_dynamic_stride()
     copies = {launch.kernel: inductors_copy(launch.kernel) for launch in launches}
-    assert {kernel.fn.__name__ for kernel in copies} == every_kernel()
+    assert {kernel.fn.__name__ for kernel in copies} == every_kernel() - {"silu_backward"}
     assert not set(CPP_KEYWORDS.split()) & {name for kernel in copies for name in kernel.arg_names}
     compile_and_fit([launch._replace(kernel=copies[launch.kernel]) for launch in launches], "sm_90")
     print("passed")

@@ -72,7 +72,7 @@ def line(world):
     return init_device_mesh(world.device.type, (world.size,))
 
 
-UNSPLIT = ("subset", "preprocess")  # these name rows of the whole batch
+UNSPLIT = ("subset", "preprocess", "hstu_layer")  # these name rows of the whole batch
 BY_ROWS = [e for e in table.OPS if not any(word in e.name for word in (*UNSPLIT, "mha"))]
 
 

@@ -168,17 +168,18 @@ def cached_attention(d):
     return arguments | dict(delta_q=d.randn(users * new_tokens, 2, 8))
 
 
-def projection(d):
+def projection(d, heads=2, attn_dim=4, hidden_dim=3):
+    columns = 2 * heads * (attn_dim + hidden_dim)
     return dict(
         x=d.randn(d.count, d.width),
         norm_weight=d.vector(),
         norm_bias=d.vector(),
         norm_eps=1e-6,
-        num_heads=2,
-        attn_dim=4,
-        hidden_dim=3,
-        uvqk_weight=d.randn(d.width, 28, std=d.width**-0.5),
-        uvqk_bias=d.randn(28),
+        num_heads=heads,
+        attn_dim=attn_dim,
+        hidden_dim=hidden_dim,
+        uvqk_weight=d.randn(d.width, columns, std=d.width**-0.5),
+        uvqk_bias=d.randn(columns),
     )
 
 
@@ -214,18 +215,35 @@ def layer_output(d):
     )
 
 
+def layer_heads(d):
+    """In 16 bits, its errors and eager's are unrelated. Over few elements, luck decides which is larger."""
+    if d.dtype.itemsize == 2:
+        return dict(heads=12, attn_dim=16, hidden_dim=24)
+    return dict(heads=2, attn_dim=4, hidden_dim=3)
+
+
+def layer_gate(d, group_norm=False):
+    sizes = layer_heads(d)
+    size = sizes["heads"] * (1 if group_norm else sizes["hidden_dim"])
+    return dict(output_norm_weight=d.vector(size), output_norm_bias=d.vector(size))
+
+
+def layer_output_weight(d, blocks):
+    sizes = layer_heads(d)
+    return d.randn(blocks * sizes["heads"] * sizes["hidden_dim"], d.width, std=0.2)
+
+
 def layer(d):
     return dict(
         {
             name.replace("norm_", "input_norm_"): value
-            for name, value in projection(d).items()
+            for name, value in projection(d, **layer_heads(d)).items()
             if name != "norm_eps"
         },
         seq_offsets=d.offsets(),
         scaling_seqlen=8,
-        output_norm_weight=d.vector(6),
-        output_norm_bias=d.vector(6),
-        output_weight=d.randn(18, d.width, std=0.2),
+        **layer_gate(d),
+        output_weight=layer_output_weight(d, blocks=3),
         dropout_ratio=0.25,
         seed=SEED,
     )
@@ -260,10 +278,8 @@ LAYER = on(
     output_norm_bias=None,
 ) | {
     "output_bias": lambda d: dict(output_bias=d.vector()),
-    "concat_ux": lambda d: dict(concat_ux=False, output_weight=d.randn(6, d.width, std=0.2)),
-    "group_norm": lambda d: dict(
-        group_norm=True, output_norm_weight=d.vector(2), output_norm_bias=d.vector(2)
-    ),
+    "concat_ux": lambda d: dict(concat_ux=False, output_weight=layer_output_weight(d, blocks=1)),
+    "group_norm": lambda d: dict(group_norm=True, **layer_gate(d, group_norm=True)),
 }
 RICH_ADD = ("prenorm", "return_dropout_mask", "weight_offset")
 

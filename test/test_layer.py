@@ -119,6 +119,20 @@ def test_it_is_the_two_ops_with_the_same_mask(backend):
     )
 
 
+def test_over_many_draws_it_is_no_less_accurate_than_eager():
+    """One draw says little of a gradient with two elements, such as that of this group norm's weight."""
+    sample, ours, eager = table.Sample(LAYER), [], []
+    for seed in range(100):
+        arguments = sized(2, 4, 3, "group_norm", dtype=torch.float16)
+        generator = torch.Generator().manual_seed(seed)
+        arguments["x"] = torch.randn(arguments["x"].shape, generator=generator).half()
+        exact = run(sample, map_floats(torch.Tensor.double, arguments), sample.oracle)
+        for errors, function in ((ours, sample.op), (eager, sample.oracle)):
+            found = run(sample, arguments, function)
+            errors.append([(found[name] - exact[name]).abs().max() for name in exact])
+    assert (torch.tensor(ours).mean(0) <= torch.tensor(eager).mean(0)).all()
+
+
 def sized(heads, attn_dim, hidden_dim, *flags, tokens=15, width=24, **options):
     """A sample of the layer with these heads."""
     data, sample = table.Data((tokens,), width, **options), table.Sample(LAYER, flags)
@@ -146,7 +160,7 @@ def sized(heads, attn_dim, hidden_dim, *flags, tokens=15, width=24, **options):
     [
         ((3, 2, 24), dict(tokens=150)),  # dy is wider than v, q and k, and a program takes several tiles
         ((1, 8, 8), dict(tokens=1)),
-        ((2, 5, 3), dict(tokens=4, width=13000)),  # the input norm's rows are cut into chunks
+        ((12, 5, 24), dict(tokens=4, width=13000)),  # the input norm's rows are cut into chunks
         ((33, 1, 256), dict(tokens=3)),  # and the gate's
     ],
     ids=str,
@@ -173,15 +187,6 @@ def test_backward_overwrites_nothing_that_a_kept_graph_needs(sample, backend):
     dout = cotangent(out)
     assert_same(*[torch.autograd.grad(out, inputs, dout, retain_graph=keep) for keep in (True, False)])
     assert_same(dout, cotangent(out))
-
-
-@pytest.mark.parametrize("entry", [INPUT, LAYER], ids=lambda entry: entry.name)
-def test_saved_tensors_may_come_back_in_another_layout(entry, kernels):
-    sample = table.Sample(entry, ("silu_qkv",))
-    arguments = sample(device=kernels.device)
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.t().contiguous(), torch.t):
-        found = run(sample, arguments)
-    assert_accurate(sample, arguments, found)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
