@@ -178,10 +178,11 @@ def test_some_of_the_gradients(size, names):
     assert_same(torch.autograd.grad(out, inputs, noise(out, 0)), [want[f"d{name}"] for name in names])
 
 
-def test_the_layer_reads_and_writes_its_projection_in_place():
+@pytest.mark.parametrize("silu_qkv", [False, True])
+def test_the_layer_reads_and_writes_its_projection_in_place(silu_qkv):
     arguments = resolve(LAYER((900,), dtype=BF16, device="cuda"))
     width = arguments["x"].shape[1]
-    arguments |= dict(num_heads=3, attn_dim=64, hidden_dim=128, uvqk_bias=None)
+    arguments |= dict(num_heads=3, attn_dim=64, hidden_dim=128, uvqk_bias=None, silu_qkv=silu_qkv)
     arguments["uvqk_weight"] = torch.randn(width, 6 * (64 + 128), dtype=BF16, device="cuda") * width**-0.5
     assert_both_kernels_agree(lambda: run(LAYER, arguments))
 

@@ -17,11 +17,12 @@ def store_gradient(rows, values, projection, start, column, first, length, rotat
     """`column` is where this head's gradient starts in the projection."""
     cells = cells_of(values.shape[0], padded(SIZE))
     pointers, mask = tile_of(rows, first, length, rotation, cells, SIZE)
+    values = values.to(pointers.dtype.element_ty)  # ahead of the silu, as in the Hopper kernel
     if projection.before_silu_ptr is not None:
         values = through_silu(
             values, load_before_silu(projection, start, column, first, length, rotation, cells, SIZE)
         )
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
+    tl.store(pointers, values, mask)
     if projection.partials_ptr is not None:
         store_sums(projection.partials_ptr + column, values, mask, cells, SIZE)
 

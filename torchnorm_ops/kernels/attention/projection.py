@@ -39,7 +39,7 @@ def load_before_silu(projection, start, column, first, length, rotation, cells, 
 
 @triton.jit
 def through_silu(gradient, before_silu):
-    return activate_grad(gradient.to(tl.float32), before_silu.to(tl.float32), "silu")
+    return activate_grad(gradient.to(tl.float32), before_silu.to(tl.float32), "silu").to(gradient.dtype)
 
 
 @triton.jit
