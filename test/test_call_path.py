@@ -145,6 +145,18 @@ def test_saved_tensors_may_come_back_in_another_layout(sample, lay_out, kernels)
         assert_accurate(sample, arguments, found)
 
 
+@each_rich([entry for entry in table.DIFFERENTIABLE if entry.name != "hstu_layer"])
+def test_a_hook_after_backward_can_read_what_was_saved(sample, device):
+    first, *_ = call(sample.op, map_floats(torch.Tensor.requires_grad_, sample(device=device)))
+    nodes, read = [first.grad_fn], []
+    for node in nodes:
+        nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    for node in {node for node in nodes if hasattr(node, "saved_tensors")}:
+        node.register_hook(lambda *_, node=node: read.append(node.saved_tensors))
+    first.sum().backward()
+    assert read
+
+
 def test_the_signatures_kept_are_bounded(kernels, monkeypatch):
     monkeypatch.setattr(kernel_op, "MOST_SIGNATURES", 3)
     for step in range(1, 9):

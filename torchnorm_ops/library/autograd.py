@@ -20,6 +20,7 @@ def register_gradient(
     no_gradient: Collection[str] = (),
     skip_connection: str | None = None,
     amend_saved: Callable[[Arguments, Results], tuple[Any, Any]] | None = None,
+    frees_saved: bool = False,
 ) -> None:
     """Connect the two ops by the names of their fields.
 
@@ -30,6 +31,8 @@ def register_gradient(
     `no_gradient` lists the other tensor inputs, so that none can be forgotten. The input `skip_connection`
     gets the one incoming gradient itself, which an op could only return as a copy. `amend_saved` gives
     stand-ins for the arguments and the results, to leave out what backward can do without.
+
+    With `frees_saved`, only the backward op holds what was saved, so no hook or second attempt can read it.
     """
     served = list(itertools.takewhile(forward_op.names.__contains__, backward_op.results._fields))
     unasked = (False,) * (len(backward_op.results._fields) - len(served))
@@ -77,7 +80,8 @@ def register_gradient(
             if is_dynamo_compiling():  # compiled autograd
                 found = backward_op.dispatch(a)[: len(served)]
             else:
-                internals.let_go_of_saved(ctx)
+                if frees_saved:
+                    internals.let_go_of_saved(ctx)
                 found = backward_op(a)[: len(served)]
             return (None, *found, *grads) if skip_connection else (None, *found)
 

@@ -72,7 +72,11 @@ def _without_recomputed(a: meta.Forward, results: Any) -> tuple[meta.Forward, An
 
 layer = CompoundForward("_hstu_layer", meta.Forward, meta.Results, compose=_results, opaque=True)
 register_gradient(
-    layer, layer_backward, no_gradient=("seq_offsets", "num_targets", "seed"), amend_saved=_without_recomputed
+    layer,
+    layer_backward,
+    no_gradient=("seq_offsets", "num_targets", "seed"),
+    amend_saved=_without_recomputed,
+    frees_saved=True,
 )
 
 
