@@ -71,9 +71,11 @@ def inputs_for(tokens: int, group_norm: bool = False) -> list[Tensor]:
 
 def layer(function: Layer, **options: bool) -> Workload:
     offsets = offsets_of(uniform(256, LONGEST))
-    inputs = inputs_for(int(offsets[-1]), options.get("group_norm", False))
+    group_norm = options.get("group_norm", False)
+    inputs = inputs_for(int(offsets[-1]), group_norm)
+    tolerance = 12 if group_norm else 3  # its parameters' gradients are four sums whose terms nearly cancel
     return Workload(
-        lambda ops, x, *weights: function(ops, x, offsets, *weights, **options), inputs, tolerance=3
+        lambda ops, x, *weights: function(ops, x, offsets, *weights, **options), inputs, tolerance=tolerance
     )
 
 
