@@ -69,9 +69,10 @@ def launches_of_graphs():
 @torch.fx.experimental._config.patch(use_duck_shape=False)
 def traced_launches(sample, width, trains=True):
     """What one graph with dynamic sizes launches, forward and backward."""
-    module, backend = Wrapped(sample.op, sample((5,), width)), aot_autograd(fw_compiler=check_graph)
-    function = module.through(torch.compile(module, fullgraph=True, dynamic=True, backend=backend))
     dtype = torch.float16 if sample == MHA else torch.bfloat16  # which adds attention's second attempt
+    module = Wrapped(sample.op, sample((5,), width, dtype=dtype))
+    backend = aot_autograd(fw_compiler=check_graph)
+    function = module.through(torch.compile(module, fullgraph=True, dynamic=True, backend=backend))
     with launches_of_graphs() as launches:
         for rows in (37, 18):
             launches.clear()
