@@ -52,8 +52,6 @@ def projection_arguments(
     before_silu: Tensor | None, sums: Tensor | None, tiles: int, empty: Empty
 ) -> dict[str, Any]:
     """The plan's empty slots store no sums, so those start as zeros."""
-    if before_silu is not None and before_silu.stride(1) != 1:  # as a hook on saved tensors may return it
-        before_silu = before_silu.contiguous()
     return dict(
         before_silu_ptr=before_silu,
         before_silu_stride=None if before_silu is None else before_silu.stride(0),

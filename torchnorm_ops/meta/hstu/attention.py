@@ -45,7 +45,8 @@ class Results(NamedTuple):
 class Backward(Forward):
     dout: Tensor
     needs: Needs
-    before_silu: Tensor | None = None  # [v | q | k] ahead of a silu, whose gradients are then the results
+    # [v | q | k] before a silu, with dense and evenly spaced rows. The gradients are then of these.
+    before_silu: Tensor | None = None
 
     @property
     def gradient_sums(self) -> ShapeAndDtype:

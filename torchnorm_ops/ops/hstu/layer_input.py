@@ -42,7 +42,7 @@ def _results(a: meta.Forward) -> meta.Results:
 def _duvqk_in_place(a: meta.Backward, uvqk: Tensor) -> tuple[Tensor, Tensor | None]:
     """Each part is written straight into its columns."""
     is_partial = a.du is None or a.dattn is None
-    duvqk = (uvqk.new_zeros if is_partial else uvqk.new_empty)(uvqk.shape)  # by rows, whatever uvqk's layout
+    duvqk = (uvqk.new_zeros if is_partial else uvqk.new_empty)(uvqk.shape)
     sums, du_sums, dvqk_sums = projection.empty_bias_sums(a)
     (u, vqk), (du, dvqk) = u_and_vqk(a, uvqk), u_and_vqk(a, duvqk)
     if a.du is not None:

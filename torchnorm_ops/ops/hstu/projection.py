@@ -88,11 +88,11 @@ def attend(a: Forward, vqk: Tensor) -> Tensor:
 
 
 def recomputed(a: Backward) -> tuple[Any, Tensor]:
-    """normed_x, if it is needed, and uvqk."""
+    """normed_x, if it is needed, and uvqk, which is contiguous however a hook on saved tensors returns it."""
     normed_x = a.normed_x
     if normed_x is None and (a.uvqk is None or a.needs.uvqk_weight):
         normed_x = norm(norm_arguments(a)).y
-    return normed_x, project(a, normed_x) if a.uvqk is None else a.uvqk
+    return normed_x, project(a, normed_x) if a.uvqk is None else a.uvqk.contiguous()
 
 
 def empty_bias_sums(a: Backward) -> tuple[Tensor | None, ...]:
