@@ -4,6 +4,7 @@ import gc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import oracle
 import pytest
@@ -15,12 +16,24 @@ from torchnorm_ops.library.kernel_op import KernelOp
 SEED = -(2**62) + 12345  # negative, and with both halves in use
 
 
+class Heads(NamedTuple):
+    count: int
+    attn_dim: int
+    hidden_dim: int
+
+
+FEW_HEADS = Heads(count=2, attn_dim=4, hidden_dim=3)
+# In 16 bits, hstu_layer's errors and eager's are unrelated. Over few elements, luck decides which is larger.
+MANY_HEADS = Heads(count=12, attn_dim=16, hidden_dim=24)
+
+
 class Data:
     """Makes a sample's tensors. The HSTU ops have `count` tokens."""
 
-    def __init__(self, lead=(3, 5), width=24, dtype=torch.float32, device="cpu"):
+    def __init__(self, lead=(3, 5), width=24, dtype=torch.float32, device="cpu", layer_heads=None):
         self.lead, self.count, self.width = tuple(lead), math.prod(lead), width
         self.dtype, self.device = dtype, device
+        self.layer_heads = layer_heads or (MANY_HEADS if dtype.itemsize == 2 else FEW_HEADS)
         self.heads = next(heads for heads in (3, 2, 1) if width % heads == 0)
         self.generator = torch.Generator().manual_seed(0)
 
@@ -168,16 +181,16 @@ def cached_attention(d):
     return arguments | dict(delta_q=d.randn(users * new_tokens, 2, 8))
 
 
-def projection(d, heads=2, attn_dim=4, hidden_dim=3):
-    columns = 2 * heads * (attn_dim + hidden_dim)
+def projection(d, heads=FEW_HEADS):
+    columns = 2 * heads.count * (heads.attn_dim + heads.hidden_dim)
     return dict(
         x=d.randn(d.count, d.width),
         norm_weight=d.vector(),
         norm_bias=d.vector(),
         norm_eps=1e-6,
-        num_heads=heads,
-        attn_dim=attn_dim,
-        hidden_dim=hidden_dim,
+        num_heads=heads.count,
+        attn_dim=heads.attn_dim,
+        hidden_dim=heads.hidden_dim,
         uvqk_weight=d.randn(d.width, columns, std=d.width**-0.5),
         uvqk_bias=d.randn(columns),
     )
@@ -215,29 +228,20 @@ def layer_output(d):
     )
 
 
-def layer_heads(d):
-    """In 16 bits, its errors and eager's are unrelated. Over few elements, luck decides which is larger."""
-    if d.dtype.itemsize == 2:
-        return dict(heads=12, attn_dim=16, hidden_dim=24)
-    return dict(heads=2, attn_dim=4, hidden_dim=3)
-
-
 def layer_gate(d, group_norm=False):
-    sizes = layer_heads(d)
-    size = sizes["heads"] * (1 if group_norm else sizes["hidden_dim"])
+    size = d.layer_heads.count * (1 if group_norm else d.layer_heads.hidden_dim)
     return dict(output_norm_weight=d.vector(size), output_norm_bias=d.vector(size))
 
 
 def layer_output_weight(d, blocks):
-    sizes = layer_heads(d)
-    return d.randn(blocks * sizes["heads"] * sizes["hidden_dim"], d.width, std=0.2)
+    return d.randn(blocks * d.layer_heads.count * d.layer_heads.hidden_dim, d.width, std=0.2)
 
 
 def layer(d):
     return dict(
         {
             name.replace("norm_", "input_norm_"): value
-            for name, value in projection(d, **layer_heads(d)).items()
+            for name, value in projection(d, d.layer_heads).items()
             if name != "norm_eps"
         },
         seq_offsets=d.offsets(),

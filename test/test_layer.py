@@ -135,21 +135,8 @@ def test_over_many_draws_it_is_no_less_accurate_than_eager():
 
 def sized(heads, attn_dim, hidden_dim, *flags, tokens=15, width=24, **options):
     """A sample of the layer with these heads."""
-    data, sample = table.Data((tokens,), width, **options), table.Sample(LAYER, flags)
-    columns, attn_width = 2 * heads * (attn_dim + hidden_dim), heads * hidden_dim
-    norm_size = heads if "group_norm" in flags else attn_width
-    return sample((tokens,), width, **options) | dict(
-        num_heads=heads,
-        attn_dim=attn_dim,
-        hidden_dim=hidden_dim,
-        uvqk_weight=data.randn(width, columns, std=width**-0.5),
-        uvqk_bias=data.randn(columns),
-        output_norm_weight=data.vector(norm_size),
-        output_norm_bias=data.vector(norm_size),
-        output_weight=data.randn(
-            attn_width * (1 if "concat_ux" in flags else 3), width, std=attn_width**-0.5
-        ),
-    )
+    layer_heads = table.Heads(heads, attn_dim, hidden_dim)
+    return table.Sample(LAYER, flags)((tokens,), width, layer_heads=layer_heads, **options)
 
 
 @pytest.mark.parametrize(
