@@ -34,7 +34,7 @@ class Workload:
     trains: bool = True
     tolerance: float | None = 1.0  # on the error against float64, in units of the dtype's epsilon
     precision: str = "highest"  # of float32 matrix products
-    row_counts: Sequence[int] = ()  # if any, each call cuts the matrices like the first to the next one
+    row_counts: Sequence[int] = ()  # if any, calls cycle through these as their number of rows
 
 
 @dataclass(frozen=True)
