@@ -12,9 +12,9 @@ from .case import prepare
 
 CASES = [
     *[row_cases.case(family, 256, width) for family in row_cases.ONE_OF_EACH for width in (768, 8192)],
-    *[hstu_cases.causal(4, 1024, size) for size in (64, 128, 256)],
+    *[hstu_cases.causal(32, 1024, size) for size in (64, 128, 256)],
     *[
-        hstu_cases.causal(4, 1024, size, ", masked", targets=64, contextual_seq_len=8)
+        hstu_cases.causal(32, 1024, size, ", masked", targets=64, contextual_seq_len=8)
         for size in (64, 128, 256)
     ],
 ]

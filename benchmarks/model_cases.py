@@ -37,7 +37,7 @@ def gpt_step() -> Workload:
 
 
 def recommender_step(batch: int, longest: int, count: int = 1) -> Workload:
-    """It goes through `count` batches, each of another number of tokens."""
+    """With enough batches none comes twice, which matters: a new number of tokens costs cuBLAS a search."""
     batches = [
         (torch.randint(4096, (int(lengths.sum()),), device="cuda"), offsets_of(lengths))
         for lengths in uniform(count * batch, longest).split(batch)
@@ -53,7 +53,7 @@ SUITES = {
     "models": [
         Case("GPT, 4 layers of 768, 32×1024 tokens", gpt_step, _PEERS, "wall"),
         Case("HSTU, 4 layers of 512, 64×1024 tokens", lambda: recommender_step(64, 1024), _PEERS, "wall"),
-        Case("HSTU, new batches of 64×1024", lambda: recommender_step(64, 1024, count=20), (), "steps"),
-        Case("HSTU, new batches of 4×256", lambda: recommender_step(4, 256, count=20), (), "steps"),
+        Case("HSTU, new batches of 64×1024", lambda: recommender_step(64, 1024, count=256), (), "steps"),
+        Case("HSTU, new batches of 4×256", lambda: recommender_step(4, 256, count=256), (), "steps"),
     ]
 }

@@ -53,7 +53,7 @@ def recorded_launches(start=True):
 
 def attention_kernel(hopper):
     """In the block, the Hopper kernel serves all the lengths that it can, or none."""
-    return mock.patch.object(setting, "is_faster", lambda *_: hopper)
+    return mock.patch.object(setting, "is_faster", lambda *_, **__: hopper)
 
 
 TRACED = []  # for each traced launch: its launcher, its tensors' and integers' names, and its other arguments

@@ -1,6 +1,7 @@
 """Compiling and launching for absent GPUs, for test_offline.py: `python test/offline.py GPU,... CHECK...`"""
 
 import importlib
+import itertools
 import pkgutil
 import sys
 import warnings
@@ -48,7 +49,9 @@ def every_kernel_compiles(gpu):
         for sample in SAMPLES:
             run(sample, sample((16,), 300, dtype=torch.bfloat16))
         run(RMS, RMS((2,), 40000, dtype=torch.float16))
-    assert {launch.name for launch in launches} == every_kernel()
+    assert {launch.name for launch in launches} == every_kernel() - {
+        "product_and_silu"
+    }  # which needs a Hopper GPU
     compile_and_fit(launches, gpu)
 
 
@@ -90,19 +93,29 @@ def the_largest_tiles_fit(gpu):
 
 def the_hopper_kernel_compiles_and_fits(gpu):
     mask = dict(num_targets=torch.tensor([3]), contextual_seq_len=4, max_attn_len=99, min_full_attn_seq_len=9)
-    with recorded_launches(start=False) as launches:
+    with recorded_launches(start=False) as launches, attention_kernel(hopper=True):
         train_attention(64, 512, torch.bfloat16, causal=False)
         train_attention(128, 512, torch.float16, **mask)
         train_attention(256, 512, torch.bfloat16)
-        with attention_kernel(hopper=True):
-            run(table.Sample(LAYER), sized(2, 128, 128, "silu_qkv", dtype=torch.bfloat16))
+        run(table.Sample(LAYER), sized(2, 128, 128, "silu_qkv", dtype=torch.bfloat16))
+    (product,) = [launch for launch in launches if launch.name == "product_and_silu"]
+    compile_and_fit([product], gpu)
     launches = [launch for launch in launches if launch.name == "hopper_attention"]
-    assert len(launches) == 10
+    assert len(launches) == 11
     compile_and_fit(launches, gpu)
     for launch in launches:
         # When registers run short, ptxas only says so in its log, and waits after every product.
         sass = launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid).asm["sass"]
         assert 0 < 2 * sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA"), launch.arguments["SETTING"]
+
+
+def large_batches_of_long_sequences_get_the_hopper_kernel(gpu):
+    for size, (batch, length) in itertools.product((64, 128, 256), ((32, 1024), (2, 256), (2**15, 32))):
+        gets_it = length == 1024 or (length, size) == (256, 256)
+        q = torch.empty(1, 4, size, dtype=torch.bfloat16).expand(batch * length, -1, -1)
+        with recorded_launches(start=False) as launches:
+            torch.ops.normops.hstu_mha(length, 1.0, q, q, q, torch.arange(batch + 1) * length)
+        assert launches[-1].name == ("hopper_attention" if gets_it else "attention_forward")
 
 
 def a_broken_gluon_warns_once(gpu):
@@ -120,6 +133,7 @@ def a_broken_gluon_warns_once(gpu):
             mock.patch.object(choice, "_gluon_works", True),
             warnings.catch_warnings(record=True) as caught,
             recorded_launches() as launches,
+            attention_kernel(hopper=True),
         ):
             warnings.simplefilter("always", UserWarning)
             for _ in range(2):
@@ -161,7 +175,8 @@ def direct_launches_are_tritons_own(gpu):
             for rows, is_direct in ((9, False), (16, True), (3, True)):
                 expect(is_direct, run, sample, resolve(sample((rows,), 32, dtype=torch.float16)))
         for tokens, is_direct in ((512, False), (777, True)) if gpu == "sm_90" else ():
-            expect(is_direct, train_attention, 64, tokens, torch.bfloat16)
+            with attention_kernel(hopper=True):
+                expect(is_direct, train_attention, 64, tokens, torch.bfloat16)
         for tokens, is_direct in ((20, False), (33, True)) if gpu == "sm_90" else ():
             with attention_kernel(hopper=True):
                 layer = sized(2, 64, 64, "silu_qkv", "output_bias", tokens=tokens, dtype=torch.bfloat16)

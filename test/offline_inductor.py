@@ -67,16 +67,18 @@ def launches_of_graphs():
 
 @torch._dynamo.config.patch(error_on_recompile=True)
 @torch.fx.experimental._config.patch(use_duck_shape=False)
-def traced_launches(sample, width, trains=True):
+def traced_launches(sample, width, trains=True, **options):
     """What one graph with dynamic sizes launches, forward and backward."""
     dtype = torch.float16 if sample == MHA else torch.bfloat16  # which adds attention's second attempt
-    module = Wrapped(sample.op, sample((5,), width, dtype=dtype))
+    module = Wrapped(sample.op, sample((5,), width, dtype=dtype, **options))
     backend = aot_autograd(fw_compiler=check_graph)
     function = module.through(torch.compile(module, fullgraph=True, dynamic=True, backend=backend))
     with launches_of_graphs() as launches:
         for rows in (37, 18):
             launches.clear()
-            results_and_grads(function, sample((rows,), width, dtype=dtype), trains and sample.differentiable)
+            results_and_grads(
+                function, sample((rows,), width, dtype=dtype, **options), trains and sample.differentiable
+            )
     return launches
 
 
@@ -116,10 +118,13 @@ def main():
     ]
     # Inductor calls the layer's backward ops, and traces all of their forward only for a package.
     with mock.patch.object(internals, "building_aot_package", lambda: True):
-        launches += [launch for sample in layers for launch in traced_launches(sample, 300, trains=False)]
+        # These sizes suit the product with a silu, which a package must do without.
+        heads = table.Heads(2, 32, 32)
+        for sample in layers:
+            launches += traced_launches(sample, 304, trains=False, layer_heads=heads)
     launches += launches_with_a_dynamic_stride()
     copies = {launch.kernel: inductors_copy(launch.kernel) for launch in launches}
-    assert {kernel.fn.__name__ for kernel in copies} == every_kernel() - {"silu_backward"}
+    assert {kernel.fn.__name__ for kernel in copies} == every_kernel() - {"silu_backward", "product_and_silu"}
     assert not set(CPP_KEYWORDS.split()) & {name for kernel in copies for name in kernel.arg_names}
     compile_and_fit([launch._replace(kernel=copies[launch.kernel]) for launch in launches], "sm_90")
     print("passed")

@@ -50,8 +50,9 @@ def hopper(sizes, dtype, mask):
         run(MHA, arguments, cotangent=lambda result, _: torch.randn_like(result))
 
 
-def layer(size, is_hopper):
-    arguments = sized(3, size, size, *LAYER.rich, tokens=1000, width=300, dtype=torch.bfloat16, device="cuda")
+def layer(size, is_hopper, flags):
+    width = 304 if is_hopper else 300  # which suits the product with a silu, or does not
+    arguments = sized(3, size, size, *flags, tokens=1000, width=width, dtype=torch.bfloat16, device="cuda")
     with attention_kernel(is_hopper):
         run(table.Sample(LAYER), arguments)
 
@@ -70,8 +71,10 @@ def jobs():
     for sizes in ((64, 64), (128, 128), (256, 256), (40, 96), (200, 64), (128, 256)):
         yield hopper, sizes, torch.bfloat16, {}
         yield hopper, sizes, torch.float16, MASK | dict(targets=[40] * 64)
-    for size, is_hopper in itertools.product((64, 128, 256), (False, True)):
-        yield layer, size, is_hopper
+    for size in (64, 128, 256):
+        yield layer, size, False, LAYER.rich
+        yield layer, size, True, LAYER.rich
+        yield layer, size, True, ()
     for sample, width in itertools.product(table.samples(table.forms(table.ROW_OPS), ("rich",)), WIDTHS):
         yield rows, sample, width
 

@@ -19,6 +19,8 @@ from compare import (
 from launches import recorded_launches
 from torch.utils.flop_counter import FlopCounterMode
 
+from torchnorm_ops.kernels.runtime.device import device_of
+from torchnorm_ops.meta.hstu.pieces import ProductAndSilu
 from torchnorm_ops.ops.hstu import layer_gradients, pieces
 
 INPUT, OUTPUT = table.entry("hstu_preprocess_and_attention"), table.entry("hstu_compute_output")
@@ -154,6 +156,54 @@ def sized(heads, attn_dim, hidden_dim, *flags, tokens=15, width=24, **options):
 )
 def test_sizes(sizes, shape, flags, kernels, poisoned):
     assert_accurate(table.Sample(LAYER), sized(*sizes, *flags, **shape, device=kernels.device))
+
+
+def misaligned(tensor):
+    return torch.cat([tensor.flatten()] * 2)[1 : 1 + tensor.numel()].view_as(tensor).copy_(tensor)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("lay_out", [torch.clone, misaligned, lambda t: t.t().contiguous().t()])
+@pytest.mark.parametrize(
+    ("rows", "depth", "width", "has_bias"), [(0, 8, 72, True), (1, 8, 72, False), (300, 72, 328, True)]
+)
+def test_the_product_with_a_silu(rows, depth, width, has_bias, lay_out, dtype, kernels, poisoned):
+    """Small integers make every sum exact."""
+    x, weight, bias = [
+        lay_out(torch.randint(-1, 2, shape, device=kernels.device).to(dtype))
+        for shape in ((rows, depth), (depth, width), (width,))
+    ]
+    product = ProductAndSilu(x, weight, bias if has_bias else None, plain_columns=64)
+    if not pieces.product_takes_silu(product):
+        pytest.skip("needs a Hopper GPU")
+    found, want = pieces.product_and_silu(product), x.double() @ weight.double() + has_bias * bias
+    assert_same(found.y, want.to(dtype))
+    torch.testing.assert_close(found.silu_y, torch.nn.functional.silu(want[:, 64:]).to(dtype))
+
+
+@pytest.mark.parametrize("flags", [(), ("recompute_uvqk",)], ids=["saved", "recomputed"])
+def test_on_hopper_the_silu_of_v_q_and_k_needs_no_pass(flags, kernels):
+    arguments = sized(16, 8, 8, "silu_qkv", *flags, width=64, dtype=torch.float16, device=kernels.device)
+    with recorded_launches() as launches:
+        found = run(table.Sample(LAYER), arguments)
+    assert_accurate(table.Sample(LAYER), arguments, found)
+    names = [launch.name for launch in launches if "silu" in launch.name]
+    is_hopper = device_of(arguments["x"]).hopper
+    assert names == ["product_and_silu" if is_hopper else "silu_forward"] * (1 + len(flags))
+
+
+@pytest.mark.parametrize("entry", [INPUT, LAYER], ids=lambda entry: entry.name)
+def test_compiled_code_takes_that_product_too(entry, kernels):
+    sample, heads = table.Sample(entry, ("silu_qkv",)), table.Heads(16, 8, 8)
+    arguments = sample((15,), 64, layer_heads=heads, dtype=torch.float16, device=kernels.device)
+    module, found, names = Wrapped(entry.op, arguments), [], []
+    for function in (module, torch.compile(module, fullgraph=True, dynamic=True)):
+        run(sample, arguments, module.through(function))
+        with recorded_launches() as launches:
+            found.append(run(sample, arguments, module.through(function)))
+        names.append([launch.name for launch in launches if "product" in launch.name])
+    assert names[0] == names[1]
+    assert_accurate(sample, arguments, found[1])
 
 
 @pytest.mark.parametrize("flags", [("output_bias",), LAYER.rich], ids=["bias", "rich"])

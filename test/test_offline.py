@@ -22,7 +22,11 @@ def test_the_kernels_compile_fit_and_launch(gpus):
 
 
 def test_the_hopper_kernel_compiles_or_gives_way():
-    checks = ["the_hopper_kernel_compiles_and_fits", "a_broken_gluon_warns_once"]
+    checks = [
+        "the_hopper_kernel_compiles_and_fits",
+        "large_batches_of_long_sequences_get_the_hopper_kernel",
+        "a_broken_gluon_warns_once",
+    ]
     assert python("test/offline.py", "sm_90", *checks, CUDA_VISIBLE_DEVICES="").splitlines() == [
         f"sm_90 passed: {check}" for check in checks
     ]

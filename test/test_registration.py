@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchnorm_ops import internals
 
 ops = torch.ops.normops
-PIECES = ("_norm_and_skip", "_silu")  # which only other private ops call, so that no saved program names them
+# Only other private ops call these, so no saved program names them.
+PIECES = ("_norm_and_skip", "_product_and_silu", "_silu")
 PRIVATE_FORWARDS = sorted(
     n for n in registered_names() if n.startswith("_") and not n.endswith("_backward") and n not in PIECES
 )

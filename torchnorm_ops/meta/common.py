@@ -42,7 +42,7 @@ def allocate_gradients(a: Any, empty: Empty) -> Any:
 
 def column_sums(width: int, dtype: torch.dtype) -> ShapeAndDtype:
     """Of a gradient's rows, which is the gradient of a bias that was added to them."""
-    return ShapeAndDtype((width,), torch.promote_types(dtype, torch.float32))
+    return ShapeAndDtype((width,), dtype)
 
 
 def dropout_constants(p: float) -> tuple[int, float]:

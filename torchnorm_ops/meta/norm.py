@@ -37,7 +37,8 @@ class Backward(Forward):
 
     @property
     def dskip_sums(self) -> ShapeAndDtype:
-        return column_sums(self.x.shape[-1], self.x.dtype)
+        """Unrounded, since the skip's bias may have any dtype."""
+        return column_sums(self.x.shape[-1], torch.promote_types(self.x.dtype, torch.float32))
 
 
 class Gradients(NamedTuple):

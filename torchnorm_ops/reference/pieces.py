@@ -1,6 +1,17 @@
 """Ops that only the HSTU layer's own ops call."""
 
-from ..meta.hstu.pieces import NormAndSkip, NormAndSkipResults, Silu, SiluBackward, SiluGradients, SiluResults
+import torch.nn.functional as F
+
+from ..meta.hstu.pieces import (
+    NormAndSkip,
+    NormAndSkipResults,
+    ProductAndSilu,
+    ProductAndSiluResults,
+    Silu,
+    SiluBackward,
+    SiluGradients,
+    SiluResults,
+)
 from . import norm
 from .rows import activate, activate_grad, arithmetic_dtype, sum_rows
 
@@ -12,6 +23,11 @@ def silu(a: Silu) -> SiluResults:
 def silu_gradients(a: SiluBackward) -> SiluGradients:
     dx = activate_grad(a.dy, a.x.to(arithmetic_dtype(a.x.dtype)), "silu")
     return SiluGradients(x=dx, dx_sums=sum_rows(dx) if a.needs.dx_sums else None)
+
+
+def product_and_silu(a: ProductAndSilu) -> ProductAndSiluResults:
+    y = F.linear(a.x, a.weight.T, a.bias)
+    return ProductAndSiluResults(y, F.silu(y[:, a.plain_columns :]))
 
 
 def norm_and_skip(a: NormAndSkip) -> NormAndSkipResults:

@@ -16,7 +16,7 @@ _gluon_works = True
 
 
 def suits_hopper(a: Forward) -> bool:
-    """Whether calls with this signature get the Hopper kernel when their sequences are long enough."""
+    """Whether calls with this signature get the Hopper kernel when they are large enough."""
     device = device_of(a.q)
     sizes = internals.size_hint(a.q.shape[2]), internals.size_hint(a.v.shape[2])
     is_16_bit = a.q.element_size() == 2
@@ -37,7 +37,8 @@ def _with_hopper(a: Forward, launch_triton: Launch) -> Launch:
     variants: dict[Any, Any] = {}
 
     def launch_faster(a: Forward, results: Any, empty: Empty) -> None:
-        if _gluon_works and setting.is_faster(head_size, launch.mean_length(a)):
+        tokens, heads, _ = a.q.shape
+        if _gluon_works and setting.is_faster(head_size, launch.mean_length(a), queries=tokens * heads):
             try:
                 from .hopper.launch import launch_hopper
 

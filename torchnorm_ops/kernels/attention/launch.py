@@ -39,19 +39,19 @@ class AttentionKernel:
     def __init__(
         self, kernel: Any, a: Forward, choose_tiling: Callable[[int, int, str, Device], tiling.Tiling]
     ) -> None:
-        self._kernel, self._device = kernel, device_of(a.q)
+        self._kernel, self.device = kernel, device_of(a.q)
         # Before Ampere, Triton uses no tensor cores and multiplies in float32, which takes its room.
-        item_bytes = 4 if self._device.before_ampere else a.q.element_size()
-        has_fast_math = self._device.nvidia and not self._device.before_ampere
+        item_bytes = 4 if self.device.before_ampere else a.q.element_size()
+        has_fast_math = self.device.nvidia and not self.device.before_ampere
         self._tilings = {
-            lengths: choose_tiling(_head_size(a), item_bytes, lengths, self._device)
+            lengths: choose_tiling(_head_size(a), item_bytes, lengths, self.device)
             for lengths in tiling.LENGTH_CLASSES
         }
         self._planners = {
-            lengths: Planner(a, self._device, block=tile.block, step=tile.step)
+            lengths: Planner(a, self.device, block=tile.block, step=tile.step)
             for lengths, tile in self._tilings.items()
         }
-        self._precisions = _precisions(a, self._device)
+        self._precisions = _precisions(a, self.device)
         self._constants: dict[str, Any] = dict(
             rule_sizes(a),
             alpha=a.alpha,
@@ -78,7 +78,7 @@ class AttentionKernel:
             constants = dict(BLOCK=tile.block, STEP=tile.step, HEADS=heads, PRECISION=precision)
             self._launchers[variant] = Launcher(
                 self._kernel,
-                self._device,
+                self.device,
                 constants=self._constants | strides | constants,
                 warps=tile.warps,
                 stages=tile.stages,
@@ -189,6 +189,6 @@ def prepare_backward(a: Backward) -> Launch:
                 dv_stride=dv.stride,
                 **projection,
             )
-        add_up(projection["partials_ptr"], grads.gradient_sums)
+        add_up(projection["partials_ptr"], grads.gradient_sums, kernel.device)
 
     return launch

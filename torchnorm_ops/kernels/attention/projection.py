@@ -4,6 +4,7 @@ It takes their gradients back through a silu, and sums them over the tokens for 
 tile stores its own sums, which are then added in a fixed order.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ...meta.common import Empty
-from ..rows.activations import activate_grad
+from ..rows.partial_sums import AddUp, prepare_add_up
+from ..runtime.device import Device
 from .jagged import rows_type, tile_of
+from .weights import centered_derivative, tanh
 
 
 @triton.constexpr_function
@@ -38,8 +41,10 @@ def load_before_silu(projection, start, column, first, length, rotation, cells, 
 
 
 @triton.jit
-def through_silu(gradient, before_silu):
-    return activate_grad(gradient.to(tl.float32), before_silu.to(tl.float32), "silu").to(gradient.dtype)
+def through_silu(gradient, before_silu, APPROXIMATE: tl.constexpr):
+    h = before_silu.to(tl.float32) * 0.5
+    derivative = 0.5 + 0.5 * centered_derivative(h, tanh(h, APPROXIMATE))
+    return (gradient.to(tl.float32) * derivative).to(gradient.dtype)
 
 
 @triton.jit
@@ -59,6 +64,13 @@ def projection_arguments(
     )
 
 
-def add_up(partials: Tensor | None, sums: Tensor | None) -> None:
-    if partials is not None:
-        torch.sum(partials, 0, out=sums)
+@functools.cache
+def _prepared_add_up(device: Device, width: int, dtype: torch.dtype) -> AddUp:
+    """The width is no part of a signature, and each dtype needs a launcher of its own."""
+    return prepare_add_up(device, width, count=1, overlap=False)
+
+
+def add_up(partials: Tensor, sums: Tensor | None, device: Device) -> None:
+    if sums is not None:
+        tiles, width = partials.shape
+        _prepared_add_up(device, width, sums.dtype)(tiles, [partials], [sums])

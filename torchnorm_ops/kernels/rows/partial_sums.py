@@ -11,6 +11,10 @@ from ..runtime.launcher import Launcher, ceil_div, clamp
 from .tile import load, store, tile_columns, trim
 from .wide import own_chunk
 
+AddUp = Callable[
+    [int, Sequence[Tensor], Sequence[Tensor]], None
+]  # takes the rows, the partials and the totals
+
 _TILE_ELEMENTS = 4096
 
 
@@ -64,9 +68,7 @@ def add_up_kernel(
         add_up_columns(second_partials_ptr, second_total_ptr, rows, WIDTH, ROWS, BLOCK)
 
 
-def prepare_add_up(
-    device: Device, width: int, count: int, overlap: bool
-) -> Callable[[int, Sequence[Tensor], Sequence[Tensor]], None]:
+def prepare_add_up(device: Device, width: int, count: int, overlap: bool) -> AddUp:
     """What sums that many `[rows, width]` tensors into totals. One launch serves a weight and its bias."""
     block = clamp(1 << (width // 128).bit_length(), 8, 512)  # about one program an SM
     constants = dict(WIDTH=width, ROWS=_TILE_ELEMENTS // block, BLOCK=block, OVERLAP=overlap)

@@ -38,6 +38,26 @@ def allocate_silu(a: Silu, empty: Empty) -> SiluResults:
 
 
 @dataclass(slots=True)
+class ProductAndSilu:
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    plain_columns: int  # the first of the product's, whose silu is not wanted
+
+
+class ProductAndSiluResults(NamedTuple):
+    y: Tensor
+    silu_y: Tensor
+
+
+def allocate_product_and_silu(a: ProductAndSilu, empty: Empty) -> ProductAndSiluResults:
+    rows, width = a.x.shape[0], a.weight.shape[1]
+    return ProductAndSiluResults(
+        empty((rows, width), a.x.dtype), empty((rows, width - a.plain_columns), a.x.dtype)
+    )
+
+
+@dataclass(slots=True)
 class NormAndSkip(norm.Forward):
     skip_bias: Tensor | None = None
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ... import internals
+from ...library.autocast import cast
 from ...library.autograd import register_gradient
 from ...library.compound_op import CompoundForward
 from ...library.public import public_op
@@ -45,9 +46,9 @@ def _add_product(skip: Tensor, y: Tensor, weight: Tensor) -> Tensor:
 
 def _results(a: meta.Forward) -> meta.Results:
     normed_x, stats, skip = norm_and_skip(projection.norm_arguments(a, NormAndSkip, skip_bias=a.output_bias))
-    uvqk = projection.project(a, normed_x)
+    uvqk, silu_vqk = projection.project_for_attention(a, normed_x)
     u, vqk = u_and_vqk(a, uvqk)
-    vqk = projection.activated(a, vqk)
+    vqk = projection.activated(a, vqk, silu_vqk)
     attn = projection.attend(a, vqk)
     y, gate_stats = gated_norm(gate_arguments(a, attn, u))
     return meta.Results(
@@ -151,5 +152,5 @@ def hstu_layer(
     )
     meta.check(a)
     projection.cast_weights(a)
-    a.output_weight, a.seed = output_weight.to(a.uvqk_weight.dtype), draw_seed(seed, a.p, x)
+    a.output_weight, a.seed = cast(output_weight, a.uvqk_weight.dtype), draw_seed(seed, a.p, x)
     return layer(a).out

@@ -69,7 +69,9 @@ def _room_for_duvqk_and_dy(a: meta.Backward) -> tuple[Tensor, Tensor]:
 
 def _gradients(a: meta.Backward) -> meta.Gradients:
     dout = a.dout.to(a.output_weight.dtype) if a.rounded_dout is None else a.rounded_dout
-    normed_x, uvqk = projection.recomputed(a)
+    if a.uvqk is None:
+        a.normed_x = projection.normed_x_of(a)  # once, for both of its products
+    uvqk, a.silu_vqk = projection.projection_of(a, a.silu_vqk)
     u, vqk = u_and_vqk(a, uvqk)
     doutput_weight = None
     if a.needs.output_weight:
@@ -87,14 +89,16 @@ def _gradients(a: meta.Backward) -> meta.Gradients:
     a.uvqk = a.silu_vqk = None
     del uvqk, u, vqk, of_gate
 
+    duvqk_weight = projection.normed_x_of(a).T @ duvqk if a.needs.uvqk_weight else None
     dnormed_x = duvqk @ a.uvqk_weight.T if a.needs_norm_backward else None
+    del duvqk, dy, du, dvqk
     of_norm: Any = projection.norm_gradients(a, dnormed_x, dskip=a.dout, needs_sums=a.needs.output_bias)
     return meta.Gradients(
         x=of_norm.x,
         norm_weight=of_norm.weight,
         norm_bias=of_norm.bias,
-        uvqk_weight=normed_x.T @ duvqk if a.needs.uvqk_weight else None,
-        uvqk_bias=_rounded_like(a.uvqk_bias, sums),
+        uvqk_weight=duvqk_weight,
+        uvqk_bias=sums,
         output_norm_weight=doutput_norm_weight,
         output_norm_bias=doutput_norm_bias,
         output_weight=doutput_weight,

@@ -23,8 +23,8 @@ from .attention import attention_backward
 from .pieces import silu, silu_backward
 from .projection import by_head, norm_arguments, project, side_by_side, u_and_vqk
 
-# From a call and uvqk: the gradient of that, and its column sums if they came in passing.
-ProjectionGradient = Callable[[meta.Backward, Tensor], tuple[Tensor, Tensor | None]]
+# Gives the gradient of uvqk, and its column sums if they came in passing.
+ProjectionGradient = Callable[[meta.Backward], tuple[Tensor, Tensor | None]]
 
 
 def _activate(a: meta.Projection, qkv: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -33,14 +33,15 @@ def _activate(a: meta.Projection, qkv: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def _results(a: meta.Forward) -> meta.Results:
     normed_x, stats = norm(norm_arguments(a))
-    uvqk = project(a, normed_x)
+    uvqk, silu_vqk = projection.project_for_attention(a, normed_x)
     u, vqk = u_and_vqk(a, uvqk)
-    attn = projection.attend(a, projection.activated(a, vqk))
+    attn = projection.attend(a, projection.activated(a, vqk, silu_vqk))
     return meta.Results(u=silu(Silu(u)).y, attn=attn, uvqk=uvqk, normed_x=normed_x, stats=stats)
 
 
-def _duvqk_in_place(a: meta.Backward, uvqk: Tensor) -> tuple[Tensor, Tensor | None]:
+def _duvqk_in_place(a: meta.Backward) -> tuple[Tensor, Tensor | None]:
     """Each part is written straight into its columns."""
+    uvqk, silu_vqk = projection.projection_of(a)
     is_partial = a.du is None or a.dattn is None
     duvqk = (uvqk.new_zeros if is_partial else uvqk.new_empty)(uvqk.shape)
     sums, du_sums, dvqk_sums = projection.empty_bias_sums(a)
@@ -49,13 +50,14 @@ def _duvqk_in_place(a: meta.Backward, uvqk: Tensor) -> tuple[Tensor, Tensor | No
         needs = silu_backward.results(x=True, dx_sums=sums is not None)
         silu_backward.execute(SiluBackward(u, dy=a.du, needs=needs), into=SiluGradients(du, du_sums))
     if a.dattn is not None:
-        projection.write_dvqk(a, vqk, None, a.dattn, dvqk=dvqk, sums=dvqk_sums)
+        projection.write_dvqk(a, vqk, silu_vqk, a.dattn, dvqk=dvqk, sums=dvqk_sums)
     if a.duvqk is not None:
         return duvqk.add_(a.duvqk), None
     return duvqk, None if is_partial else sums
 
 
-def _duvqk_out_of_place(a: meta.Backward, uvqk: Tensor) -> tuple[Tensor, None]:
+def _duvqk_out_of_place(a: meta.Backward) -> tuple[Tensor, None]:
+    uvqk, silu_vqk = projection.projection_of(a)
     u, vqk = u_and_vqk(a, uvqk)
     du = torch.zeros_like(u) if a.du is None else activate_grad(a.du, u, "silu")
     dvqk = torch.zeros_like(vqk)
@@ -64,7 +66,7 @@ def _duvqk_out_of_place(a: meta.Backward, uvqk: Tensor) -> tuple[Tensor, None]:
         found: Any = attention_backward(
             projection.attention_arguments(
                 a,
-                projection.activated(a, vqk),
+                projection.activated(a, vqk, silu_vqk),
                 attention_meta.Backward,
                 dout=by_head(a, a.dattn),
                 needs=needs,
@@ -77,18 +79,18 @@ def _duvqk_out_of_place(a: meta.Backward, uvqk: Tensor) -> tuple[Tensor, None]:
 
 
 def _gradients(a: meta.Backward, projection_gradient: ProjectionGradient) -> meta.Gradients:
-    normed_x, uvqk = projection.recomputed(a)
-    duvqk, sums = projection_gradient(a, uvqk)
-    del uvqk
+    # Memory peaks in this step, so a recomputed normed_x is not kept through it.
+    duvqk, sums = projection_gradient(a)
+    dweight = projection.normed_x_of(a).T @ duvqk if a.needs.uvqk_weight else None
     of_norm = projection.norm_gradients(a, duvqk @ a.uvqk_weight.T if a.needs_norm_backward else None)
     dbias = None
     if a.needs.uvqk_bias:
-        dbias = duvqk.sum(0) if sums is None else sums.to(duvqk.dtype)
+        dbias = duvqk.sum(0) if sums is None else sums
     return meta.Gradients(
         x=of_norm.x,
         norm_weight=of_norm.weight,
         norm_bias=of_norm.bias,
-        uvqk_weight=normed_x.T @ duvqk if a.needs.uvqk_weight else None,
+        uvqk_weight=dweight,
         uvqk_bias=dbias,
     )
 

@@ -1,5 +1,9 @@
 """Ops that only the HSTU layer's own ops call. Those have the gradients, so these need none of their own."""
 
+from types import ModuleType
+
+from ... import internals
+from ...library import kernel_op
 from ...library.kernel_op import KernelOp
 from ...meta.common import Launch, allocate_gradients
 from ...meta.hstu import pieces as meta
@@ -18,6 +22,27 @@ def _prepare_norm_and_skip(a: meta.NormAndSkip) -> Launch:
     return norm.prepare_forward(a, meta.NormAndSkipResults)
 
 
+def _product_kernel() -> ModuleType:
+    from ...kernels import product
+
+    return product
+
+
+def product_takes_silu(a: meta.ProductAndSilu) -> bool:
+    """Whether `product_and_silu` can serve this call, and beats PyTorch's product followed by `silu`."""
+    is_packaged = internals.is_traced(a.x) and internals.building_aot_package()
+    return kernel_op.uses_kernels(a.x) and not is_packaged and _product_kernel().suits(a)
+
+
+product_and_silu = KernelOp(
+    "_product_and_silu",
+    meta.ProductAndSilu,
+    meta.ProductAndSiluResults,
+    allocate=meta.allocate_product_and_silu,
+    formula=reference.product_and_silu,
+    prepare=lambda a: _product_kernel().prepare(a),
+    is_traceable=lambda a: False,
+)
 silu = KernelOp(
     "_silu",
     meta.Silu,

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from ... import internals
-from ...library.autocast import product_dtype
+from ...library.autocast import cast, product_dtype
 from ...meta import norm as norm_meta
-from ...meta.common import column_sums
 from ...meta.hstu import attention as attention_meta
 from ...meta.hstu import layer, layer_input
 from ...meta.hstu.layer_input import Projection
-from ...meta.hstu.pieces import Silu
+from ...meta.hstu.pieces import ProductAndSilu, Silu
 from ..norm import norm, norm_backward
 from .attention import attention, attention_backward
-from .pieces import silu
+from .pieces import product_and_silu, product_takes_silu, silu
 
 Forward = layer_input.Forward | layer.Forward
 Backward = layer_input.Backward | layer.Backward
@@ -25,8 +24,8 @@ View = Callable[[Tensor, tuple[int, ...]], Tensor]
 
 def cast_weights(a: Projection) -> None:
     dtype = product_dtype(a.x)
-    a.uvqk_weight = a.uvqk_weight.to(dtype)
-    a.uvqk_bias = None if a.uvqk_bias is None else a.uvqk_bias.to(dtype)
+    a.uvqk_weight = cast(a.uvqk_weight, dtype)
+    a.uvqk_bias = None if a.uvqk_bias is None else cast(a.uvqk_bias, dtype)
 
 
 def norm_arguments(a: Projection, kind: Any = norm_meta.Forward, **more: Any) -> Any:
@@ -37,6 +36,17 @@ def project(a: Projection, normed_x: Any) -> Tensor:
     if a.uvqk_bias is None:
         return normed_x @ a.uvqk_weight
     return torch.addmm(a.uvqk_bias, normed_x, a.uvqk_weight)
+
+
+def project_for_attention(a: Projection, normed_x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """uvqk, and the silu of v, q and k if that is needed and comes in passing."""
+    if a.silu_qkv:
+        product = ProductAndSilu(
+            normed_x, a.uvqk_weight, a.uvqk_bias, plain_columns=a.num_heads * a.hidden_dim
+        )
+        if product_takes_silu(product):
+            return product_and_silu(product)
+    return project(a, normed_x), None
 
 
 def by_head(a: Projection, t: Tensor, view: View = Tensor.view) -> Tensor:
@@ -62,8 +72,11 @@ def q_k_v(a: Projection, vqk: Tensor) -> tuple[Tensor, ...]:
     return by_head(a, q), by_head(a, k), by_head(a, v)
 
 
-def activated(a: Projection, vqk: Tensor) -> Tensor:
-    return silu(Silu(vqk)).y if a.silu_qkv else vqk
+def activated(a: Projection, vqk: Tensor, silu_vqk: Tensor | None) -> Tensor:
+    """What attention takes. `silu_vqk` is computed if it is needed and None."""
+    if not a.silu_qkv:
+        return vqk
+    return silu(Silu(vqk)).y if silu_vqk is None else silu_vqk
 
 
 def attention_arguments(a: Forward, vqk: Tensor, kind: Any = attention_meta.Forward, **more: Any) -> Any:
@@ -87,30 +100,31 @@ def attend(a: Forward, vqk: Tensor) -> Tensor:
     return side_by_side(attention(attention_arguments(a, vqk)).out, internals.unsafe_view)
 
 
-def recomputed(a: Backward) -> tuple[Any, Tensor]:
-    """normed_x, if it is needed, and uvqk, which is contiguous however a hook on saved tensors returns it."""
-    normed_x = a.normed_x
-    if normed_x is None and (a.uvqk is None or a.needs.uvqk_weight):
-        normed_x = norm(norm_arguments(a)).y
-    return normed_x, project(a, normed_x) if a.uvqk is None else a.uvqk.contiguous()
+def normed_x_of(a: Backward) -> Tensor:
+    return norm(norm_arguments(a)).y if a.normed_x is None else a.normed_x
+
+
+def projection_of(a: Backward, silu_vqk: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """As `project_for_attention` gave it. uvqk is contiguous however a hook on saved tensors returns it."""
+    if a.uvqk is None:
+        return project_for_attention(a, normed_x_of(a))
+    return a.uvqk.contiguous(), silu_vqk
 
 
 def empty_bias_sums(a: Backward) -> tuple[Tensor | None, ...]:
-    """Room for the gradient of uvqk_bias before it is rounded: the whole, then its parts for u and vqk."""
+    """Room for the gradient of uvqk_bias: the whole, then its parts for u and vqk."""
     if not a.needs.uvqk_bias:
         return None, None, None
-    shape, dtype = column_sums(a.uvqk_weight.shape[1], a.uvqk_weight.dtype)
-    sums = a.x.new_empty(shape, dtype=dtype)
+    sums = a.uvqk_weight.new_empty(a.uvqk_weight.shape[1])
     return sums, *u_and_vqk(a, sums)
 
 
 def write_dvqk(
     a: Backward, vqk: Tensor, silu_vqk: Tensor | None, dattn: Tensor, *, dvqk: Tensor, sums: Tensor | None
 ) -> None:
-    """`silu_vqk` is recomputed if it is needed and None."""
     arguments = attention_arguments(
         a,
-        activated(a, vqk) if silu_vqk is None else silu_vqk,
+        activated(a, vqk, silu_vqk),
         attention_meta.Backward,
         dout=by_head(a, dattn),
         before_silu=vqk if a.silu_qkv else None,

@@ -22,7 +22,7 @@ _INPUTS = ("q", "k", "v", "dout")
 
 class HopperKernel:
     def __init__(self, a: Forward, tiling: setting.Tiling, strides: dict[str, int | None]) -> None:
-        sizes, self._device = rule_sizes(a), device_of(a.q)
+        sizes, self.device = rule_sizes(a), device_of(a.q)
         self._setting = setting.Setting(
             **tiling._asdict(),
             heads=a.q.shape[1],
@@ -33,9 +33,9 @@ class HopperKernel:
             has_few_context_tokens=a.causal and 0 < a.contextual_seq_len <= setting.FEW_CONTEXT_TOKENS,
             retries=a.q.dtype == torch.float16,
         )
-        self._planner = Planner(a, self._device, block=self._setting.block, step=setting.ROWS)
+        self._planner = Planner(a, self.device, block=self._setting.block, step=setting.ROWS)
         constants = dict(sizes, **strides, alpha=a.alpha, SETTING=self._setting)
-        self._launcher = Launcher(hopper_attention, self._device, constants=constants, warps=4)
+        self._launcher = Launcher(hopper_attention, self.device, constants=constants, warps=4)
 
     def _describe(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
         qk, v = self._setting.qk_columns, self._setting.v_columns
@@ -60,7 +60,7 @@ class HopperKernel:
         plan = self._planner.plan(a, empty, taken)
         tickets = plan.shape[0] * self._setting.heads * len(self._setting.roles)
         self._launcher.launch(
-            (min(tickets, self._device.sms), 1),
+            (min(tickets, self.device.sms), 1),
             **self._describe(inputs),
             **{f"{name}_ptr": results.get(name) for name in _ROLES},
             q_ptr=inputs["q"],
@@ -79,7 +79,8 @@ def _kernels_for(a: Forward, results: dict[str, Tensor]) -> list[HopperKernel]:
         f"{name.upper()}_STRIDE": results[name].stride(0) if name in results else None for name in _ROLES
     }
     wanted = [role for name, role in _ROLES.items() if name in results]
-    tilings = setting.tilings(max(a.q.shape[2], a.v.shape[2]), wanted)
+    through_silu = getattr(a, "before_silu", None) is not None
+    tilings = setting.tilings(max(a.q.shape[2], a.v.shape[2]), wanted, through_silu)
     return [HopperKernel(a, tiling, strides) for tiling in tilings]
 
 
@@ -101,4 +102,4 @@ def launch_hopper(
     projection = projection_arguments(getattr(a, "before_silu", None), sums, tiles, empty)
     for kernel in kernels:
         kernel.launch(a, inputs, results, projection, empty)
-    add_up(projection["partials_ptr"], sums)
+    add_up(projection["partials_ptr"], sums, kernels[0].device)

@@ -7,6 +7,8 @@ ROWS = 64  # of every tile, which is the height of Hopper's matrix product
 FEW_CONTEXT_TOKENS = 16  # the narrowest product
 _SHARED_BYTES = 224 * 1024  # for tiles
 _MOST_STAGES = 8
+# By a head's columns. Below these, Triton's kernels are as fast, and the host launches them sooner.
+_FEWEST_SCORES = {64: 40_000_000, 128: 6_000_000, 256: 0}
 
 
 def serves(qk_size: int, v_size: int) -> bool:
@@ -14,9 +16,10 @@ def serves(qk_size: int, v_size: int) -> bool:
     return qk_size % 8 == 0 and v_size % 8 == 0 and max(qk_size, v_size) > 32
 
 
-def is_faster(head_size: int, mean_length: int) -> bool:
-    """Short sequences leave most of the groups idle."""
-    return mean_length * _columns(head_size) >= 11_000
+def is_faster(head_size: int, mean_length: int, queries: int) -> bool:
+    """Short sequences leave most groups idle, and small batches most SMs. `queries` counts every head's."""
+    columns = _columns(head_size)
+    return mean_length * columns >= 11_000 and queries * mean_length >= _FEWEST_SCORES[columns]
 
 
 def _columns(size: int) -> int:
@@ -45,21 +48,25 @@ class Tiling(NamedTuple):
     slots: int = 2  # items whose own tiles are in shared memory at once
 
 
-def tilings(head_size: int, wanted: list[Role]) -> list[Tiling]:
+def tilings(head_size: int, wanted: list[Role], through_silu: bool) -> list[Tiling]:
     """The launches that compute the wanted results, of OUT, DK, DV and DQ.
 
-    There are as many groups as the registers allow, since all of them share each streamed tile.
+    There are as many groups as the registers allow, since all of them share each streamed tile. Each group
+    has its own copy of the code, so two roles would outgrow the instruction cache with three groups, or with
+    the code for silu's gradient.
     """
     if head_size > 128:  # a group's registers hold only one sum
-        graded = tuple(role for role in wanted if role.sums_dscores)
-        launches = [Tiling((role,), groups=2, slots=1) for role in wanted if role.sums_weights]
-        return [*launches, Tiling(graded, groups=2, slots=1)] if graded else launches
+        alone = [role for role in wanted if role.sums_weights or through_silu]
+        together = tuple(role for role in wanted if role not in alone)
+        launches = [*[(role,) for role in alone], together]
+        return [Tiling(roles, groups=2, slots=1) for roles in launches if roles]
     if DK in wanted and DV in wanted:
         wanted = [DK_AND_DV, *(role for role in wanted if not role.as_keys)]
-    if head_size > 64:
-        return [Tiling(tuple(wanted), groups=3 if wanted == [OUT] else 2)]
-    # Three copies of two roles would outgrow the instruction cache.
-    return [Tiling((role,), groups=4 if role == OUT else 3) for role in wanted]
+    if head_size <= 64:
+        return [Tiling((role,), groups=4 if role == OUT else 3) for role in wanted]
+    if through_silu:
+        return [Tiling((role,), groups=2) for role in wanted]
+    return [Tiling(tuple(wanted), groups=3 if wanted == [OUT] else 2)]
 
 
 @dataclass(frozen=True)
