@@ -17,6 +17,8 @@ from test_layer import LAYER, sized
 from triton.runtime.jit import JITFunction
 
 from torchnorm_ops import kernels
+from torchnorm_ops.meta.hstu.pieces import ProductAndSilu
+from torchnorm_ops.ops.hstu.pieces import product_and_silu
 
 # These two launch no kernel of their own.
 SAMPLES = table.samples([entry for entry in table.forms() if "hstu_compute" not in entry.name], ("rich",))
@@ -181,6 +183,12 @@ def direct_launches_are_tritons_own(gpu):
             with attention_kernel(hopper=True):
                 layer = sized(2, 64, 64, "silu_qkv", "output_bias", tokens=tokens, dtype=torch.bfloat16)
                 expect(is_direct, run, table.Sample(LAYER), layer)
+            # Without a bias, the product takes nothing but descriptors.
+            x, weight = (
+                torch.empty(tokens, 64, dtype=torch.float16),
+                torch.empty(64, 128, dtype=torch.float16),
+            )
+            expect(is_direct, product_and_silu, ProductAndSilu(x, weight, bias=None, plain_columns=64))
         # Each is direct if Triton gives it the kernel of the one before. The gap is the stride less 16.
         for offset, stride, is_direct in (
             (0, 32, False),

@@ -67,6 +67,18 @@ class TestRecompute:
         assert_same(*found)
 
 
+@pytest.mark.parametrize("group_norm", [(), ("group_norm",)], ids=str)
+def test_overwriting_a_recomputed_u_changes_no_value(group_norm, kernels):
+    found = []
+    for flags in ((), ("recompute_uvqk",)):
+        arguments = sized(4, 8, 32, *group_norm, *flags, tokens=150, device=kernels.device)
+        with recorded_launches() as launches:
+            found.append(run(table.Sample(LAYER), arguments))
+        (gate,) = [launch.arguments for launch in launches if launch.name == "gated_backward"]
+        assert (gate["dx_ptr"] is gate["u_ptr"]) == bool(flags)
+    assert_same(*found)
+
+
 @pytest.mark.parametrize("entry", [INPUT, LAYER], ids=lambda entry: entry.name)
 def test_q_k_v_and_their_gradients_are_never_copied(entry, kernels):
     sample, activities = table.Sample(entry), [torch.profiler.ProfilerActivity.CPU]
@@ -150,7 +162,7 @@ def sized(heads, attn_dim, hidden_dim, *flags, tokens=15, width=24, **options):
         ((3, 2, 24), dict(tokens=150)),  # dy is wider than v, q and k, and a program takes several tiles
         ((1, 8, 8), dict(tokens=1)),
         ((12, 5, 24), dict(tokens=4, width=13000)),  # the input norm's rows are cut into chunks
-        ((33, 1, 256), dict(tokens=3)),  # and the gate's
+        ((33, 8, 256), dict(tokens=3)),  # and the gate's
     ],
     ids=str,
 )

@@ -30,7 +30,7 @@ def _same_kernel(addresses: dict[str, int], integers: dict[str, int], unspeciali
     ]
     for name, value in integers.items():
         conditions.append(f"{'' if -(2**31) <= value < 2**31 else 'not '}-2**31 <= {name} < 2**31")
-    return " and ".join(conditions)
+    return " and ".join(conditions) or "True"
 
 
 def direct_launch(

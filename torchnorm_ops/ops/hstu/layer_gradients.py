@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...library.autocast import cast
 from ...library.compound_op import CompoundBackward
 from ...meta import gated as gated_meta
 from ...meta.hstu import layer as meta
@@ -42,11 +43,17 @@ def _empty_like_if(needed: bool, like: Any) -> Tensor | None:
     return like.new_empty(like.shape) if needed else None
 
 
+def _room_for_dattn(a: meta.Backward, u: Tensor) -> Tensor:
+    """A recomputed u has no other reader. With an uneven gap, though, the gate would add in another order."""
+    has_even_gap = (u.stride(0) - u.shape[1]) % 16 == 0
+    return u if a.uvqk is None and has_even_gap else u.new_empty(u.shape)
+
+
 def _write_du(
     a: meta.Backward, u: Tensor, dy: Tensor, *, du: Tensor, sums: Tensor | None
 ) -> gated_meta.Gradients:
     grads = gated_meta.Gradients(
-        x=u if a.uvqk is None else u.new_empty(u.shape),  # a recomputed u has no other reader
+        x=_room_for_dattn(a, u),
         u=du,
         weight=_empty_like_if(a.needs.output_norm_weight, a.output_norm_weight),
         bias=_empty_like_if(a.needs.output_norm_bias, a.output_norm_bias),
@@ -68,7 +75,8 @@ def _room_for_duvqk_and_dy(a: meta.Backward) -> tuple[Tensor, Tensor]:
 
 
 def _gradients(a: meta.Backward) -> meta.Gradients:
-    dout = a.dout.to(a.output_weight.dtype) if a.rounded_dout is None else a.rounded_dout
+    dout = cast(a.dout, a.output_weight.dtype) if a.rounded_dout is None else a.rounded_dout
+    dout = dout.contiguous()  # cuBLAS reads out of bounds if the rows are very far apart
     if a.uvqk is None:
         a.normed_x = projection.normed_x_of(a)  # once, for both of its products
     uvqk, a.silu_vqk = projection.projection_of(a, a.silu_vqk)
