@@ -15,6 +15,8 @@ from test_attention import batch
 from test_layer import LAYER, sized
 
 from torchnorm_ops.kernels.attention import tiling as attention_tiling
+from torchnorm_ops.meta.hstu.pieces import ProductAndSilu
+from torchnorm_ops.ops.hstu import pieces
 
 MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
 LENGTHS = ([100, 0, 151], [701, 333], [2501, 2100])
@@ -51,10 +53,17 @@ def hopper(sizes, dtype, mask):
 
 
 def layer(size, is_hopper, flags):
-    width = 304 if is_hopper else 300  # which suits the product with a silu, or does not
-    arguments = sized(3, size, size, *flags, tokens=1000, width=width, dtype=torch.bfloat16, device="cuda")
+    """With a width that 8 divides, cuBLAS would pick kernels that crash the race check."""
+    arguments = sized(3, size, size, *flags, tokens=1000, width=300, dtype=torch.bfloat16, device="cuda")
     with attention_kernel(is_hopper):
         run(table.Sample(LAYER), arguments)
+
+
+def product(depth, width):
+    data = table.Data(dtype=torch.bfloat16, device="cuda")
+    x, weight, bias = data.randn(1000, depth), data.randn(depth, width), data.randn(width)
+    if pieces.product_takes_silu(arguments := ProductAndSilu(x, weight, bias, plain_columns=64)):
+        pieces.product_and_silu(arguments)
 
 
 def rows(sample, width):
@@ -75,6 +84,8 @@ def jobs():
         yield layer, size, False, LAYER.rich
         yield layer, size, True, LAYER.rich
         yield layer, size, True, ()
+    for depth, width in ((8, 72), (304, 328), (512, 2048)):
+        yield product, depth, width
     for sample, width in itertools.product(table.samples(table.forms(table.ROW_OPS), ("rich",)), WIDTHS):
         yield rows, sample, width
 
