@@ -3,6 +3,7 @@
 import faulthandler
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import table
@@ -14,6 +15,8 @@ from test_cuda import capture, ones
 from test_layer import sized
 
 from torchnorm_ops.kernels.attention.hopper import setting
+from torchnorm_ops.meta.hstu.pieces import ProductAndSilu
+from torchnorm_ops.ops.hstu.pieces import product_and_silu
 
 is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
 pytestmark = pytest.mark.skipif(not is_hopper, reason="needs a Hopper GPU")
@@ -236,6 +239,17 @@ def test_streams_do_not_share_a_queue():
             found.append(call(MHA.op, arguments))
     torch.cuda.synchronize()
     assert_same(found, [want] * 16)
+
+
+def test_descriptors_can_be_the_first_work_of_a_thread():
+    """Such a thread has no CUDA context yet."""
+    attention, x = ordinary(), torch.randn(128, 128, dtype=BF16, device="cuda")
+    product = ProductAndSilu(x, x, bias=None, plain_columns=64)
+    for compute in (lambda: call(MHA.op, attention), lambda: product_and_silu(product)):
+        want, _ = compute(), compute()
+        del _  # which leaves memory that takes no call to the driver
+        with ThreadPoolExecutor(1) as thread:
+            assert_same(thread.submit(compute).result(), want)
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])

@@ -170,6 +170,14 @@ def test_sizes(sizes, shape, flags, kernels, poisoned):
     assert_accurate(table.Sample(LAYER), sized(*sizes, *flags, **shape, device=kernels.device))
 
 
+def test_the_gradient_through_a_saturated_silu_is_accurate(kernels):
+    arguments = sized(2, 4, 4, "silu_qkv", device=kernels.device)
+    arguments["uvqk_bias"][8:12] = -14  # the first head's v
+    found = run(table.Sample(LAYER), arguments)
+    want = run(table.Sample(LAYER), map_floats(torch.Tensor.double, arguments), LAYER.oracle)
+    torch.testing.assert_close(found["duvqk_bias"][8:12], want["duvqk_bias"][8:12].float(), rtol=1e-4, atol=0)
+
+
 def misaligned(tensor):
     return torch.cat([tensor.flatten()] * 2)[1 : 1 + tensor.numel()].view_as(tensor).copy_(tensor)
 

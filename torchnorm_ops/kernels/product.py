@@ -74,9 +74,14 @@ def _describe(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
 def prepare(a: ProductAndSilu) -> Launch:
     depth, width = a.weight.shape
     constants = dict(DEPTH=depth, WIDTH=width, PLAIN=a.plain_columns)
-    launcher = Launcher(product_and_silu, device_of(a.x), constants=constants, warps=_WARPS, stages=_STAGES)
+    device = device_of(a.x)
+    launcher = Launcher(product_and_silu, device, constants=constants, warps=_WARPS, stages=_STAGES)
 
     def launch(a: ProductAndSilu, results: ProductAndSiluResults, empty: Empty) -> None:
+        if (
+            device.gpu is not None
+        ):  # a descriptor needs a CUDA context, which autograd's thread may still lack
+            torch.cuda.set_device(device.gpu)
         if rows := a.x.shape[0]:  # a descriptor cannot be empty
             launcher.launch(
                 (ceil_div(rows, _TILE) * ceil_div(width, _TILE), 1),

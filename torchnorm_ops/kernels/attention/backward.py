@@ -13,25 +13,15 @@ from .weights import masked_silu, output_scale
 
 
 @triton.jit
-def store_gradient(
-    rows,
-    values,
-    projection,
-    start,
-    column,
-    first,
-    length,
-    rotation,
-    SIZE: tl.constexpr,
-    APPROXIMATE: tl.constexpr,
-):
+def store_gradient(rows, values, projection, start, column, first, length, rotation, SIZE: tl.constexpr):
     """`column` is where this head's gradient starts in the projection."""
     cells = cells_of(values.shape[0], padded(SIZE))
     pointers, mask = tile_of(rows, first, length, rotation, cells, SIZE)
     values = values.to(pointers.dtype.element_ty)  # ahead of the silu, as in the Hopper kernel
     if projection.before_silu_ptr is not None:
-        before_silu = load_before_silu(projection, start, column, first, length, rotation, cells, SIZE)
-        values = through_silu(values, before_silu, APPROXIMATE)
+        values = through_silu(
+            values, load_before_silu(projection, start, column, first, length, rotation, cells, SIZE)
+        )
     tl.store(pointers, values, mask)
     if projection.partials_ptr is not None:
         store_sums(projection.partials_ptr + column, values, mask, cells, SIZE)
@@ -151,23 +141,12 @@ def attention_backward(
             dk_rows = head_rows(dk_ptr, start, head, dk_gap, dk_stride, DK_STRIDE, A)
             column = first_column(head, "k", HEADS, A, V)
             store_gradient(
-                dk_rows,
-                dk * (half_alpha * scale),
-                projection,
-                start,
-                column,
-                first,
-                length,
-                None,
-                A,
-                APPROXIMATE,
+                dk_rows, dk * (half_alpha * scale), projection, start, column, first, length, None, A
             )
         if dv_ptr is not None:
             dv_rows = head_rows(dv_ptr, start, head, dv_gap, dv_stride, DV_STRIDE, V)
             column = first_column(head, "v", HEADS, A, V)
-            store_gradient(
-                dv_rows, dv * scale, projection, start, column, first, length, None, V, APPROXIMATE
-            )
+            store_gradient(dv_rows, dv * scale, projection, start, column, first, length, None, V)
 
     if dq_ptr is not None:
         first = first_query
@@ -203,14 +182,5 @@ def attention_backward(
         dq_rows = head_rows(dq_ptr, start, head, dq_gap, dq_stride, DQ_STRIDE, A)
         column = first_column(head, "q", HEADS, A, V)
         store_gradient(
-            dq_rows,
-            dq * (half_alpha * scale),
-            projection,
-            start,
-            column,
-            first,
-            length,
-            rotation,
-            A,
-            APPROXIMATE,
+            dq_rows, dq * (half_alpha * scale), projection, start, column, first, length, rotation, A
         )

@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ...meta.common import Empty
+from ..rows.activations import activate_grad
 from ..rows.partial_sums import AddUp, prepare_add_up
 from ..runtime.device import Device
 from .jagged import rows_type, tile_of
-from .weights import centered_derivative, tanh
 
 
 @triton.constexpr_function
@@ -41,10 +41,8 @@ def load_before_silu(projection, start, column, first, length, rotation, cells, 
 
 
 @triton.jit
-def through_silu(gradient, before_silu, APPROXIMATE: tl.constexpr):
-    h = before_silu.to(tl.float32) * 0.5
-    derivative = 0.5 + 0.5 * centered_derivative(h, tanh(h, APPROXIMATE))
-    return (gradient.to(tl.float32) * derivative).to(gradient.dtype)
+def through_silu(gradient, before_silu):
+    return activate_grad(gradient.to(tl.float32), before_silu.to(tl.float32), "silu").to(gradient.dtype)
 
 
 @triton.jit

@@ -19,12 +19,6 @@ def tanh(h, APPROXIMATE: tl.constexpr):
 
 
 @triton.jit
-def centered_derivative(h, t):
-    """Twice silu's, less 1."""
-    return t + h * (1 - t * t)
-
-
-@triton.jit
 def masked_silu(
     scores,
     half_alpha,
@@ -36,7 +30,7 @@ def masked_silu(
     CAUSAL: tl.constexpr,
     APPROXIMATE: tl.constexpr,
 ):
-    """The attention weights of a tile of scores, and their centered derivative.
+    """The attention weights of a tile of scores, and their centered derivative: twice silu's, less 1.
 
     `cells` is each score's row and column in the tile.
     """
@@ -48,7 +42,7 @@ def masked_silu(
         # There t is exactly -1, which zeroes both the weight and its derivative.
         h = tl.where(allowed(i, j, rule, CAUSAL), h, -32.0)
     t = tanh(h, APPROXIMATE)
-    return h + h * t, centered_derivative(h, t)
+    return h + h * t, t + h * (1 - t * t)
 
 
 @triton.jit

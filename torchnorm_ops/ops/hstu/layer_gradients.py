@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...library.autocast import cast
 from ...library.compound_op import CompoundBackward
 from ...meta import gated as gated_meta
 from ...meta.hstu import layer as meta
@@ -16,7 +15,7 @@ from ...reference.rows import sum_rows
 from ..gated import gated_norm, gated_norm_backward
 from . import projection
 from .layer_input import project_and_attend, project_and_attend_backward
-from .layer_output import recomputed_output_backward
+from .layer_output import dout_for_products, recomputed_output_backward
 from .projection import u_and_vqk
 
 
@@ -75,8 +74,7 @@ def _room_for_duvqk_and_dy(a: meta.Backward) -> tuple[Tensor, Tensor]:
 
 
 def _gradients(a: meta.Backward) -> meta.Gradients:
-    dout = cast(a.dout, a.output_weight.dtype) if a.rounded_dout is None else a.rounded_dout
-    dout = dout.contiguous()  # cuBLAS reads out of bounds if the rows are very far apart
+    dout = dout_for_products(a) if a.rounded_dout is None else a.rounded_dout
     if a.uvqk is None:
         a.normed_x = projection.normed_x_of(a)  # once, for both of its products
     uvqk, a.silu_vqk = projection.projection_of(a, a.silu_vqk)
@@ -98,6 +96,7 @@ def _gradients(a: meta.Backward) -> meta.Gradients:
     del uvqk, u, vqk, of_gate
 
     duvqk_weight = projection.normed_x_of(a).T @ duvqk if a.needs.uvqk_weight else None
+    a.normed_x = None
     dnormed_x = duvqk @ a.uvqk_weight.T if a.needs_norm_backward else None
     del duvqk, dy, du, dvqk
     of_norm: Any = projection.norm_gradients(a, dnormed_x, dskip=a.dout, needs_sums=a.needs.output_bias)
@@ -170,7 +169,7 @@ def _differentiable_gradients(a: meta.Backward) -> meta.Gradients:
 
 
 def _output_weight_first(a: Any) -> meta.Gradients:
-    dout = a.dout.to(a.output_weight.dtype)
+    dout = dout_for_products(a)
     doutput_weight = a.y.T @ dout
     rest = dataclasses.replace(a, y=None, rounded_dout=dout, needs=a.needs._replace(output_weight=False))
     return layer_backward(rest)._replace(output_weight=doutput_weight)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import fields
-from ...library.autocast import product_dtype
+from ...library.autocast import cast, product_dtype
 from ...library.autograd import register_gradient
 from ...library.compound_op import CompoundBackward, CompoundForward
 from ...library.public import public_op
@@ -15,6 +15,7 @@ from ...library.sharding import by_rows
 from ...meta import gated as gated_meta
 from ...meta.checks import check_probability
 from ...meta.common import SymInt
+from ...meta.hstu import layer
 from ...meta.hstu import layer_output as meta
 from ..gated import gated_norm, gated_norm_backward
 
@@ -44,10 +45,15 @@ def _results(a: meta.Forward) -> meta.Results:
     return meta.Results((a.x + y @ a.output_weight).to(a.x.dtype))
 
 
+def dout_for_products(a: meta.Backward | layer.Backward) -> Tensor:
+    """cuBLAS reads out of bounds if the rows are very far apart."""
+    return cast(a.dout, a.output_weight.dtype).contiguous()
+
+
 def _gradients(a: meta.Backward) -> meta.Gradients:
     gate, dtype = _gate_arguments(a), a.output_weight.dtype
     y, stats = gated_norm(gate)
-    y, dout = y.to(dtype), a.dout.to(dtype)
+    y, dout = y.to(dtype), dout_for_products(a)
     doutput_weight = y.T @ dout if a.needs.output_weight else None
     del y  # dy takes its place
     dy = dout @ a.output_weight.T

@@ -80,7 +80,7 @@ def store_result(
         before_silu = load_before_silu(
             projection, item.start, column, first, item.length, item.rotation, cells, tensor.size
         )
-        values = through_silu(values, before_silu, APPROXIMATE=True)
+        values = through_silu(values, before_silu)
     if is_retry:
         earlier = gl.load(pointers, mask)
         values = gl.where(is_finite(earlier), earlier, values)
