@@ -51,9 +51,8 @@ def every_kernel_compiles(gpu):
         for sample in SAMPLES:
             run(sample, sample((16,), 300, dtype=torch.bfloat16))
         run(RMS, RMS((2,), 40000, dtype=torch.float16))
-    assert {launch.name for launch in launches} == every_kernel() - {
-        "product_and_silu"
-    }  # which needs a Hopper GPU
+    only_for_hopper = {"product_and_silu"}
+    assert {launch.name for launch in launches} == every_kernel() - only_for_hopper
     compile_and_fit(launches, gpu)
 
 
@@ -114,10 +113,13 @@ def the_hopper_kernel_compiles_and_fits(gpu):
 def large_batches_of_long_sequences_get_the_hopper_kernel(gpu):
     for size, (batch, length) in itertools.product((64, 128, 256), ((32, 1024), (2, 256), (2**15, 32))):
         gets_it = length == 1024 or (length, size) == (256, 256)
-        q = torch.empty(1, 4, size, dtype=torch.bfloat16).expand(batch * length, -1, -1)
+        tokens = torch.empty(1, 4, size, dtype=torch.bfloat16).expand(batch * length, -1, -1)
+        qkv = [tokens.detach().requires_grad_() for _ in range(3)]
         with recorded_launches(start=False) as launches:
-            torch.ops.normops.hstu_mha(length, 1.0, q, q, q, torch.arange(batch + 1) * length)
-        assert launches[-1].name == ("hopper_attention" if gets_it else "attention_forward")
+            out = torch.ops.normops.hstu_mha(length, 1.0, *qkv, torch.arange(batch + 1) * length)
+            torch.autograd.grad(out, qkv, tokens)
+        served = {launch.name for launch in launches} - {"attention_plan"}
+        assert served == ({"hopper_attention"} if gets_it else {"attention_forward", "attention_backward"})
 
 
 def a_broken_gluon_warns_once(gpu):

@@ -78,9 +78,8 @@ def prepare(a: ProductAndSilu) -> Launch:
     launcher = Launcher(product_and_silu, device, constants=constants, warps=_WARPS, stages=_STAGES)
 
     def launch(a: ProductAndSilu, results: ProductAndSiluResults, empty: Empty) -> None:
-        if (
-            device.gpu is not None
-        ):  # a descriptor needs a CUDA context, which autograd's thread may still lack
+        # A descriptor needs a CUDA context, which autograd's thread may still lack.
+        if device.gpu is not None:
             torch.cuda.set_device(device.gpu)
         if rows := a.x.shape[0]:  # a descriptor cannot be empty
             launcher.launch(

@@ -27,7 +27,7 @@ def silu_gradients(a: SiluBackward) -> SiluGradients:
 
 def product_and_silu(a: ProductAndSilu) -> ProductAndSiluResults:
     y = F.linear(a.x, a.weight.T, a.bias)
-    return ProductAndSiluResults(y, F.silu(y[:, a.plain_columns :]))
+    return ProductAndSiluResults(y, activate(y[:, a.plain_columns :], "silu"))
 
 
 def norm_and_skip(a: NormAndSkip) -> NormAndSkipResults:

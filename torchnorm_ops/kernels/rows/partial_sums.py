@@ -11,9 +11,8 @@ from ..runtime.launcher import Launcher, ceil_div, clamp
 from .tile import load, store, tile_columns, trim
 from .wide import own_chunk
 
-AddUp = Callable[
-    [int, Sequence[Tensor], Sequence[Tensor]], None
-]  # takes the rows, the partials and the totals
+# Takes the rows, the partials and the totals.
+AddUp = Callable[[int, Sequence[Tensor], Sequence[Tensor]], None]
 
 _TILE_ELEMENTS = 4096
 

@@ -39,7 +39,7 @@ def _gate_arguments(a: meta.Forward) -> gated_meta.Forward:
 
 
 def _results(a: meta.Forward) -> meta.Results:
-    y = gated_norm(_gate_arguments(a)).y.to(a.output_weight.dtype)
+    y = cast(gated_norm(_gate_arguments(a)).y, a.output_weight.dtype)
     if a.x.dtype == y.dtype:
         return meta.Results(torch.addmm(a.x, y, a.output_weight))
     return meta.Results((a.x + y @ a.output_weight).to(a.x.dtype))
@@ -51,9 +51,9 @@ def dout_for_products(a: meta.Backward | layer.Backward) -> Tensor:
 
 
 def _gradients(a: meta.Backward) -> meta.Gradients:
-    gate, dtype = _gate_arguments(a), a.output_weight.dtype
+    gate = _gate_arguments(a)
     y, stats = gated_norm(gate)
-    y, dout = y.to(dtype), dout_for_products(a)
+    y, dout = cast(y, a.output_weight.dtype), dout_for_products(a)
     doutput_weight = y.T @ dout if a.needs.output_weight else None
     del y  # dy takes its place
     dy = dout @ a.output_weight.T
@@ -134,5 +134,5 @@ def hstu_compute_output(
         activation=mul_u_activation_type,
     )
     meta.check(a, num_heads, linear_dim)
-    a.output_weight = output_weight.to(product_dtype(x))
+    a.output_weight = cast(output_weight, product_dtype(x))
     return (recomputed_output(a) if recompute_y_in_backward else _results(a)).out
