@@ -95,7 +95,8 @@ def check_vectors(size: int, device: torch.device, **vectors: Tensor | None) -> 
 
 
 def check_at_least(name: str, value: float, least: int) -> None:
-    require(value >= least, lambda: f"{name} must be at least {least}, got {value}")
+    if (is_enough := value >= least) is not True:  # asked here to save a call
+        require(is_enough, lambda: f"{name} must be at least {least}, got {value}")
 
 
 def check_at_most(name: str, size: int, limit_name: str, limit: int) -> None:

@@ -4,7 +4,7 @@ They also compile in what a call's signature leaves out: the number of heads, mo
 lengths and the precision of float32 products. So a prepared call keeps a launcher for each mix of those.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from .forward import attention_forward
 from .mask import rule_sizes
 from .plan import Planner
 from .projection import add_up, projection_arguments
-from .strides import Strides
+from .strides import Heads, Strides
 
 
 def _head_size(a: Forward) -> int:
@@ -36,8 +36,14 @@ def _precisions(a: Forward, device: Device) -> tuple[str, str]:
 
 
 class AttentionKernel:
+    """`tensors` names the kernel's `[tokens, heads, size]` arguments, in the order that `launch` takes."""
+
     def __init__(
-        self, kernel: Any, a: Forward, choose_tiling: Callable[[int, int, str, Device], tiling.Tiling]
+        self,
+        kernel: Any,
+        a: Forward,
+        choose_tiling: Callable[[int, int, str, Device], tiling.Tiling],
+        tensors: Sequence[str],
     ) -> None:
         self._kernel, self.device = kernel, device_of(a.q)
         # Before Ampere, Triton uses no tensor cores and multiplies in float32, which takes its room.
@@ -47,7 +53,7 @@ class AttentionKernel:
             lengths: choose_tiling(_head_size(a), item_bytes, lengths, self.device)
             for lengths in tiling.LENGTH_CLASSES
         }
-        self._planners = {
+        self.planners = {
             lengths: Planner(a, self.device, block=tile.block, step=tile.step)
             for lengths, tile in self._tilings.items()
         }
@@ -61,36 +67,39 @@ class AttentionKernel:
             V=int(a.v.shape[2]),
             APPROXIMATE=has_fast_math and a.q.dtype != torch.float32,
         )
+        self._tensors = tensors
         self._launchers: dict[tuple[Any, ...], Launcher] = {}
 
-    def plan(self, a: Forward, empty: Empty) -> Tensor:
-        return self._planners[tiling.length_class(mean_length(a))].plan(a, empty)
+    def _launcher(self, lengths: str, heads: int, precision: str, strides: Sequence[int | None]) -> Launcher:
+        tile = self._tilings[lengths]
+        constants = dict(BLOCK=tile.block, STEP=tile.step, HEADS=heads, PRECISION=precision)
+        constants |= {
+            f"{name.upper()}_STRIDE": stride for name, stride in zip(self._tensors, strides, strict=True)
+        }
+        layouts = [f"{name}_{part}" for part in ("ptr", "gap", "stride") for name in self._tensors]
+        return Launcher(
+            self._kernel,
+            self.device,
+            constants=self._constants | constants,
+            positional=("plan_ptr", "max_seq_len", "scaling_seqlen", *layouts),
+            warps=tile.warps,
+            stages=tile.stages,
+            registers=tile.registers,
+        )
 
-    def launch(self, a: Forward, plan: Tensor, heads: int, strides: dict[str, Any], **arguments: Any) -> None:
-        lengths = tiling.length_class(mean_length(a))
+    def launch(
+        self, a: Forward, plan: Tensor, lengths: str, heads: int, tensors: Sequence[Heads], **others: Any
+    ) -> None:
         full, reduced = self._precisions
         precision = (
             reduced if full != reduced and torch.backends.cuda.matmul.fp32_precision == "tf32" else full
         )
-        variant = (lengths, heads, precision, *strides.values())
-        if variant not in self._launchers:
-            tile = self._tilings[lengths]
-            constants = dict(BLOCK=tile.block, STEP=tile.step, HEADS=heads, PRECISION=precision)
-            self._launchers[variant] = Launcher(
-                self._kernel,
-                self.device,
-                constants=self._constants | strides | constants,
-                warps=tile.warps,
-                stages=tile.stages,
-                registers=tile.registers,
-            )
-        self._launchers[variant].launch(
-            (plan.shape[0] * heads, 1),
-            plan_ptr=plan,
-            max_seq_len=a.max_seq_len,
-            scaling_seqlen=a.scaling_seqlen,
-            **arguments,
-        )
+        pointers, gaps, constant_strides, strides = zip(*tensors, strict=True)
+        variant = (lengths, heads, precision, constant_strides)
+        if (launcher := self._launchers.get(variant)) is None:
+            launcher = self._launchers[variant] = self._launcher(*variant)
+        grid = (plan.shape[0] * heads, 1)
+        launcher.launch(grid, plan, a.max_seq_len, a.scaling_seqlen, *pointers, *gaps, *strides, **others)
 
 
 def mean_length(a: Forward) -> int:
@@ -100,36 +109,13 @@ def mean_length(a: Forward) -> int:
 
 
 def prepare_forward(a: Forward) -> Launch:
-    kernel = AttentionKernel(attention_forward, a, tiling.forward)
+    kernel = AttentionKernel(attention_forward, a, tiling.forward, tensors=("q", "k", "v", "out"))
     describe, qk_size, v_size = Strides().describe, int(a.q.shape[2]), int(a.v.shape[2])
 
     def launch(a: Forward, results: Results, empty: Empty) -> None:
-        heads = internals.fixed_size(a.q.shape[1])
-        q, k = describe(a.q, heads, qk_size), describe(a.k, heads, qk_size)
-        v, out = describe(a.v, heads, v_size), describe(results.out, heads, v_size)
-        kernel.launch(
-            a,
-            kernel.plan(a, empty),
-            heads,
-            strides=dict(
-                Q_STRIDE=q.constant_stride,
-                K_STRIDE=k.constant_stride,
-                V_STRIDE=v.constant_stride,
-                OUT_STRIDE=out.constant_stride,
-            ),
-            q_ptr=q.tensor,
-            k_ptr=k.tensor,
-            v_ptr=v.tensor,
-            out_ptr=out.tensor,
-            q_gap=q.gap,
-            k_gap=k.gap,
-            v_gap=v.gap,
-            out_gap=out.gap,
-            q_stride=q.stride,
-            k_stride=k.stride,
-            v_stride=v.stride,
-            out_stride=out.stride,
-        )
+        heads, lengths = internals.fixed_size(a.q.shape[1]), tiling.length_class(mean_length(a))
+        tensors = describe((a.q, a.k, a.v, results.out), heads, sizes=(qk_size, qk_size, v_size, v_size))
+        kernel.launch(a, kernel.planners[lengths].plan(a, empty), lengths, heads, tensors)
 
     return launch
 
@@ -140,55 +126,19 @@ def _one_at_a_time(grads: Gradients) -> list[Gradients]:
 
 
 def prepare_backward(a: Backward) -> Launch:
-    kernel = AttentionKernel(attention_backward, a, tiling.backward)
+    names = ("q", "k", "v", "dout", "dq", "dk", "dv")
+    kernel = AttentionKernel(attention_backward, a, tiling.backward, tensors=names)
     describe, qk_size, v_size = Strides().describe, int(a.q.shape[2]), int(a.v.shape[2])
     together = _head_size(a) <= 128  # registers cannot hold dk and dv of larger heads
 
     def launch(a: Backward, grads: Gradients, empty: Empty) -> None:
-        heads = internals.fixed_size(a.q.shape[1])
-        plan = kernel.plan(a, empty)
-        q, k = describe(a.q, heads, qk_size), describe(a.k, heads, qk_size)
-        v, dout = describe(a.v, heads, v_size), describe(a.dout, heads, v_size)
+        heads, lengths = internals.fixed_size(a.q.shape[1]), tiling.length_class(mean_length(a))
+        plan = kernel.planners[lengths].plan(a, empty)
+        inputs = describe((a.q, a.k, a.v, a.dout), heads, sizes=(qk_size, qk_size, v_size, v_size))
         projection = projection_arguments(a.before_silu, grads.gradient_sums, plan.shape[0], empty)
         for served in [grads] if together else _one_at_a_time(grads):
-            dq, dk = describe(served.q, heads, qk_size), describe(served.k, heads, qk_size)
-            dv = describe(served.v, heads, v_size)
-            kernel.launch(
-                a,
-                plan,
-                heads,
-                strides=dict(
-                    Q_STRIDE=q.constant_stride,
-                    K_STRIDE=k.constant_stride,
-                    V_STRIDE=v.constant_stride,
-                    DOUT_STRIDE=dout.constant_stride,
-                    DQ_STRIDE=dq.constant_stride,
-                    DK_STRIDE=dk.constant_stride,
-                    DV_STRIDE=dv.constant_stride,
-                ),
-                q_ptr=q.tensor,
-                k_ptr=k.tensor,
-                v_ptr=v.tensor,
-                dout_ptr=dout.tensor,
-                dq_ptr=dq.tensor,
-                dk_ptr=dk.tensor,
-                dv_ptr=dv.tensor,
-                q_gap=q.gap,
-                k_gap=k.gap,
-                v_gap=v.gap,
-                dout_gap=dout.gap,
-                dq_gap=dq.gap,
-                dk_gap=dk.gap,
-                dv_gap=dv.gap,
-                q_stride=q.stride,
-                k_stride=k.stride,
-                v_stride=v.stride,
-                dout_stride=dout.stride,
-                dq_stride=dq.stride,
-                dk_stride=dk.stride,
-                dv_stride=dv.stride,
-                **projection,
-            )
+            outputs = describe((served.q, served.k, served.v), heads, sizes=(qk_size, qk_size, v_size))
+            kernel.launch(a, plan, lengths, heads, inputs + outputs, **projection)
         add_up(projection["partials_ptr"], grads.gradient_sums, kernel.device)
 
     return launch

@@ -4,7 +4,7 @@ The stride between tokens is compiled in where it can be, which saves a 64-bit r
 One that is symbolic, or keeps changing, is an argument.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -13,12 +13,8 @@ from ..runtime import layout
 
 MOST_STRIDES = 4  # that a prepared call compiles in, besides those of contiguous tensors
 
-
-class Heads(NamedTuple):
-    tensor: Tensor | None = None
-    gap: int | None = None  # after each head
-    constant_stride: int | None = None  # 0 leaves it to the next
-    stride: int | None = None
+# The tensor, the gap after each head, the stride to compile in and, if that is 0, the stride as an argument.
+Heads = tuple[Tensor | None, int | None, int | None, int | None]
 
 
 class Strides:
@@ -27,20 +23,27 @@ class Strides:
     def __init__(self) -> None:
         self._constants: set[int] = set()
 
-    def describe(self, tensor: Tensor | None, heads: int, size: int) -> Heads:
-        """The tensor is copied if a head is not dense."""
-        if tensor is None:
-            return Heads()
-        if layout.is_contiguous(tensor):
-            return Heads(tensor, 0, heads * size)
-        stride, head_stride, step = tensor.stride()
-        if not surely(step == 1):
-            return Heads(layout.contiguous(tensor), 0, heads * size)
-        if self._compiles_in(stride):
-            return Heads(tensor, head_stride - size, int(stride))
-        return Heads(tensor, head_stride - size, 0, _showing_alignment(stride))
+    def describe(self, tensors: Sequence[Tensor | None], heads: int, sizes: Sequence[int]) -> list[Heads]:
+        """A tensor is copied if a head is not dense."""
+        described: list[Heads] = []
+        for tensor, size in zip(tensors, sizes, strict=True):
+            if tensor is None:
+                described.append((None, None, None, None))
+                continue
+            stride, head_stride, step = tensor.stride()
+            if layout.is_contiguous(tensor):
+                described.append((tensor, 0, heads * size, None))
+            elif not surely(step == 1):
+                described.append((layout.contiguous(tensor), 0, heads * size, None))
+            elif self._compiles_in(stride):
+                described.append((tensor, head_stride - size, int(stride), None))
+            else:
+                described.append((tensor, head_stride - size, 0, _showing_alignment(stride)))
+        return described
 
     def _compiles_in(self, stride: int) -> bool:
+        if type(stride) is int and stride in self._constants:
+            return True
         if not is_constant(stride) or stride == 0:
             return False
         if len(self._constants) < MOST_STRIDES:

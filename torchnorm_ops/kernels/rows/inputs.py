@@ -38,24 +38,28 @@ def match_inputs(kernel: Any, a: Any, sizes: Sizes) -> Inputs:
     tensors = {name: getattr(a, name) for name in pointed_to if name in a.__dataclass_fields__}
     streamed = [name for name in tensors if f"{name}_gap" in parameters]
     present = [name for name, tensor in tensors.items() if tensor is not None]
-    gapped = [name for name in present if name in streamed and not layout.is_contiguous(tensors[name])]
+    strided = [name for name in present if not layout.is_contiguous(tensors[name])]
+    gapped = [name for name in strided if name in streamed]
+    tensors_of = fields.attributes(present)
+    to_lay_out = [(present.index(name), name in gapped) for name in strided]
 
     def laid_out(a: Any) -> tuple[Any, ...]:
-        pointers, gaps = [], []
-        for name in present:
-            tensor = getattr(a, name)
-            if name in gapped:
-                tensor, gap = _as_rows(tensor)
-                gaps.append(gap)
-            pointers.append(tensor if name in gapped else layout.contiguous(tensor))
-        return *pointers, *gaps, *(size(a) for size in sizes.values())
+        values = list(tensors_of(a))
+        for place, has_gap in to_lay_out:
+            if has_gap:
+                values[place], gap = _as_rows(values[place])
+                values.append(gap)
+            else:
+                values[place] = layout.contiguous(values[place])
+        for size in sizes.values():
+            values.append(size(a))
+        return tuple(values)
 
-    as_they_are = not sizes and all(layout.is_contiguous(tensors[name]) for name in present)
     absent_pointers = {f"{name}_ptr": None for name in tensors if name not in present}
     fixed_gaps = {f"{name}_gap": None for name in streamed if name not in gapped}
     return Inputs(
         names=(*(f"{name}_ptr" for name in present), *(f"{name}_gap" for name in gapped), *sizes),
-        values_of=fields.attributes(present) if as_they_are else laid_out,
+        values_of=laid_out if strided or sizes else tensors_of,
         constants={**absent_pointers, **fixed_gaps},
         streamed=[tensors[name] for name in streamed if name in present],
     )

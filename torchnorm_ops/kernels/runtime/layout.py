@@ -14,6 +14,8 @@ from ...internals import is_symbolic, surely
 
 def row_stride(tensor: Tensor) -> int | None:
     """The distance between rows, if those are dense and evenly spaced."""
+    if tensor.dim() == 2 and not is_symbolic(tensor) and tensor.stride(1) == 1:  # the usual case, quickly
+        return tensor.stride(0)
     (*sizes, width), (*strides, step) = tensor.shape, tensor.stride()
     if not (surely(step == 1) or surely(width == 1)):
         return None
@@ -33,4 +35,6 @@ def is_contiguous(tensor: Tensor) -> bool:
 
 
 def contiguous(tensor: Tensor) -> Tensor:
+    if not is_symbolic(tensor):
+        return tensor.contiguous()
     return tensor if is_contiguous(tensor) else tensor.clone(memory_format=torch.contiguous_format)
