@@ -392,7 +392,7 @@ HSTU_OPS = [
 OPS = ROW_OPS + HSTU_OPS
 DIFFERENTIABLE = [entry for entry in OPS if entry.differentiable]
 RANDOM = [entry for entry in OPS if entry.takes("seed")]
-KERNEL_OPS = [op for op in gc.get_objects() if type(op) is KernelOp]
+KERNEL_OPS = [op for op in gc.get_objects() if issubclass(type(op), KernelOp)]
 
 
 def forms(entries=OPS):

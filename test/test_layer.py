@@ -1,6 +1,7 @@
 """What the fused HSTU layer saves and copies."""
 
 import weakref
+from unittest import mock
 
 import pytest
 import table
@@ -22,6 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchnorm_ops.kernels.runtime.device import device_of
 from torchnorm_ops.meta.hstu.pieces import ProductAndSilu
 from torchnorm_ops.ops.hstu import layer_gradients, pieces
+from torchnorm_ops.ops.hstu.layer import layer
 
 INPUT, OUTPUT = table.entry("hstu_preprocess_and_attention"), table.entry("hstu_compute_output")
 LAYER = table.entry("hstu_layer")
@@ -168,6 +170,33 @@ def sized(heads, attn_dim, hidden_dim, *flags, tokens=15, width=24, **options):
 )
 def test_sizes(sizes, shape, flags, kernels, poisoned):
     assert_accurate(table.Sample(LAYER), sized(*sizes, *flags, **shape, device=kernels.device))
+
+
+def as_its_formula(arguments):
+    with mock.patch("torchnorm_ops.ops.hstu.layer.layer", layer.reference):
+        return call(LAYER.op, arguments)
+
+
+@pytest.mark.parametrize("flags", [(), ("silu_qkv",), LAYER.rich], ids=["base", "silu", "rich"])
+@pytest.mark.parametrize("first_tokens", [0, 1, 15])
+def test_the_prepared_forward_gives_the_bits_of_its_formula(first_tokens, flags, kernels, poisoned):
+    """Whatever the call that prepared it."""
+    call(LAYER.op, sized(2, 8, 4, *flags, tokens=first_tokens, device=kernels.device))
+    for tokens in (40, 1, 0):
+        arguments = sized(2, 8, 4, *flags, tokens=tokens, device=kernels.device)
+        assert_same(call(LAYER.op, arguments), as_its_formula(arguments))
+    assert len(layer.prepared) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("product_dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_prepared_forward_follows_autocast(dtype, product_dtype, kernels, poisoned):
+    arguments = sized(2, 8, 4, "silu_qkv", dtype=dtype, device=kernels.device)
+    with torch.autocast(kernels.device, product_dtype):
+        (found,), (want,) = call(LAYER.op, arguments), as_its_formula(arguments)
+    assert found.dtype == dtype
+    # On a GPU, a float32 skip gets the product unrounded.
+    assert (found - want).abs().max() <= torch.finfo(product_dtype).eps * (want - arguments["x"]).abs().max()
 
 
 def test_the_gradient_through_a_saturated_silu_is_accurate(kernels):

@@ -5,6 +5,7 @@ The compiler's modules are imported where they are needed: loading them takes se
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,9 +22,12 @@ any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 assert_in_graph = torch.ops.aten._assert_scalar.default
 below_autograd = torch._C._AutoDispatchBelowAutograd
 check = torch._check
+is_symbolic: Callable[[Tensor], bool] = attrgetter("_has_symbolic_sizes_strides")
 transforms_active = torch._C._are_functorch_transforms_active
 # A view that autograd takes for a new tensor, so that users may write to it in place.
 unsafe_view = torch.ops.aten._unsafe_view.default
+# Takes a tensor, a shape, strides and a further offset. Only for a tensor that `is_untracked`.
+quick_view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 without_autocast = torch._C._DisableAutocast
 # Builds without CUDA lack these.
 current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -72,13 +76,13 @@ def is_freed(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0 and not tensor.is_meta
 
 
-_is_plain = eval(f"lambda tensor: {IS_PLAIN.format('tensor')}")
+_all_plain = eval(f"lambda tensors: all([{IS_PLAIN.format('t')} for t in tensors if t is not None])")
 
 
 def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
     """Whether these are ordinary tensors, and nothing is watching."""
     try:
-        return not is_watched() and all(tensor is None or _is_plain(tensor) for tensor in tensors)
+        return not is_watched() and _all_plain(tensors)
     except RuntimeError:
         return False
 
@@ -129,10 +133,6 @@ def size_hint(size: int) -> int:
 def is_constant(size: int) -> bool:
     """Also true of a symbol that has been found to have one value."""
     return not isinstance(size, torch.SymInt) or size.node.expr.is_number
-
-
-def is_symbolic(tensor: Tensor) -> bool:
-    return tensor._has_symbolic_sizes_strides  # type: ignore[attr-defined]
 
 
 def surely(condition: bool) -> bool:
@@ -187,6 +187,12 @@ def only_values_matter(*tensors: Tensor) -> bool:
     """Whether nothing will differentiate, batch or trace what is computed from these."""
     recorded = torch.is_grad_enabled() and any_requires_grad(*tensors)
     return is_plain_eager(tensors) and not recorded and not forward_ad_active()
+
+
+def is_untracked(tensor: Tensor) -> bool:
+    """Whether nothing has to see a view of it being made."""
+    is_ordinary = type(tensor) is Tensor and torch._C._has_storage(tensor)
+    return is_ordinary and not (torch.is_grad_enabled() or is_watched() or forward_ad_active())
 
 
 def name_function(function: type[torch.autograd.Function], name: str) -> None:

@@ -3,9 +3,13 @@
 import torch
 from torch import Tensor
 
+from ..meta.checks import check_allocated, check_dense, check_dtype
+
 
 def product_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which `x` enters a matrix product."""
+    if x.is_cuda and not torch.is_autocast_enabled("cuda"):  # the usual case, quickly
+        return x.dtype
     device = x.device.type
     eligible = x.is_floating_point() and x.dtype != torch.float64 and torch.amp.is_autocast_available(device)
     return torch.get_autocast_dtype(device) if eligible and torch.is_autocast_enabled(device) else x.dtype
@@ -14,3 +18,13 @@ def product_dtype(x: Tensor) -> torch.dtype:
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`Tensor.to` takes the host a microsecond or two even when it has nothing to do."""
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
+def cast_argument(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Refuses what the cast would hide from the op's own checks, or crash on."""
+    if tensor.dtype is dtype:
+        return tensor
+    check_dense(name, tensor)
+    check_dtype(name, tensor.dtype)
+    check_allocated(name, tensor)
+    return tensor.to(dtype)

@@ -9,7 +9,7 @@ from .private import Arguments, PrivateOp, Results
 
 
 class CompoundForward(PrivateOp[Arguments, Results]):
-    """Inductor traces `compose`, unless it is `opaque`: one that works in place, where a trace would copy."""
+    """Inductor traces `compose`."""
 
     def __init__(
         self,
@@ -18,11 +18,10 @@ class CompoundForward(PrivateOp[Arguments, Results]):
         results: type[Results],
         *,
         compose: Callable[[Arguments], Results],
-        opaque: bool = False,
         shard: sharding.Rule | None = None,
     ) -> None:
         super().__init__(name, arguments, results, shard)
-        self._compose, self._opaque = compose, opaque
+        self._compose = compose
 
     def execute(self, a: Arguments) -> Results:
         with internals.without_autocast():
@@ -31,7 +30,7 @@ class CompoundForward(PrivateOp[Arguments, Results]):
     fake = reference = execute
 
     def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results] | None:
-        return None if self._opaque and not internals.building_aot_package() else self.execute
+        return self.execute
 
 
 class CompoundBackward(PrivateOp[Arguments, Results]):

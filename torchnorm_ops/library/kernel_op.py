@@ -65,8 +65,8 @@ class KernelOp(PrivateOp[Arguments, Results]):
     def execute(self, a: Arguments, into: Results | None = None) -> Results:
         """With `into`, the results are written to those tensors, and no size is checked."""
         signature = self.signature(a)
-        if signature in self.prepared:
-            return self.prepared[signature](a, into)
+        if (run := self.prepared.get(signature)) is not None:
+            return run(a, into)
         if not uses_kernels(self.first_input(a)):
             return self._execute_without_kernels(a, into)
         self._check(a)
@@ -76,6 +76,12 @@ class KernelOp(PrivateOp[Arguments, Results]):
                 self.prepared.clear()
             self.prepared[signature] = run
         return run(a, into)
+
+    def launch_for(self, a: Arguments) -> Launch:
+        """For a caller whose own signature settles this op's, and which checks and allocates for it."""
+        if uses_kernels(self.first_input(a)):
+            return self._prepare(a)
+        return lambda a, results, empty: self._execute_without_kernels(a, into=results)
 
     def fake(self, a: Arguments) -> Results:
         self._check(a)
@@ -129,6 +135,16 @@ class KernelOp(PrivateOp[Arguments, Results]):
             launch = self._prepare(a)
         launch(a, results, empty_on(self.first_input(a).device))
         return results
+
+
+class KernelSequenceOp(KernelOp[Arguments, Results]):
+    """Its launch runs those of other ops, and works in place, where a trace would copy.
+
+    So Inductor calls it. A package traces the formula, which calls those ops.
+    """
+
+    def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results] | None:
+        return self.reference if internals.building_aot_package() else None
 
 
 def _conform(value: Tensor, wanted: ShapeAndDtype | None) -> Tensor | None:

@@ -1,8 +1,9 @@
 """Jagged HSTU attention."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..checks import (
@@ -72,13 +73,8 @@ def _q_name(a: Forward) -> str:
     return "delta_q" if a.cached else "q"
 
 
-def check(a: Forward) -> None:
-    device = a.q.device
-    check_dtype(_q_name(a), a.q.dtype)
-    for name, tensor in ((_q_name(a), a.q), ("k", a.k), ("v", a.v)):
-        check_rank(name, tensor, 3, "[tokens, heads, head size]")
-        check_head_size(f"the head size of {name}", tensor.shape[2])
-        check_operand(name, tensor, device, (a.q.dtype,))
+def check_mask(a: Any, device: torch.device) -> None:
+    """`a` may be the arguments of any op that attends, like those of the next."""
     check_rank("seq_offsets", a.seq_offsets, 1, "[batch + 1]")
     check_operand("seq_offsets", a.seq_offsets, device, INDICES)
     check_operand("num_targets", a.num_targets, device, INDICES)
@@ -87,15 +83,31 @@ def check(a: Forward) -> None:
     check_at_least("min_full_attn_seq_len", a.min_full_attn_seq_len, 0)
 
 
-def allocate(a: Forward, empty: Empty) -> Results:
-    (queries, heads, attn_dim), hidden_dim = a.q.shape, a.v.shape[2]
-    tokens, batch = a.k.shape[0] if a.cached else queries, a.seq_offsets.shape[0] - 1
-    check_at_least(f"the number of heads of {_q_name(a)}", heads, 1)
-    check_shape("k", a.k, (tokens, heads, attn_dim))
-    check_shape("v", a.v, (tokens, heads, hidden_dim))
+def batch_size(a: Any) -> int:
+    batch = a.seq_offsets.shape[0] - 1
     check_at_least("the length of seq_offsets", batch + 1, 1)
     if a.num_targets is not None:
         check_shape("num_targets", a.num_targets, (batch,))
+    return batch
+
+
+def check(a: Forward) -> None:
+    device = a.q.device
+    check_dtype(_q_name(a), a.q.dtype)
+    for name, tensor in ((_q_name(a), a.q), ("k", a.k), ("v", a.v)):
+        check_rank(name, tensor, 3, "[tokens, heads, head size]")
+        check_head_size(f"the head size of {name}", tensor.shape[2])
+        check_operand(name, tensor, device, (a.q.dtype,))
+    check_mask(a, device)
+
+
+def allocate(a: Forward, empty: Empty) -> Results:
+    (queries, heads, attn_dim), hidden_dim = a.q.shape, a.v.shape[2]
+    tokens = a.k.shape[0] if a.cached else queries
+    check_at_least(f"the number of heads of {_q_name(a)}", heads, 1)
+    check_shape("k", a.k, (tokens, heads, attn_dim))
+    check_shape("v", a.v, (tokens, heads, hidden_dim))
+    batch = batch_size(a)
     if a.cached:
         require(
             queries == 0 if isinstance(batch, int) and batch == 0 else queries % batch == 0,

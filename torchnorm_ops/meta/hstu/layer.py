@@ -1,13 +1,14 @@
-"""A whole HSTU layer. Its forward op is built from other ops, which allocate its results."""
+"""A whole HSTU layer."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ..checks import check_allocated, check_at_least, check_operand, check_shape, check_vectors
-from ..common import Needs, PerRow, SymInt
+from ..checks import check_at_least, check_operand, check_seed, check_shape, check_vectors
+from ..common import Empty, Needs, PerRow, SymInt, empty_stats
 from . import layer_input
+from .attention import batch_size, check_mask
 
 
 @dataclass(slots=True)
@@ -83,15 +84,33 @@ class Gradients(NamedTuple):
 
 def check(a: Forward) -> None:
     layer_input.check(a, norm="input_norm")
-    width, attn_width, device = a.x.shape[1], a.num_heads * a.hidden_dim, a.x.device
-    check_at_least("scaling_seqlen", a.scaling_seqlen, 1)
+    device = a.x.device
     check_vectors(
-        a.num_heads if a.group_norm else attn_width,
+        a.num_heads if a.group_norm else a.num_heads * a.hidden_dim,
         device,
         output_norm_weight=a.output_norm_weight,
         output_norm_bias=a.output_norm_bias,
     )
     check_operand("output_weight", a.output_weight, device)
-    check_shape("output_weight", a.output_weight, (attn_width * (3 if a.concat_ux else 1), width))
-    check_allocated("output_weight", a.output_weight)
-    check_vectors(width, device, output_bias=a.output_bias)
+    check_vectors(a.x.shape[1], device, output_bias=a.output_bias)
+    check_mask(a, device)
+    check_seed(a.seed, device)
+
+
+def allocate(a: Forward, empty: Empty) -> Results:
+    (tokens, width), dtype, attn_width = a.x.shape, a.uvqk_weight.dtype, a.num_heads * a.hidden_dim
+    vqk_width, y_width = attn_width + 2 * a.num_heads * a.attn_dim, attn_width * (3 if a.concat_ux else 1)
+    check_shape("uvqk_weight", a.uvqk_weight, (width, attn_width + vqk_width))
+    check_shape("output_weight", a.output_weight, (y_width, width))
+    check_at_least("scaling_seqlen", a.scaling_seqlen, 1)
+    batch_size(a)
+    return Results(
+        out=empty((tokens, width), a.x.dtype),
+        normed_x=empty((tokens, width), dtype),
+        stats=empty_stats(empty, tokens, center=True),
+        uvqk=empty((tokens, attn_width + vqk_width), dtype),
+        silu_vqk=empty((tokens, vqk_width), dtype) if a.silu_qkv else None,
+        attn=empty((tokens, attn_width), dtype),
+        y=empty((tokens, y_width), dtype),
+        gate_stats=empty_stats(empty, tokens * a.num_heads if a.group_norm else tokens, center=True),
+    )

@@ -5,62 +5,20 @@
 - Attention's backward does the same for the gradients of v, q and k.
 """
 
-import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ... import internals
-from ...library.autocast import cast
+from ...library.autocast import cast_argument
 from ...library.autograd import register_gradient
-from ...library.compound_op import CompoundForward
+from ...library.kernel_op import KernelSequenceOp
 from ...library.public import public_op
 from ...library.seed import draw_seed
 from ...meta.checks import check_probability
 from ...meta.common import SymInt
 from ...meta.hstu import layer as meta
-from ...meta.hstu.pieces import NormAndSkip
-from ..gated import gated_norm
-from . import projection
-from .layer_gradients import gate_arguments, layer_backward
-from .pieces import norm_and_skip
-from .projection import u_and_vqk
-
-
-@functools.cache
-def _multiplies_into_float32(device: torch.device) -> bool:
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-def _add_product(skip: Tensor, y: Tensor, weight: Tensor) -> Tensor:
-    """In place if it may be. Otherwise `addmm` copies the skip first."""
-    in_place = internals.only_values_matter(skip, y, weight)
-    if skip.dtype == y.dtype:
-        return skip.addmm_(y, weight) if in_place else torch.addmm(skip, y, weight)
-    if in_place and skip.dtype == torch.float32 and _multiplies_into_float32(skip.device):
-        return torch.addmm(skip, y, weight, out_dtype=torch.float32, out=skip)
-    return (skip + y @ weight).to(skip.dtype)
-
-
-def _results(a: meta.Forward) -> meta.Results:
-    normed_x, stats, skip = norm_and_skip(projection.norm_arguments(a, NormAndSkip, skip_bias=a.output_bias))
-    uvqk, silu_vqk = projection.project_for_attention(a, normed_x)
-    u, vqk = u_and_vqk(a, uvqk)
-    vqk = projection.activated(a, vqk, silu_vqk)
-    attn = projection.attend(a, vqk)
-    y, gate_stats = gated_norm(gate_arguments(a, attn, u))
-    return meta.Results(
-        out=_add_product(skip, y, a.output_weight),
-        normed_x=normed_x,
-        stats=stats,
-        uvqk=uvqk,
-        silu_vqk=vqk if a.silu_qkv else None,
-        attn=attn,
-        y=y,
-        gate_stats=gate_stats,
-    )
+from . import layer_forward, projection
+from .layer_gradients import layer_backward
 
 
 def _without_recomputed(a: meta.Forward, results: Any) -> tuple[meta.Forward, Any]:
@@ -71,7 +29,15 @@ def _without_recomputed(a: meta.Forward, results: Any) -> tuple[meta.Forward, An
     return a, results._replace(y=None) if a.recompute_y else results
 
 
-layer = CompoundForward("_hstu_layer", meta.Forward, meta.Results, compose=_results, opaque=True)
+layer = KernelSequenceOp(
+    "_hstu_layer",
+    meta.Forward,
+    meta.Results,
+    check=meta.check,
+    allocate=meta.allocate,
+    formula=layer_forward.formula,
+    prepare=layer_forward.prepare,
+)
 register_gradient(
     layer,
     layer_backward,
@@ -150,7 +116,7 @@ def hstu_layer(
         recompute_uvqk=recompute_uvqk,
         recompute_y=recompute_y,
     )
-    meta.check(a)
     projection.cast_weights(a)
-    a.output_weight, a.seed = cast(output_weight, a.uvqk_weight.dtype), draw_seed(seed, a.p, x)
+    a.output_weight = cast_argument("output_weight", output_weight, a.uvqk_weight.dtype)
+    a.seed = draw_seed(seed, a.p, x)
     return layer(a).out

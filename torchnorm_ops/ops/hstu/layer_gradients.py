@@ -14,28 +14,10 @@ from ...meta.hstu import layer_input, layer_output
 from ...reference.rows import sum_rows
 from ..gated import gated_norm, gated_norm_backward
 from . import projection
+from .columns import u_and_vqk
+from .layer_forward import gate_arguments
 from .layer_input import project_and_attend, project_and_attend_backward
 from .layer_output import dout_for_products, recomputed_output_backward
-from .projection import u_and_vqk
-
-
-def gate_arguments(a: meta.Forward, attn: Any, u: Tensor, kind: Any = gated_meta.Forward, **more: Any) -> Any:
-    """`u` has not been through its silu."""
-    return kind(
-        attn,
-        u,
-        a.output_norm_weight,
-        a.output_norm_bias,
-        seed=a.seed,
-        p=a.p,
-        eps=a.norm_eps,
-        heads=a.num_heads if a.group_norm else None,
-        concat_u=a.concat_ux,
-        concat_x=a.concat_ux,
-        silu_u=True,
-        activation="silu",
-        **more,
-    )
 
 
 def _empty_like_if(needed: bool, like: Any) -> Tensor | None:
@@ -70,7 +52,7 @@ def _room_for_duvqk_and_dy(a: meta.Backward) -> tuple[Tensor, Tensor]:
     u_width = a.num_heads * a.hidden_dim
     uvqk_width, y_width = a.uvqk_weight.shape[1], a.output_weight.shape[0]
     room = a.uvqk_weight.new_empty((a.x.shape[0], max(uvqk_width, u_width + y_width)))
-    return room[:, :uvqk_width], room[:, u_width : u_width + y_width]
+    return room.narrow(1, 0, uvqk_width), room.narrow(1, u_width, y_width)
 
 
 def _gradients(a: meta.Backward) -> meta.Gradients:

@@ -20,8 +20,9 @@ from ...reference.rows import activate_grad
 from ..norm import norm
 from . import projection
 from .attention import attention_backward
+from .columns import by_head, side_by_side, u_and_vqk
 from .pieces import silu, silu_backward
-from .projection import by_head, norm_arguments, project, side_by_side, u_and_vqk
+from .projection import norm_arguments, project
 
 # Gives the gradient of uvqk, and its column sums if they came in passing.
 ProjectionGradient = Callable[[meta.Backward], tuple[Tensor, Tensor | None]]
@@ -155,7 +156,8 @@ def hstu_compute_uqvk(
     widths = [num_heads * size for size in (hidden_dim, hidden_dim, attn_dim, attn_dim)]
     u, v, q, k = project(a, norm(norm_arguments(a)).y).split(widths, 1)
     # Autograd forbids writing in place to a split's views. Here it is safe: nothing saves their columns.
-    return F.silu(u), *_activate(a, [by_head(a, t, internals.unsafe_view) for t in (q, k, v)])
+    qkv = [internals.unsafe_view(t, (t.shape[0], num_heads, t.shape[1] // num_heads)) for t in (q, k, v)]
+    return F.silu(u), *_activate(a, qkv)
 
 
 @public_op("hstu_preprocess_and_attention", "(Tensor u, Tensor attn, Tensor? k, Tensor? v)")

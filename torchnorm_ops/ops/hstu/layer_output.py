@@ -38,11 +38,13 @@ def _gate_arguments(a: meta.Forward) -> gated_meta.Forward:
     )
 
 
+def plus_product(skip: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+    return torch.addmm(skip, y, weight) if skip.dtype == y.dtype else (skip + y @ weight).to(skip.dtype)
+
+
 def _results(a: meta.Forward) -> meta.Results:
     y = cast(gated_norm(_gate_arguments(a)).y, a.output_weight.dtype)
-    if a.x.dtype == y.dtype:
-        return meta.Results(torch.addmm(a.x, y, a.output_weight))
-    return meta.Results((a.x + y @ a.output_weight).to(a.x.dtype))
+    return meta.Results(plus_product(a.x, y, a.output_weight))
 
 
 def dout_for_products(a: meta.Backward | layer.Backward) -> Tensor:

@@ -1,13 +1,12 @@
 """What the layer's ops share: the norm, the projection to [u | v | q | k], and attention on its columns."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import internals
-from ...library.autocast import cast, product_dtype
+from ...library.autocast import cast_argument, product_dtype
 from ...meta import norm as norm_meta
 from ...meta.hstu import attention as attention_meta
 from ...meta.hstu import layer, layer_input
@@ -15,61 +14,38 @@ from ...meta.hstu.layer_input import Projection
 from ...meta.hstu.pieces import ProductAndSilu, Silu
 from ..norm import norm, norm_backward
 from .attention import attention, attention_backward
+from .columns import by_head, q_k_v, side_by_side, u_and_vqk
 from .pieces import product_and_silu, product_takes_silu, silu
 
 Forward = layer_input.Forward | layer.Forward
 Backward = layer_input.Backward | layer.Backward
-View = Callable[[Tensor, tuple[int, ...]], Tensor]
 
 
 def cast_weights(a: Projection) -> None:
     dtype = product_dtype(a.x)
-    a.uvqk_weight = cast(a.uvqk_weight, dtype)
-    a.uvqk_bias = None if a.uvqk_bias is None else cast(a.uvqk_bias, dtype)
+    a.uvqk_weight = cast_argument("uvqk_weight", a.uvqk_weight, dtype)
+    a.uvqk_bias = None if a.uvqk_bias is None else cast_argument("uvqk_bias", a.uvqk_bias, dtype)
 
 
 def norm_arguments(a: Projection, kind: Any = norm_meta.Forward, **more: Any) -> Any:
     return kind(a.x, a.norm_weight, a.norm_bias, eps=a.norm_eps, out_dtype=a.uvqk_weight.dtype, **more)
 
 
-def project(a: Projection, normed_x: Any) -> Tensor:
+def project(a: Projection, normed_x: Any, out: Tensor | None = None) -> Tensor:
     if a.uvqk_bias is None:
-        return normed_x @ a.uvqk_weight
-    return torch.addmm(a.uvqk_bias, normed_x, a.uvqk_weight)
+        return torch.mm(normed_x, a.uvqk_weight, out=out)
+    return torch.addmm(a.uvqk_bias, normed_x, a.uvqk_weight, out=out)
+
+
+def product_arguments(a: Projection, normed_x: Tensor) -> ProductAndSilu:
+    return ProductAndSilu(normed_x, a.uvqk_weight, a.uvqk_bias, plain_columns=a.num_heads * a.hidden_dim)
 
 
 def project_for_attention(a: Projection, normed_x: Tensor) -> tuple[Tensor, Tensor | None]:
     """uvqk, and the silu of v, q and k if that is needed and comes in passing."""
-    if a.silu_qkv:
-        product = ProductAndSilu(
-            normed_x, a.uvqk_weight, a.uvqk_bias, plain_columns=a.num_heads * a.hidden_dim
-        )
-        if product_takes_silu(product):
-            return product_and_silu(product)
+    if a.silu_qkv and product_takes_silu(product := product_arguments(a, normed_x)):
+        return product_and_silu(product)
     return project(a, normed_x), None
-
-
-def by_head(a: Projection, t: Tensor, view: View = Tensor.view) -> Tensor:
-    tokens, width = t.shape
-    return view(t, (tokens, a.num_heads, width // a.num_heads))
-
-
-def side_by_side(t: Tensor, view: View = Tensor.reshape) -> Tensor:
-    tokens, heads, size = t.shape
-    return view(t, (tokens, heads * size))
-
-
-def u_and_vqk(a: Projection, uvqk: Tensor) -> tuple[Tensor, ...]:
-    """Views along the last dimension."""
-    return uvqk.split_with_sizes(
-        [a.num_heads * a.hidden_dim, a.num_heads * (a.hidden_dim + 2 * a.attn_dim)], -1
-    )
-
-
-def q_k_v(a: Projection, vqk: Tensor) -> tuple[Tensor, ...]:
-    qk_width = a.num_heads * a.attn_dim
-    v, q, k = vqk.split_with_sizes([a.num_heads * a.hidden_dim, qk_width, qk_width], 1)
-    return by_head(a, q), by_head(a, k), by_head(a, v)
 
 
 def activated(a: Projection, vqk: Tensor, silu_vqk: Tensor | None) -> Tensor:
