@@ -78,6 +78,9 @@ BAD_ARGUMENTS = {
     "hstu_layer": [
         dict(scaling_seqlen=0),
         dict(attn_dim=0),
+        dict(
+            num_heads=2**20, attn_dim=1, hidden_dim=2, uvqk_weight=ones(1).expand(24, 6 << 20), uvqk_bias=None
+        ),
         dict(input_norm_bias=ones(6)),
         dict(concat_ux=False),
         dict(group_norm=True),

@@ -1,6 +1,7 @@
 """What the fused HSTU layer saves and copies."""
 
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -22,7 +23,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from torchnorm_ops.kernels.runtime.device import device_of
 from torchnorm_ops.meta.hstu.pieces import ProductAndSilu
-from torchnorm_ops.ops.hstu import layer_gradients, pieces
+from torchnorm_ops.ops.hstu import columns, layer_gradients, pieces
+from torchnorm_ops.ops.hstu.attention import attention
 from torchnorm_ops.ops.hstu.layer import layer
 
 INPUT, OUTPUT = table.entry("hstu_preprocess_and_attention"), table.entry("hstu_compute_output")
@@ -186,6 +188,29 @@ def test_the_prepared_forward_gives_the_bits_of_its_formula(first_tokens, flags,
         arguments = sized(2, 8, 4, *flags, tokens=tokens, device=kernels.device)
         assert_same(call(LAYER.op, arguments), as_its_formula(arguments))
     assert len(layer.prepared) == 1
+
+
+def test_a_new_dropout_ratio_leaves_attention_prepared(kernels):
+    arguments = sized(2, 8, 4, device=kernels.device)
+    call(LAYER.op, arguments)
+    with mock.patch.object(attention, "_prepare") as prepare:
+        call(LAYER.op, arguments | dict(dropout_ratio=0.3))
+    prepare.assert_not_called()
+    assert len(layer.prepared) == 2
+
+
+@torch.no_grad()
+def test_no_view_reaches_beyond_a_narrow_projection():
+    """A decomposed export calls the private op, without the public one's checks."""
+    with pytest.raises(RuntimeError, match="split"):
+        columns.u_and_vqk(SimpleNamespace(num_heads=2, attn_dim=3, hidden_dim=4), torch.ones(5, COLUMNS - 1))
+
+
+@torch.no_grad()
+def test_the_k_and_v_of_a_prefill_are_views_that_autograd_knows(backend):
+    *_, k, v = call(INPUT.op, table.Sample(INPUT, ("prefill",))(device=backend.device))
+    assert k._base is not None
+    assert k._base is v._base
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

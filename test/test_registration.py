@@ -173,6 +173,12 @@ class TestInternals:
         torch.autograd.grad(x * 2, x, torch.eye(2), is_grads_batched=True)
         assert seen == [False]
 
+    @torch.no_grad()
+    def test_only_a_tensor_in_real_memory_is_untracked(self, device):
+        """A quick view of a lazy device's tensor, such as XLA's, crashes."""
+        assert internals.is_untracked(torch.ones(2, device=device))
+        assert not internals.is_untracked(torch.ones(2, device="meta"))
+
     @pytest.mark.parametrize("offset", [0, 3])
     def test_is_freed(self, offset, device):
         x, seen = torch.ones(5, device=device)[offset:], []

@@ -4,8 +4,8 @@ import functools
 
 import pytest
 import torch
-from compare import Wrapped, assert_accurate, assert_same, is_float, map_floats, resolve, run
-from table import DIFFERENTIABLE, HSTU_OPS, ROW_OPS, each, each_rich, forms, one_per_private_op
+from compare import Wrapped, assert_accurate, assert_same, call, is_float, map_floats, resolve, run
+from table import DIFFERENTIABLE, HSTU_OPS, ROW_OPS, each, each_rich, entry, forms, one_per_private_op
 from test_compile import assert_backward_uses_the_forwards_masks, two_dropouts
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -39,6 +39,13 @@ def test_autocast_runs_products_in_its_dtype(sample, dtype, compiled, device):
     assert results == {torch.float32 if sample.name in ("hstu_compute_output", "hstu_layer") else dtype}
     assert {value.dtype for name, value in got.items() if name.startswith("d")} <= {torch.float32}
     assert_accurate(sample, halved, map_floats(lambda t: t.to(dtype), got))
+
+
+@each([entry("hstu_mha")], ("base",))
+def test_autocast_takes_attention_from_float8(sample, device):
+    narrow = map_floats(lambda t: t.to(torch.float8_e4m3fn), sample(device=device))
+    found = call(under_autocast(sample.op, device, torch.bfloat16), narrow)
+    assert_same(found, call(sample.op, map_floats(torch.Tensor.bfloat16, narrow)))
 
 
 def save_our_ops(context, op, *args, **kwargs):

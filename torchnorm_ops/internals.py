@@ -191,7 +191,9 @@ def only_values_matter(*tensors: Tensor) -> bool:
 
 def is_untracked(tensor: Tensor) -> bool:
     """Whether nothing has to see a view of it being made."""
-    is_ordinary = type(tensor) is Tensor and torch._C._has_storage(tensor)
+    is_ordinary = (
+        type(tensor) is Tensor and (tensor.is_cuda or tensor.is_cpu) and torch._C._has_storage(tensor)
+    )
     return is_ordinary and not (torch.is_grad_enabled() or is_watched() or forward_ad_active())
 
 

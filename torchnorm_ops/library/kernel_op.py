@@ -64,24 +64,22 @@ class KernelOp(PrivateOp[Arguments, Results]):
 
     def execute(self, a: Arguments, into: Results | None = None) -> Results:
         """With `into`, the results are written to those tensors, and no size is checked."""
+        return self.prepared_for(a)(a, into)
+
+    def prepared_for(self, a: Arguments) -> Callable[..., Results]:
+        """`execute`, for calls with the signature of this one."""
         signature = self.signature(a)
         if (run := self.prepared.get(signature)) is not None:
-            return run(a, into)
+            return run
         if not uses_kernels(self.first_input(a)):
-            return self._execute_without_kernels(a, into)
+            return self._execute_without_kernels
         self._check(a)
         run = self._prepare_call(a)
         if signature is not None:
             if len(self.prepared) >= MOST_SIGNATURES:
                 self.prepared.clear()
             self.prepared[signature] = run
-        return run(a, into)
-
-    def launch_for(self, a: Arguments) -> Launch:
-        """For a caller whose own signature settles this op's, and which checks and allocates for it."""
-        if uses_kernels(self.first_input(a)):
-            return self._prepare(a)
-        return lambda a, results, empty: self._execute_without_kernels(a, into=results)
+        return run
 
     def fake(self, a: Arguments) -> Results:
         self._check(a)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..checks import check_at_least, check_operand, check_seed, check_shape, check_vectors
+from ..checks import MAX_WIDTH, check_at_least, check_operand, check_seed, check_shape, check_vectors, require
 from ..common import Empty, Needs, PerRow, SymInt, empty_stats
 from . import layer_input
 from .attention import batch_size, check_mask
@@ -84,9 +84,13 @@ class Gradients(NamedTuple):
 
 def check(a: Forward) -> None:
     layer_input.check(a, norm="input_norm")
-    device = a.x.device
+    device, attn_width = a.x.device, a.num_heads * a.hidden_dim
+    require(
+        attn_width <= MAX_WIDTH,
+        lambda: f"num_heads·hidden_dim must be at most {MAX_WIDTH}, got {attn_width}",
+    )
     check_vectors(
-        a.num_heads if a.group_norm else a.num_heads * a.hidden_dim,
+        a.num_heads if a.group_norm else attn_width,
         device,
         output_norm_weight=a.output_norm_weight,
         output_norm_bias=a.output_norm_bias,

@@ -4,11 +4,12 @@ from types import ModuleType
 
 from torch import Tensor
 
-from ...library.autocast import cast_argument, product_dtype
+from ...library.autocast import product_dtype
 from ...library.autograd import register_gradient
 from ...library.kernel_op import KernelOp
 from ...library.public import public_op
 from ...library.sharding import Rule
+from ...meta.checks import check_allocated
 from ...meta.common import SymInt, allocate_gradients
 from ...meta.hstu import attention as meta
 from ...reference import attention as reference
@@ -49,7 +50,12 @@ register_gradient(attention, attention_backward, no_gradient=("seq_offsets", "nu
 
 
 def _autocast(name: str, tensor: Tensor) -> Tensor:
-    return cast_argument(name, tensor, product_dtype(tensor))
+    """Takes any float that autocast does, such as float8."""
+    dtype = product_dtype(tensor)
+    if dtype == tensor.dtype:
+        return tensor
+    check_allocated(name, tensor)
+    return tensor.to(dtype)
 
 
 @public_op("hstu_mha")

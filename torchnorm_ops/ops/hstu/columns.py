@@ -28,9 +28,9 @@ def side_by_side(t: Tensor, view: Callable[[Tensor, tuple[int, ...]], Tensor] = 
 def u_and_vqk(a: Projection, uvqk: Tensor) -> tuple[Tensor, ...]:
     """Along the last dimension."""
     u_width, vqk_width = a.num_heads * a.hidden_dim, a.num_heads * (a.hidden_dim + 2 * a.attn_dim)
-    if not is_untracked(uvqk):
+    (*rows, width), strides = uvqk.shape, uvqk.stride()
+    if not is_untracked(uvqk) or width != u_width + vqk_width:  # the split refuses a wrong width
         return uvqk.split_with_sizes([u_width, vqk_width], -1)
-    (*rows, _), strides = uvqk.shape, uvqk.stride()
     u = quick_view(uvqk, (*rows, u_width), strides, 0)
     return u, quick_view(uvqk, (*rows, vqk_width), strides, u_width * strides[-1])
 

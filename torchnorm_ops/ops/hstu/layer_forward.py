@@ -63,23 +63,21 @@ def formula(a: meta.Forward) -> meta.Results:
     )
 
 
-def _prepare_projection(a: meta.Forward, example: meta.Results) -> Launch:
+def _prepare_projection(a: meta.Forward, example: meta.Results) -> Callable[[meta.Forward, Any], object]:
     if not a.silu_qkv:
-        return lambda a, results, empty: project(a, results.normed_x, out=results.uvqk)
+        return lambda a, results: project(a, results.normed_x, out=results.uvqk)
     if product_takes_silu(product := product_arguments(a, example.normed_x)):
-        launch_product = product_and_silu.launch_for(product)
-        return lambda a, results, empty: launch_product(
-            product_arguments(a, results.normed_x),
-            ProductAndSiluResults(results.uvqk, results.silu_vqk),
-            empty,
+        run_product = product_and_silu.prepared_for(product)
+        return lambda a, results: run_product(
+            product_arguments(a, results.normed_x), ProductAndSiluResults(results.uvqk, results.silu_vqk)
         )
-    launch_silu = silu.launch_for(Silu(u_and_vqk(a, example.uvqk)[1]))
+    run_silu = silu.prepared_for(Silu(u_and_vqk(a, example.uvqk)[1]))
 
-    def launch(a: meta.Forward, results: Any, empty: Empty) -> None:
+    def run(a: meta.Forward, results: Any) -> None:
         _, vqk = u_and_vqk(a, project(a, results.normed_x, out=results.uvqk))
-        launch_silu(Silu(vqk), SiluResults(results.silu_vqk), empty)
+        run_silu(Silu(vqk), SiluResults(results.silu_vqk))
 
-    return launch
+    return run
 
 
 def _adder_of_products(skip: Tensor, y: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
@@ -98,20 +96,20 @@ def prepare(a: meta.Forward) -> Launch:
     # With fewer than two tokens, u would pass for contiguous.
     example = meta.allocate(dataclasses.replace(a, x=a.x.new_empty(2, a.x.shape[1])), empty_on(a.x.device))
     u, vqk = u_and_vqk(a, example.uvqk)
-    launch_norm = norm_and_skip.launch_for(_norm_arguments(a))
-    launch_projection = _prepare_projection(a, example)
-    launch_attention = attention.launch_for(attention_arguments(a, vqk))
-    launch_gate = gated_norm.launch_for(gate_arguments(a, example.attn, u))
+    run_norm = norm_and_skip.prepared_for(_norm_arguments(a))
+    run_projection = _prepare_projection(a, example)
+    run_attention = attention.prepared_for(attention_arguments(a, vqk))
+    run_gate = gated_norm.prepared_for(gate_arguments(a, example.attn, u))
     add_product = _adder_of_products(example.out, example.y)
 
     def launch(a: meta.Forward, results: meta.Results, empty: Empty) -> None:
         out, normed_x, stats, uvqk, silu_vqk, attn, y, gate_stats = results
-        launch_norm(_norm_arguments(a), NormAndSkipResults(normed_x, stats, skip=out), empty)
-        launch_projection(a, results, empty)
+        run_norm(_norm_arguments(a), NormAndSkipResults(normed_x, stats, skip=out))
+        run_projection(a, results)
         u, vqk = u_and_vqk(a, uvqk)
         attended = vqk if silu_vqk is None else silu_vqk
-        launch_attention(attention_arguments(a, attended), attention_meta.Results(by_head(a, attn)), empty)
-        launch_gate(gate_arguments(a, attn, u), gated_meta.Results(y, gate_stats), empty)
+        run_attention(attention_arguments(a, attended), attention_meta.Results(by_head(a, attn)))
+        run_gate(gate_arguments(a, attn, u), gated_meta.Results(y, gate_stats))
         add_product(out, y, a.output_weight)
 
     return launch

@@ -223,4 +223,5 @@ def hstu_preprocess_and_attention(
     # Slices, because DTensor cannot differentiate a split whose other parts go unused.
     k = results.uvqk[:, -num_heads * attn_dim :]
     v = results.uvqk[:, num_heads * hidden_dim : 2 * num_heads * hidden_dim]
-    return results.u, results.attn, *_activate(a, [by_head(a, k), by_head(a, v)])
+    kv = [k.view(k.shape[0], num_heads, attn_dim), v.view(v.shape[0], num_heads, hidden_dim)]
+    return results.u, results.attn, *_activate(a, kv)
