@@ -12,8 +12,8 @@ PerRow = Annotated[Tensor, "PerRow"]  # has a value for each row or sequence, so
 
 Needs = Annotated[Any, "Needs"]  # a backward op's `Gradients`, with True for each that is wanted
 Empty = Callable[[Sequence[int], torch.dtype], Tensor]  # allocates a contiguous tensor on the call's device
-# Takes an op's arguments, results to fill, and a source of scratch. What it returns is ignored.
-Launch = Callable[[Any, Any, Empty], object]
+# Takes an op's arguments, results to fill, and a source of scratch.
+Launch = Callable[[Any, Any, Empty], None]
 
 
 class ShapeAndDtype(NamedTuple):

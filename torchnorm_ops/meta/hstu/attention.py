@@ -74,7 +74,7 @@ def _q_name(a: Forward) -> str:
 
 
 def check_mask(a: Any, device: torch.device) -> None:
-    """`a` may be the arguments of any op that attends, like those of the next."""
+    """Here and in `batch_size`, `a` may be the arguments of any op that attends."""
     check_rank("seq_offsets", a.seq_offsets, 1, "[batch + 1]")
     check_operand("seq_offsets", a.seq_offsets, device, INDICES)
     check_operand("num_targets", a.num_targets, device, INDICES)
