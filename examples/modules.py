@@ -142,7 +142,9 @@ class STULayer(nn.Module):
         num_targets: Tensor | None,
         max_kv_caching_len: int = 0,
         kv_caching_lengths: Tensor | None = None,
+        **ranges_and_bias: Tensor | None,
     ) -> Tensor:
+        """`key_ranges`, `position_bias` and the time arguments go on to `hstu_layer`."""
         if kv_caching_lengths is not None:
             raise ValueError("kv_caching_lengths must be None: this layer keeps no cache")
         config = self.config
@@ -171,4 +173,5 @@ class STULayer(nn.Module):
             recompute_normed_x=config.recompute_normed_x,
             recompute_uvqk=config.recompute_uvqk,
             recompute_y=config.recompute_y,
+            **ranges_and_bias,
         )

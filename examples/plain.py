@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], weight.to(x.dtype), bias.to(x.dtype), eps)
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5) -> Tensor:
+    weight, bias = [None if t is None else t.to(x.dtype) for t in (weight, bias)]
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-5) -> Tensor:
@@ -25,8 +26,8 @@ def swish_layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5)
 def layer_norm_mul_dropout(
     x: Tensor,
     u: Tensor,
-    weight: Tensor,
-    bias: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
     eps: float,
     p: float,
     training: bool,
@@ -123,17 +124,48 @@ def dropout_add_layer_norm_parallel_residual(
     return layer_norm(total, weight0, bias0, eps).to(x0.dtype), out1, total if prenorm else None, None, None
 
 
-def hstu_mha(max_seq_len: int, alpha: float, q: Tensor, k: Tensor, v: Tensor, seq_offsets: Tensor) -> Tensor:
-    """Causal attention on a batch padded to `max_seq_len`."""
+def hstu_mha(
+    max_seq_len: int,
+    alpha: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_offsets: Tensor,
+    causal: bool = True,
+    *,
+    key_ranges: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    time_bias: Tensor | None = None,
+    time_boundaries: Any = None,
+    query_times: Any = None,
+    key_times: Any = None,
+) -> Tensor:
+    """Attention on a batch padded to `max_seq_len`, with a dense mask and a dense bias."""
     index = torch.arange(max_seq_len, device=q.device)
     rows = torch.where(index < seq_offsets.diff()[:, None], seq_offsets[:-1, None] + index, len(q))
 
     def padded(jagged: Tensor) -> Tensor:
+        """[tokens, m, n] becomes [batch, m, max_seq_len, n]."""
         table = F.pad(jagged.flatten(1), (0, 0, 0, 1))
         return F.embedding(rows, table, padding_idx=-1).unflatten(2, jagged.shape[1:]).transpose(1, 2)
 
-    weights = F.silu(padded(q) @ padded(k).mT * alpha) * (index[:, None] >= index) / max_seq_len
-    out = (weights @ padded(v)).transpose(1, 2).flatten(0, 1)
+    def look_up(table: Tensor, entries: Tensor) -> Tensor:
+        return table.index_select(0, entries.flatten()).view_as(entries).to(q.dtype)
+
+    scores = padded(q) @ padded(k).mT * alpha
+    if position_bias is not None:
+        reach = len(position_bias) // 2
+        scores = scores + look_up(position_bias, (index - index[:, None]).clamp(-reach, reach) + reach)
+    if time_bias is not None:
+        gaps = padded(query_times[:, None, None]) - padded(key_times[:, None, None]).mT
+        scores = scores + look_up(time_bias, torch.bucketize(gaps.abs(), time_boundaries, right=True))
+    weights = F.silu(scores)
+    if causal:
+        weights = weights * (index[:, None] >= index)
+    if key_ranges is not None:
+        start, end = padded(key_ranges).split(1, -1)
+        weights = weights * ((start <= index) & (index < end)).any(1, keepdim=True)
+    out = (weights / max_seq_len @ padded(v)).transpose(1, 2).flatten(0, 1)
     token = torch.arange(len(q), device=q.device)
     sequence = torch.searchsorted(seq_offsets, token, right=True) - 1
     place = sequence * max_seq_len + token - seq_offsets[sequence]
@@ -141,33 +173,44 @@ def hstu_mha(max_seq_len: int, alpha: float, q: Tensor, k: Tensor, v: Tensor, se
     return out.index_select(0, place * real) * real[:, None, None]
 
 
+def _mask_and_bias(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of a larger op's options that `hstu_mha` takes."""
+    times = ("time_bias", "time_boundaries", "query_times", "key_times")
+    return {
+        name: options[name] for name in ("causal", "key_ranges", "position_bias", *times) if name in options
+    }
+
+
 def hstu_preprocess_and_attention(
     x: Tensor,
-    norm_weight: Tensor,
-    norm_bias: Tensor,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
     norm_eps: float,
     num_heads: int,
     attn_dim: int,
     hidden_dim: int,
     uvqk_weight: Tensor,
-    uvqk_bias: Tensor,
+    uvqk_bias: Tensor | None,
     max_seq_len: int,
     seq_offsets: Tensor,
     attn_alpha: float,
-    **unused: Any,
+    *,
+    silu_qkv: bool = False,
+    **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    uvqk = torch.addmm(uvqk_bias, layer_norm(x, norm_weight, norm_bias, norm_eps), uvqk_weight)
+    uvqk = F.linear(layer_norm(x, norm_weight, norm_bias, norm_eps), uvqk_weight.T, uvqk_bias)
     u, *vqk = uvqk.split([num_heads * size for size in (hidden_dim, hidden_dim, attn_dim, attn_dim)], 1)
-    v, q, k = [t.unflatten(1, (num_heads, -1)) for t in vqk]
-    return F.silu(u), hstu_mha(max_seq_len, attn_alpha, q, k, v, seq_offsets).flatten(1), k, v
+    v, q, k = [(F.silu(t) if silu_qkv else t).unflatten(1, (num_heads, -1)) for t in vqk]
+    attn = hstu_mha(max_seq_len, attn_alpha, q, k, v, seq_offsets, **_mask_and_bias(options))
+    return F.silu(u), attn.flatten(1), k, v
 
 
 def hstu_compute_output(
     attn: Tensor,
     u: Tensor,
     x: Tensor,
-    norm_weight: Tensor,
-    norm_bias: Tensor,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
     norm_eps: float,
     output_weight: Tensor,
     num_heads: int,
@@ -188,26 +231,30 @@ def hstu_layer(
     x: Tensor,
     seq_offsets: Tensor,
     scaling_seqlen: int,
-    input_norm_weight: Tensor,
-    input_norm_bias: Tensor,
+    input_norm_weight: Tensor | None,
+    input_norm_bias: Tensor | None,
     uvqk_weight: Tensor,
-    uvqk_bias: Tensor,
-    output_norm_weight: Tensor,
-    output_norm_bias: Tensor,
+    uvqk_bias: Tensor | None,
+    output_norm_weight: Tensor | None,
+    output_norm_bias: Tensor | None,
     output_weight: Tensor,
     num_heads: int,
     attn_dim: int,
     hidden_dim: int,
     *,
+    output_bias: Tensor | None = None,
+    alpha: float | None = None,
     norm_eps: float = 1e-6,
     dropout_ratio: float = 0.0,
     training: bool = True,
-    **unused: Any,
+    concat_ux: bool = True,
+    **options: Any,
 ) -> Tensor:
     """It pads to `scaling_seqlen`."""
+    alpha = attn_dim**-0.5 if alpha is None else alpha
     projection = input_norm_weight, input_norm_bias, norm_eps, num_heads, attn_dim, hidden_dim, uvqk_weight
     u, attn, _, _ = hstu_preprocess_and_attention(
-        x, *projection, uvqk_bias, scaling_seqlen, seq_offsets, attn_dim**-0.5
+        x, *projection, uvqk_bias, scaling_seqlen, seq_offsets, alpha, **options
     )
-    gate = output_norm_weight, output_norm_bias, norm_eps, dropout_ratio, training
-    return x + layer_norm_mul_dropout(attn, u, *gate, concat_ux=True) @ output_weight
+    gate = output_norm_weight, output_norm_bias, norm_eps, dropout_ratio, training, concat_ux
+    return x + F.linear(layer_norm_mul_dropout(attn, u, *gate), output_weight.T, output_bias)

@@ -1,4 +1,4 @@
-"""The quickstart, the modules, the GPT and the Hugging Face swap."""
+"""The quickstart, the modules, the plain ops, the GPT and the Hugging Face swap."""
 
 import copy
 
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from programs import python
 from torch import nn
 
-from examples import gpt, huggingface, modules, training
+from examples import gpt, huggingface, modules, plain, training
 
 
 @pytest.mark.slow
@@ -71,6 +71,40 @@ def test_stu_layer(group_norm):
         layer(**batch, kv_caching_lengths=targets)
 
 
+def ranges_and_bias(tokens, device):
+    """The position table is shorter than a sequence, and the times are too large for a float."""
+    options = dict(
+        key_ranges=torch.randint(-2, 9, (tokens, 3, 2)), time_boundaries=torch.tensor([1, 3, 3, 8])
+    )
+    options |= {name: 2**60 + torch.randint(12, (tokens,)) for name in ("query_times", "key_times")}
+    options = {name: tensor.to(device) for name, tensor in options.items()}
+    tables = torch.randn(2, 5, device=device)
+    return options | dict(position_bias=tables[0].requires_grad_(), time_bias=tables[1].requires_grad_())
+
+
+def test_stu_layer_passes_on_ranges_and_bias(device):
+    layer = modules.STULayer(modules.STULayerConfig(8, 2, 3, 4, causal=False)).to(device).eval()
+    x, offsets = torch.randn(9, 8, device=device), torch.tensor([0, 2, 9], device=device)
+    options = ranges_and_bias(9, device)
+    weights = None, None, layer._uvqk_weight, None, None, None, layer._output_weight
+    want = plain.hstu_layer(x, offsets, 7, *weights, 2, 4, 3, causal=False, **options)
+    torch.testing.assert_close(layer(x, None, offsets, 7, None, **options), want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("left_out", ["nothing", "ranges", "position", "time"])
+def test_plain_attention_has_the_ops_ranges_and_bias(causal, left_out, device):
+    """With an empty sequence and two rows of padding."""
+    options = {name: value for name, value in ranges_and_bias(13, device).items() if left_out not in name}
+    qkv = torch.randn(3, 13, 2, 4, device=device, requires_grad=True)
+    offsets, dout = torch.tensor([0, 4, 4, 11], device=device), torch.randn_like(qkv[0])
+    inputs, found = [qkv, *(value for value in options.values() if value.requires_grad)], []
+    for ops in (plain, torch.ops.normops):
+        out = ops.hstu_mha(8, 0.5, *qkv, offsets, causal, **options)
+        found.append((out, torch.autograd.grad(out, inputs, dout)))
+    torch.testing.assert_close(*found)
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs"), [(modules.DropoutAddLayerNorm, nn.LayerNorm), (modules.DropoutAddRMSNorm, nn.RMSNorm)]
 )
@@ -91,11 +125,11 @@ def test_dropout_add_modules(ours, theirs, device):
 @pytest.mark.parametrize("variant", [{}, dict(parallel=True), dict(drop_path=0.25)], ids=str)
 def test_the_compiled_gpt_follows_its_twins_loss_curve(variant, device):
     curves, backend = [], "aot_eager" if variant and device == "cpu" else "inductor"  # C++ is slow to compile
-    for plain in (False, True):
+    for twin in (False, True):
         torch.manual_seed(0)
-        config = gpt.Config(width=32, layers=1, context=16, dropout=0.0, plain=plain, **variant)
+        config = gpt.Config(width=32, layers=1, context=16, dropout=0.0, plain=twin, **variant)
         model = gpt.GPT(config).to(device)
-        model = model if plain else torch.compile(model, fullgraph=True, backend=backend)
+        model = model if twin else torch.compile(model, fullgraph=True, backend=backend)
         with torch._inductor.config.patch(fallback_random=True):  # both drop the same samples
             curves.append(torch.tensor(gpt.train(model, config, 40, training.World(torch.device(device)))))
     assert curves[0][-1] < 0.75 * curves[0][0]
