@@ -22,6 +22,7 @@ CASES = [
     (gpt, "--dropout nan", "--dropout: must be from 0 to below 1"),
     (gpt, "--drop-path 1", "--drop-path: must be from 0 to below 1"),
     (recommender, f"--epochs {2**63}", "--epochs: must be a whole number from 1"),
+    (recommender, "--no-bias", "--no-bias needs --paper"),
     (quickstart, "--width 0", "--width: must be a whole number from 1 to 1048576, got 0"),
     (quickstart, "--width 1048577", "--width: must be a whole number from 1 to 1048576, got 1048577"),
     (quickstart, "--rows -1", "--rows: must be a whole number from 1"),

@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from programs import ROOT, python
 
 from examples.recommender import export, fit, ratings
-from examples.recommender.model import Config, Recommender, pack
+from examples.recommender.batch import hold_out, last_times, pack
+from examples.recommender.model import Config, Recommender
+from examples.recommender.ratings import Rating
 from examples.training import World
 
 # User, item, rating, time. User 9 has too few to keep.
@@ -48,10 +50,13 @@ def write(path, content):
 @pytest.mark.parametrize("name", FILES)
 def test_every_layout_reads_alike(name, tmp_path):
     data = ratings.read(write(tmp_path / name, FILES[name]))
-    assert [[data.item_ids[item] for item in user] for user in data.users] == [
+    assert [[data.item_ids[item] for item, _ in user] for user in data.users] == [
         ["1200", "10", "30"],
         ["10", "30", "20"],
     ]
+    times = [time for _, time in data.users[0]]
+    dates = [881222400, 881226000, 881226549]  # 08:00:00, 09:00:00 and 09:09:09 in UTC
+    assert times == (dates if name == "dates" else [881250800, 881250900, 881250999])
 
 
 @pytest.mark.parametrize(
@@ -66,6 +71,7 @@ def test_every_layout_reads_alike(name, tmp_path):
         (CSV + "#REF!,2,3,881250951\n", "line 9: the user must be a whole number, got '#REF!'"),
         (CSV + "1,,3,881250951\n", "line 9: the item must be a whole number, got ''"),
         (CSV + "1,2,3,8.81E+08\n", "line 9: the timestamp must be whole seconds"),
+        (CSV + f"1,2,3,{2**63}\n", "line 9: the timestamp must be whole seconds"),
         (CSV + "1,2,3,01/02/1998\n", "line 9: the timestamp must be whole seconds"),
     ],
 )
@@ -82,11 +88,29 @@ def test_bad_flags_fail_before_training(tmp_path):
         ratings.read(tmp_path / "missing")
 
 
+def test_a_querys_time_is_the_next_ratings_or_the_requests():
+    batch = pack(
+        [[Rating(4, 10), Rating(5, 20), Rating(6, 35)], [], [Rating(7, 2**62 + 1)]], [50, 60, 2**62 + 3]
+    )
+    assert {name: tensor.tolist() for name, tensor in batch._asdict().items()} == dict(
+        items=[4, 5, 6, 7],
+        offsets=[0, 3, 3, 4],
+        key_times=[10, 20, 35, 2**62 + 1],
+        query_times=[20, 35, 50, 2**62 + 3],
+    )
+
+
+def test_evaluation_shows_the_held_out_time_and_not_its_item():
+    shown = []
+    fit.evaluate(lambda *asked: shown.append(asked) or torch.zeros(1, 3), [[Rating(0, 10), Rating(2, 25)]])
+    assert shown == [([[Rating(0, 10)]], [25])]
+
+
 def test_metrics():
-    users = [[0, 1], [5, 3], [0, 15], [0, 19]]
+    users = [[Rating(item, 0) for item in items] for items in ([0, 1], [5, 3], [0, 15], [0, 19])]
     scores = -torch.arange(20.0)
     scores[19] = scores[1]  # a tie counts against the held-out item
-    hit_rate, ndcg = fit.evaluate(lambda batch: scores.expand(len(batch), -1), users)
+    hit_rate, ndcg = fit.evaluate(lambda batch, _: scores.expand(len(batch), -1), users)
     assert (hit_rate, ndcg) == pytest.approx((3 / 4, (2 / math.log2(3) + 1 / math.log2(6)) / 4))
 
 
@@ -99,38 +123,97 @@ def test_it_learns_and_serves():
     assert "cached steps equal a full pass" in printed
 
 
-def small(device, **options):
+@pytest.mark.slow
+def test_the_papers_model_learns_from_the_times():
+    """In the generated data, the time until the next rating gives away the next item."""
+    printed = python("-m", "examples.recommender", "--paper", "--epochs", 30)
+    popular, told, withheld = map(float, re.findall(r"NDCG@10 (\S+)", printed))
+    assert told > withheld > 3 * popular
+    assert "cached steps equal a full pass" in printed
+
+
+MODELS = {
+    "default": {},
+    "paper": dict(paper=True, relative_bias=True),
+    "paper without bias": dict(paper=True),
+}
+EACH_MODEL = pytest.mark.parametrize("kind", MODELS)
+
+
+def small(device, kind="default", **options):
     torch.manual_seed(0)
-    return Recommender(Config(200, max_length=40, dropout=0.0, **options)).to(device)
+    return Recommender(Config(200, max_length=40, dropout=0.0, **MODELS[kind], **options)).to(device)
 
 
+@EACH_MODEL
 @pytest.mark.parametrize("recompute", [False, True])
-def test_the_twin_has_the_same_loss_and_gradients(recompute, device):
+def test_the_twin_has_the_same_loss_and_gradients(kind, recompute, device):
     found = []
-    for model in (small(device, recompute=recompute), small(device, plain=True)):
+    for model in (small(device, kind, recompute=recompute), small(device, kind, plain=True)):
         loss = fit.loss(model, ratings.generate(9).users, World(torch.device(device)))
         found.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
 
 
-@torch.no_grad()
-def test_cached_steps_equal_a_full_pass(device):
-    model, users = small(device).eval(), ratings.generate(9).users
-    cache = model.prefill(*pack([history[:-5] for history in users], device))
-    for start, end in ((-5, -2), (-2, -1), (-1, None)):
-        scores, cache = model.extend(
-            torch.tensor([history[start:end] for history in users], device=device), cache
+def test_the_papers_model_follows_its_twins_loss_curve(device):
+    users, world, curves = ratings.generate(32).users, World(torch.device(device)), []
+    for plain in (False, True):
+        curves.append(
+            torch.tensor(fit.train(small(device, "paper", plain=plain), users, 40, 30, world, seed=0))
         )
-        want = model(*pack([history[:end] for history in users], device), last_only=True)
-        torch.testing.assert_close(scores, want, rtol=1e-4, atol=1e-5)
+    assert curves[0][-1] < 0.75 * curves[0][0]
+    torch.testing.assert_close(*curves, rtol=0, atol=2e-2 if device == "cuda" else 1e-4)  # the GPU uses bf16
 
 
+def test_the_papers_layer_is_the_papers_formula():
+    layer, x = small("cpu", "paper").layers[0], torch.randn(6, 64)
+    torch.nn.init.normal_(layer.output_bias)
+    times = torch.tensor([5, 5, 6, 70, 4000, 10**6, 10**8])
+    u, *vqk = F.silu(F.layer_norm(x, [64], eps=1e-6) @ layer.uvqk_weight).chunk(4, 1)
+    v, q, k = [t.view(6, 2, 32).transpose(0, 1) for t in vqk]
+    weights = torch.zeros(2, 6, 6)
+    for i, j in torch.tril_indices(6, 6).T.tolist():
+        bucket = int(math.log(max(times[i + 1] - times[j], 1)) / 0.301)
+        bias = layer.relative_bias.position[39 + j - i] + layer.relative_bias.time[bucket]
+        weights[:, i, j] = F.silu((q[:, i] * k[:, j]).sum(1) + bias) / 40
+    y = u * F.layer_norm((weights @ v).transpose(0, 1).flatten(1), [64], eps=1e-6)
+    want = x + y @ layer.output_weight + layer.output_bias
+    torch.testing.assert_close(layer(x, torch.tensor([0, 6]), (times[:-1], times[1:])), want)
+
+
+@EACH_MODEL
+@torch.no_grad()
+def test_cached_steps_equal_a_full_pass(kind, device):
+    """Each step is first asked for at another time, which must leave no trace in the cache."""
+    model, users = small(device, kind).eval(), [h for h in ratings.generate(9).users if len(h) > 5]
+
+    def part(start, end, delay=0):
+        return pack([h[start:end] for h in users], [h[end].time + delay for h in users], device)
+
+    cache = model.prefill(part(0, -6))
+    for start, end in ((-6, -3), (-3, -2), (-2, -1)):
+        for delay in (10**6, 0):
+            scores, grown = model.extend(part(start, end, delay), cache)
+            want = model(*part(0, end, delay), last_only=True)
+            torch.testing.assert_close(scores, want, rtol=1e-4, atol=1e-5)
+        cache = grown
+
+
+@pytest.mark.parametrize("counts", [(1, 3), (0, 0), (2,)], ids=str)
+def test_a_step_needs_equally_many_items_for_each_history(counts):
+    model, users = small("cpu").eval(), ratings.generate(2).users
+    cache = model.prefill(pack(*hold_out(users)))
+    with pytest.raises(ValueError, match="each of 2 histories needs equally many items"):
+        model.extend(pack([users[0][:count] for count in counts], [0] * len(counts)), cache)
+
+
+@pytest.mark.parametrize("kind", ["default", "paper"])
 @torch._dynamo.config.patch(error_on_recompile=True)
-def test_the_stack_compiles_as_one_graph(device):
-    model, backend = small(device, recompute=True), "inductor" if device == "cuda" else "aot_eager"
+def test_the_stack_compiles_as_one_graph(kind, device):
+    model, backend = small(device, kind, recompute=True), "inductor" if device == "cuda" else "aot_eager"
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     for users in (9, 4, 6):
-        batch = pack(ratings.generate(users).users, device)
+        batch = pack(*hold_out(ratings.generate(users).users), device)
         torch.testing.assert_close(compiled(*batch), model(*batch), rtol=1e-4, atol=1e-5)
 
 
@@ -139,8 +222,8 @@ def test_a_whole_training_step_in_one_cuda_graph():
     """Each batch is padded to a fixed number of tokens, which the loss ignores."""
 
     def padded(users):
-        items, offsets = pack([history[:-1] for history in users], "cuda")
-        targets, _ = pack([history[1:] for history in users], "cuda")
+        items, offsets, *_ = pack(*hold_out(users), "cuda")
+        targets = pack([history[1:] for history in users], last_times(users), "cuda").items
         return F.pad(items, (0, 320 - len(items))), offsets, F.pad(targets, (0, 320 - len(items)), value=-100)
 
     def trainer(model):
@@ -170,11 +253,24 @@ def test_a_whole_training_step_in_one_cuda_graph():
         torch.testing.assert_close(loss, eager(*batch), rtol=1e-4, atol=1e-4)
 
 
+def words(history, request_time, timed):
+    if not timed:
+        return " ".join(str(item) for item, _ in history)
+    return " ".join([*(f"{item}@{time}" for item, time in history), f"@{request_time}"])
+
+
+FORM = "ITEM@TIME ITEM@TIME @REQUEST_TIME"
+REFUSED = {
+    "default": dict.fromkeys(["1 200", "", "1@5 @6"], "item numbers from 0 to 199"),
+    "paper": dict.fromkeys(["1 2", "1@5", "@6", "", "1@5 2 @6", "1@ 5 @6", "1@-5 @6", "1@5.5 @6"], FORM)
+    | dict.fromkeys(["1@5 @6 2@7", f"1@5 @{2**63}"], FORM)
+    | {"200@5 @6": "item numbers from 0 to 199", "1@5 @4": "times must not decrease"},
+}
+
+
 @pytest.mark.slow
 def test_the_cpp_program_reproduces_python(device, tmp_path):
-    model, package = small(device).eval(), tmp_path / "model.pt2"
-    histories = [*ratings.generate(5).users, [3]]
-    export.export(model, package)
+    """One test for both kinds of package, since the program takes long to build."""
     subprocess.run(
         ["cmake", "-S", ROOT, "-B", tmp_path, f"-DTORCH_ROOT={Path(torch.__file__).parent}"], check=True
     )
@@ -183,15 +279,21 @@ def test_the_cpp_program_reproduces_python(device, tmp_path):
         re.findall(r"^\s*(\S+)", subprocess.getoutput(f"ldd {tmp_path}/serve"), re.M)
     )
 
-    for batch in (histories, histories[-1:]):
-        printed = subprocess.check_output(
-            [tmp_path / "serve", package, *(" ".join(map(str, h)) for h in batch)], text=True
-        )
-        got = torch.tensor(
-            [[list(map(float, pair.split(":"))) for pair in line.split()] for line in printed.splitlines()]
-        )
-        want = model(*pack(batch, device), last_only=True).cpu().topk(10)
-        assert got[..., 0].tolist() == want.indices.tolist()
-        torch.testing.assert_close(got[..., 1], want.values, rtol=1e-4, atol=1e-4)
-    refused = subprocess.run([tmp_path / "serve", package, "1 200"], capture_output=True, text=True)
-    assert (refused.returncode, "item numbers from 0 to 199" in refused.stderr) == (1, True)
+    histories, request_times = hold_out(
+        [*ratings.generate(5).users, [Rating(3, 2**60), Rating(0, 2**60 + 9)]]
+    )
+    for kind, refusals in REFUSED.items():
+        model, serve = small(device, kind).eval(), [tmp_path / "serve", tmp_path / f"{kind}.pt2"]
+        export.export(model, serve[1])
+        for asked in ((histories, request_times), (histories[-1:], request_times[-1:])):
+            arguments = [words(*request, timed=kind == "paper") for request in zip(*asked, strict=True)]
+            lines = subprocess.check_output([*serve, *arguments], text=True).splitlines()
+            got = torch.tensor(
+                [[list(map(float, pair.split(":"))) for pair in line.split()] for line in lines]
+            )
+            want = model(*pack(*asked, device), last_only=True).cpu().topk(10)
+            assert got[..., 0].tolist() == want.indices.tolist()
+            torch.testing.assert_close(got[..., 1], want.values, rtol=1e-4, atol=1e-4)
+        for history, message in refusals.items():
+            refused = subprocess.run([*serve, history], capture_output=True, text=True)
+            assert (refused.returncode, message in refused.stderr) == (1, True), history

@@ -1,26 +1,41 @@
 """Train an HSTU recommender for next-item prediction, evaluate it, and serve from its cache."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from .. import training
 from . import fit, ratings
-from .model import Config, Recommender, pack
+from .batch import Users, hold_out, last_times, pack
+from .model import Config, Recommender
 
 
 @torch.no_grad()
-def serve(model: Recommender, histories: fit.Users, device: torch.device) -> tuple[torch.Tensor, float]:
+def serve(model: Recommender, histories: Users, device: torch.device) -> tuple[torch.Tensor, float]:
     """Prefill all but two items and add those a step at a time. Returns the scores and their error."""
-    cache = model.prefill(*pack([history[:-2] for history in histories], device))
-    for index in (-2, -1):
-        scores, cache = model.extend(
-            torch.tensor([[history[index]] for history in histories], device=device), cache
-        )
-    full = model(*pack(histories, device), last_only=True)
+    now = last_times(histories)  # a live service would read its clock
+    cache = model.prefill(pack(*hold_out([history[:-1] for history in histories]), device))
+    _, cache = model.extend(pack(*hold_out([history[-2:] for history in histories]), device), cache)
+    scores, _ = model.extend(pack([history[-1:] for history in histories], now, device), cache)
+    full = model(*pack(histories, now, device), last_only=True)
     torch.testing.assert_close(scores, full, rtol=1e-3, atol=1e-3)
     return scores, float((scores - full).abs().max())
+
+
+def scorers(model: Recommender, users: Users, device: torch.device) -> dict[str, fit.Scorer]:
+    config = model.config
+
+    def score(histories: Users, request_times: Sequence[int]) -> torch.Tensor:
+        recent = [history[-config.max_length :] for history in histories]
+        return model(*pack(recent, request_times, device), last_only=True)
+
+    name = "plain HSTU" if config.plain else "HSTU"
+    found = {"popularity": fit.popularity(users, config.items), name: score}
+    if config.relative_bias:  # shows how much it owes to knowing when the held-out rating came
+        found[f"{name}, time withheld"] = lambda histories, _: score(histories, last_times(histories))
+    return found
 
 
 def parse_flags() -> tuple[argparse.Namespace, ratings.Histories]:
@@ -29,9 +44,13 @@ def parse_flags() -> tuple[argparse.Namespace, ratings.Histories]:
         "ratings", nargs="?", type=Path, help="u.data, ratings.dat, ratings.csv or a .inter file"
     )
     parser.add_argument("--epochs", type=training.whole_number(1), default=40)
+    parser.add_argument("--paper", action="store_true", help="use the HSTU paper's layer and relative bias")
+    parser.add_argument("--no-bias", action="store_true", help="with --paper, leave the relative bias out")
     parser.add_argument("--compile", action="store_true", help="train under torch.compile")
     parser.add_argument("--export", type=Path, metavar="FILE.pt2", help="write an AOTInductor package")
     args = training.parse_flags(parser)
+    if args.no_bias and not args.paper:
+        parser.error("--no-bias needs --paper: the default model has no relative bias")
     if args.export:
         if args.export.suffix != ".pt2" or not args.export.parent.is_dir():
             parser.error(f"--export must be a .pt2 file in a folder that exists, got {args.export}")
@@ -47,7 +66,8 @@ def parse_flags() -> tuple[argparse.Namespace, ratings.Histories]:
 
 def main() -> None:
     args, data = parse_flags()
-    config = Config(items=len(data.item_ids), plain=args.plain)
+    relative_bias = args.paper and not args.no_bias
+    config = Config(len(data.item_ids), plain=args.plain, paper=args.paper, relative_bias=relative_bias)
     with training.join(args.device) as world:
         report = print if world.rank == 0 else lambda *_: None
         count = sum(map(len, data.users))
@@ -58,22 +78,16 @@ def main() -> None:
         world.seed_masks(args.seed)
         trained = torch.compile(wrapped, dynamic=True) if args.compile else wrapped
         fit.train(trained, data.users, config.max_length, args.epochs, world, args.seed)
-
-        def recent(users: fit.Users) -> fit.Users:
-            return [history[-config.max_length :] for history in users]
-
-        scorers = {
-            "popularity": fit.popularity(data.users, config.items),
-            "plain HSTU" if args.plain else "HSTU": lambda users: model(
-                *pack(recent(users), world.device), True
-            ),
-        }
-        for name, score in scorers.items():
-            report("{:12}HR@10 {:.4f}  NDCG@10 {:.4f}".format(name, *fit.evaluate(score, data.users)))
+        compared = scorers(model, data.users, world.device)
+        width = max(map(len, compared))
+        for name, score in compared.items():
+            hit_rate, ndcg = fit.evaluate(score, data.users)
+            report(f"{name:{width}}  HR@10 {hit_rate:.4f}  NDCG@10 {ndcg:.4f}")
         if args.fsdp or world.rank > 0:  # sharded weights are whole only inside forward
             return
-        scores, error = serve(model, recent(data.users[:8]), world.device)
-        scores[0, data.users[0]] = -torch.inf
+        recent = [history[-config.max_length :] for history in data.users[:8]]
+        scores, error = serve(model, recent, world.device)
+        scores[0, [rating.item for rating in data.users[0]]] = -torch.inf
         best = [data.item_ids[item] for item in scores[0].argsort(descending=True)[:5].tolist()]
         report(
             f"cached steps equal a full pass within {error:.1e}; next for the first user: {', '.join(best)}"

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch._inductor import aoti_compile_and_package
 
-from .model import Recommender, pack
+from .batch import last_times, pack
+from .model import Recommender
+from .ratings import Rating
 
 
 class NextItemScores(nn.Module):
@@ -14,16 +16,31 @@ class NextItemScores(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, items: Tensor, offsets: Tensor) -> Tensor:
-        return self.model(items, offsets, last_only=True)
+    def forward(
+        self,
+        items: Tensor,
+        offsets: Tensor,
+        key_times: Tensor | None = None,
+        query_times: Tensor | None = None,
+    ) -> Tensor:
+        return self.model(items, offsets, key_times, query_times, last_only=True)
 
 
 def export(model: Recommender, path: Path) -> None:
-    """The package takes `pack`'s items and offsets, of any size, and returns [histories, items] scores."""
+    """The package takes a `Batch` of any size, and returns [histories, items] scores.
+
+    Without the relative bias, it takes only the items and the offsets.
+    """
     traced = torch.fx.symbolic_trace(NextItemScores(model).eval())
-    example = pack([[0] * 5, [0] * 9, [0] * 3], model.items.weight.device)
-    dynamic = {0: torch.export.Dim.DYNAMIC}
+    histories = [[Rating(0, 0)] * length for length in (5, 9, 3)]
+    batch = pack(histories, last_times(histories), model.items.weight.device)
+    example = tuple(batch) if model.config.relative_bias else (batch.items, batch.offsets)
+    metadata = {"items": str(model.config.items)}  # lets a server check input
+    if model.config.relative_bias:
+        metadata["times"] = "1"
     with torch.no_grad():
-        program = torch.export.export(traced, example, dynamic_shapes=(dynamic, dynamic))
-        metadata = {"aot_inductor.metadata": {"items": str(model.config.items)}}  # lets a server check input
-        aoti_compile_and_package(program, package_path=str(path), inductor_configs=metadata)
+        dynamic = [{0: torch.export.Dim.DYNAMIC} for _ in example]
+        program = torch.export.export(traced, example, dynamic_shapes=tuple(dynamic))
+        aoti_compile_and_package(
+            program, package_path=str(path), inductor_configs={"aot_inductor.metadata": metadata}
+        )

@@ -1,7 +1,5 @@
-"""An HSTU stack that scores the next item. Histories are jagged: end to end, with their offsets."""
+"""An HSTU stack that scores the next item."""
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import training
+from .batch import Batch
+from .bias import RelativeBias
 
 EPS = 1e-6
 KeysValues = tuple[Tensor, Tensor]
+Times = tuple[Tensor | None, Tensor | None]  # the keys' and the queries'
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,15 @@ class Config:
     dropout: float = 0.3
     recompute: bool = False
     plain: bool = False
+    paper: bool = False  # the layer of the HSTU paper, in place of generative-recommenders' STULayer
+    relative_bias: bool = False  # the only use of the ratings' times
 
 
 @dataclass(frozen=True)
 class Cache:
     offsets: Tensor
+    key_times: Tensor
     layers: list[KeysValues]
-
-
-def pack(histories: Sequence[Sequence[int]], device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
-    items = torch.tensor(
-        [item for history in histories for item in history], dtype=torch.int64, device=device
-    )
-    return items, torch.tensor([0, *itertools.accumulate(map(len, histories))], device=device)
 
 
 def sequence_of(items: Tensor, offsets: Tensor) -> Tensor:
@@ -49,10 +46,23 @@ class Layer(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, self.head_size, width = config, config.width // config.heads, config.width
-        self.input_norm, self.output_norm = nn.LayerNorm(width), nn.LayerNorm(width)  # only their parameters
-        self.uvqk_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(width, 4 * width)))
-        self.uvqk_bias = nn.Parameter(torch.zeros(4 * width))
-        self.output_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(3 * width, width)))
+        self.input_norm, self.output_norm = [  # only their parameters
+            nn.LayerNorm(width, elementwise_affine=not config.paper) for _ in range(2)
+        ]
+        self.uvqk_weight = nn.Parameter(torch.empty(width, 4 * width))
+        self.uvqk_bias = None if config.paper else nn.Parameter(torch.zeros(4 * width))
+        self.output_weight = nn.Parameter(torch.empty(width if config.paper else 3 * width, width))
+        self.output_bias = nn.Parameter(torch.zeros(width)) if config.paper else None
+        self.alpha = 1.0 if config.paper else self.head_size**-0.5
+        if config.paper:
+            nn.init.normal_(self.uvqk_weight, std=0.02)
+        else:
+            nn.init.xavier_uniform_(self.uvqk_weight)
+        nn.init.xavier_uniform_(self.output_weight)
+        self.relative_bias = RelativeBias(config.max_length) if config.relative_bias else None
+
+    def _bias(self, times: Times) -> dict[str, Tensor | None]:
+        return {} if self.relative_bias is None else self.relative_bias.arguments(*times)
 
     def _projection(self) -> tuple[Any, ...]:
         norm, size = self.input_norm, self.head_size
@@ -60,7 +70,7 @@ class Layer(nn.Module):
 
     def _output(self, attn: Tensor, u: Tensor, x: Tensor) -> Tensor:
         config, norm = self.config, self.output_norm
-        return training.ops(config.plain).hstu_compute_output(
+        out = training.ops(config.plain).hstu_compute_output(
             attn,
             u,
             x,
@@ -72,11 +82,12 @@ class Layer(nn.Module):
             self.head_size,
             config.dropout,
             self.training,
-            concat_ux=True,
+            concat_ux=not config.paper,
             recompute_y_in_backward=config.recompute,
         )
+        return out if self.output_bias is None else out + self.output_bias
 
-    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+    def forward(self, x: Tensor, offsets: Tensor, times: Times) -> Tensor:
         config = self.config
         return training.ops(config.plain).hstu_layer(
             x,
@@ -92,15 +103,20 @@ class Layer(nn.Module):
             config.heads,
             self.head_size,
             self.head_size,
+            output_bias=self.output_bias,
+            alpha=self.alpha,
             norm_eps=EPS,
             dropout_ratio=config.dropout,
             training=self.training,
+            concat_ux=not config.paper,
+            silu_qkv=config.paper,
             recompute_normed_x=config.recompute,
             recompute_uvqk=config.recompute,
             recompute_y=config.recompute,
+            **self._bias(times),
         )
 
-    def prefill(self, x: Tensor, offsets: Tensor) -> tuple[Tensor, KeysValues]:
+    def prefill(self, x: Tensor, offsets: Tensor, times: Times) -> tuple[Tensor, KeysValues]:
         """The same in two halves, the first of which also gives the keys and values."""
         config = self.config
         results = training.ops(config.plain).hstu_preprocess_and_attention(
@@ -108,7 +124,7 @@ class Layer(nn.Module):
             *self._projection(),
             config.max_length,
             offsets,
-            self.head_size**-0.5,
+            self.alpha,
             causal=True,
             num_targets=None,
             max_attn_len=0,
@@ -117,17 +133,19 @@ class Layer(nn.Module):
             prefill=True,
             recompute_uvqk_in_backward=config.recompute,
             recompute_normed_x_in_backward=config.recompute,
+            silu_qkv=config.paper,
+            **self._bias(times),
         )
         return self._output(results[1], results[0], x), (results[2], results[3])
 
     def extend(
-        self, x: Tensor, past: KeysValues, order: Tensor, offsets: Tensor
+        self, x: Tensor, past: KeysValues, order: Tensor, offsets: Tensor, times: Times
     ) -> tuple[Tensor, KeysValues]:
         """The new tokens alone. `order` sorts the past tokens followed by the new into their histories."""
-        u, q, *new = torch.ops.normops.hstu_compute_uqvk(x, *self._projection())
+        u, q, *new = torch.ops.normops.hstu_compute_uqvk(x, *self._projection(), silu_qkv=self.config.paper)
         k, v = [torch.cat(pair)[order] for pair in zip(past, new, strict=True)]
         attn = torch.ops.normops.delta_hstu_mha(
-            self.config.max_length, self.head_size**-0.5, q, k, v, offsets
+            self.config.max_length, self.alpha, q, k, v, offsets, **self._bias(times)
         )
         return self._output(attn.flatten(1), u, x), (k, v)
 
@@ -156,31 +174,47 @@ class Recommender(nn.Module):
         x = training.ops(self.config.plain).layer_norm(x, self.norm.weight, self.norm.bias, EPS)
         return F.linear(x, self.items.weight)
 
-    def forward(self, items: Tensor, offsets: Tensor, last_only: bool = False) -> Tensor:
+    def forward(
+        self,
+        items: Tensor,
+        offsets: Tensor,
+        key_times: Tensor | None = None,
+        query_times: Tensor | None = None,
+        last_only: bool = False,
+    ) -> Tensor:
         """Every item's score after each token, or only after each history, which must not be empty."""
         x = self._embed_histories(items, offsets)
         for layer in self.layers:
-            x = layer(x, offsets)
+            x = layer(x, offsets, (key_times, query_times))
         return self._score(x[offsets[1:] - 1] if last_only else x)
 
-    def prefill(self, items: Tensor, offsets: Tensor) -> Cache:
-        x, cache = self._embed_histories(items, offsets), Cache(offsets, [])
+    def prefill(self, batch: Batch) -> Cache:
+        x, cache = (
+            self._embed_histories(batch.items, batch.offsets),
+            Cache(batch.offsets, batch.key_times, []),
+        )
         for layer in self.layers:
-            x, keys_values = layer.prefill(x, offsets)
+            x, keys_values = layer.prefill(x, batch.offsets, (batch.key_times, batch.query_times))
             cache.layers.append(keys_values)
         return cache
 
-    def extend(self, new_items: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
-        """Add `new_items`, [batch, count], to the cached histories, and score what follows the last."""
-        (batch, count), device = new_items.shape, new_items.device
-        positions = cache.offsets.diff()[:, None] + torch.arange(count, device=device)
-        users = torch.arange(batch + 1, device=device)
-        owners = torch.cat(
-            [sequence_of(cache.layers[0][0], cache.offsets), users[:-1].repeat_interleave(count)]
-        )
-        order, grown = owners.argsort(stable=True), Cache(cache.offsets + count * users, [])
-        x = self._embed(new_items.flatten(), positions.flatten())
+    def extend(self, new: Batch, cache: Cache) -> tuple[Tensor, Cache]:
+        """Add equally many items to each cached history, and score what follows the last. `cache` stays.
+
+        A token's query time shapes its keys and values in later layers. So with the bias, keep the new
+        cache only if the request times are those of the ratings that really came next.
+        """
+        counts, lengths = new.offsets.diff(), cache.offsets.diff()
+        if len(counts) != len(lengths) or counts.min() < counts.max().clamp(min=1):
+            raise ValueError(
+                f"each of {len(lengths)} histories needs equally many items, got {counts.tolist()}"
+            )
+        owners = [sequence_of(part.key_times, part.offsets) for part in (cache, new)]
+        order = torch.cat(owners).argsort(stable=True)
+        grown = Cache(cache.offsets + new.offsets, torch.cat([cache.key_times, new.key_times])[order], [])
+        token = torch.arange(len(new.items), device=new.items.device)
+        x = self._embed(new.items, token + (lengths - new.offsets[:-1])[owners[1]])
         for layer, past in zip(self.layers, cache.layers, strict=True):
-            x, keys_values = layer.extend(x, past, order, grown.offsets)
+            x, keys_values = layer.extend(x, past, order, grown.offsets, (grown.key_times, new.query_times))
             grown.layers.append(keys_values)
-        return self._score(x[count - 1 :: count]), grown
+        return self._score(x[new.offsets[1:] - 1]), grown

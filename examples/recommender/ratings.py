@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -23,11 +24,16 @@ class RatingsError(ValueError):
     pass
 
 
+class Rating(NamedTuple):
+    item: int  # its number
+    time: int  # in whole seconds
+
+
 @dataclass(frozen=True)
 class Histories:
     source: str
     item_ids: list[str]  # the file's name for each item number
-    users: list[list[int]]  # item numbers, oldest first
+    users: list[list[Rating]]  # oldest first
 
 
 def _decode(data: bytes) -> str:
@@ -78,7 +84,7 @@ def _id(column: str, text: str) -> int:
 
 
 def _seconds(text: str) -> float:
-    if (number := _whole_number(text)) is not None:
+    if (number := _whole_number(text)) is not None and number < 2**63:  # the model's times are int64
         return number
     try:
         moment = datetime.datetime.fromisoformat(text.replace("Z", "+00:00"))
@@ -132,9 +138,8 @@ def read(path: Path) -> Histories:
         raise RatingsError(f"{path}: found no user with at least {SHORTEST} ratings")
     ids = sorted({item for events in users for _, item in events})
     number = {item: index for index, item in enumerate(ids)}
-    return Histories(
-        str(path), list(map(str, ids)), [[number[item] for _, item in events] for events in users]
-    )
+    histories = [[Rating(number[item], int(time)) for time, item in events] for events in users]
+    return Histories(str(path), list(map(str, ids)), histories)
 
 
 def generate(users: int = 256, items: int = 200) -> Histories:
@@ -143,5 +148,7 @@ def generate(users: int = 256, items: int = 200) -> Histories:
     lengths = torch.randint(5, 40, (users,), generator=generator).tolist()
     steps = torch.randint(1, 5, (users, 40), generator=generator)
     walks = (torch.randint(items, (users, 1), generator=generator) + steps.cumsum(1)) % items
-    histories = [walk[:length] for walk, length in zip(walks.tolist(), lengths, strict=True)]
+    times = (10**steps).cumsum(1)  # a longer step takes longer
+    rows = zip(walks.tolist(), times.tolist(), lengths, strict=True)
+    histories = [list(map(Rating, walk, moments))[:length] for walk, moments, length in rows]
     return Histories("generated data, not real ratings", list(map(str, range(items))), histories)
