@@ -29,7 +29,11 @@ def describe_machine(bandwidth: float | None) -> dict[str, Any]:
 
 
 def parse_flags() -> argparse.Namespace:
-    default = ["rows", "attention", "layer", "host", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    default = (
+        ["rows", "attention", "bias", "ranges", "layer", "host", "cpu"]
+        if torch.cuda.is_available()
+        else ["cpu"]
+    )
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "suites", nargs="*", default=default, help=f"of: {', '.join(SUITES)}; default: %(default)s"

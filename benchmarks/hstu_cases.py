@@ -1,5 +1,6 @@
 """Cases for jagged attention. All have 4 heads, and most are in bf16."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from examples.masks import grouped_target_ranges, semi_local_ranges
 
 from .case import Case, Workload
 
@@ -34,7 +37,7 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return F.pad(lengths.cumsum(0), (1, 0)).cuda()
 
 
-def attention(lengths: Tensor, size: int, targets: int = 0, **mask: int) -> Workload:
+def attention(lengths: Tensor, size: int, targets: int = 0, **mask: Any) -> Workload:
     offsets, longest = offsets_of(lengths), int(lengths.max())
     options: dict[str, Any] = (
         {**mask, "num_targets": torch.full_like(offsets[1:], targets)} if targets else mask
@@ -61,6 +64,53 @@ def float32_attention(lengths: Tensor, size: int, precision: str) -> Workload:
     return Workload(narrow.call, inputs, flops=narrow.flops, precision=precision)
 
 
+def with_biases(lengths: Tensor, size: int, longest: int, frozen: bool = False) -> Workload:
+    """The paper's two. The seconds between events are log-normal, with a median of 7 minutes."""
+    unbiased, offsets = attention(lengths, size), offsets_of(lengths)
+    draws = torch.randn(int(lengths.sum()) + 1, generator=torch.Generator().manual_seed(0))
+    times = (10**9 + (6 + 3 * draws).exp().long().cumsum(0)).cuda()
+    boundaries = (0.301 * torch.arange(1, 129, dtype=torch.float64)).exp().ceil().long().cuda()
+    tables = [torch.randn(entries, device="cuda") for entries in (2 * longest - 1, 129)]
+
+    def attend(ops: Any, q: Tensor, k: Tensor, v: Tensor, *trained: Tensor) -> Tensor:
+        position_bias, time_bias = trained or tables
+        return ops.hstu_mha(
+            longest,
+            size**-0.5,
+            q,
+            k,
+            v,
+            offsets,
+            position_bias=position_bias,
+            time_bias=time_bias,
+            time_boundaries=boundaries,
+            query_times=times[1:],
+            key_times=times[:-1],
+        )
+
+    return Workload(attend, [*unbiased.inputs, *([] if frozen else tables)], flops=unbiased.flops)
+
+
+# From the offsets, the number of tokens and each sequence's targets.
+RANGES: dict[str, Callable[[Tensor, int, Tensor], Tensor]] = {
+    "causal as ranges": lambda offsets, tokens, _: grouped_target_ranges(offsets, tokens)[:, :1],
+    # The built-in window does not count the query itself.
+    "window 256 as ranges": lambda offsets, tokens, _: semi_local_ranges(offsets, tokens, 257, 0)[:, 1:],
+    "semi-local: 64 targets, window 256, 8 first keys": lambda offsets, tokens, targets: semi_local_ranges(
+        offsets, tokens, 256, 8, targets
+    ),
+    "NVIDIA's: 64 targets in groups of 4, context 8": lambda offsets, tokens, targets: grouped_target_ranges(
+        offsets, tokens, torch.full_like(targets, 8), targets, 4
+    ),
+}
+
+
+def with_ranges(lengths: Tensor, size: int, mask: str) -> Workload:
+    offsets = offsets_of(lengths)
+    key_ranges = RANGES[mask](offsets, int(lengths.sum()), torch.full_like(offsets[1:], 64)).contiguous()
+    return dataclasses.replace(attention(lengths, size, causal=False, key_ranges=key_ranges), flops=None)
+
+
 def cached(lengths: Tensor, size: int, new: int) -> Workload:
     offsets, longest = offsets_of(lengths), int(lengths.max())
     q, k, v = [randn(int(rows), HEADS, size) for rows in (len(lengths) * new, lengths.sum(), lengths.sum())]
@@ -78,6 +128,21 @@ def alone(name: str, make: Callable[..., Workload], *args: Any, **kwargs: Any) -
 
 def causal(batch: int, longest: int, size: int, note: str = "", **options: int) -> Case:
     return alone(f"{batch}×{longest}, head {size}{note}", attention, uniform(batch, longest), size, **options)
+
+
+def biased(batch: int, longest: int, size: int) -> list[Case]:
+    name, make = (
+        f"{batch}×{longest}, head {size}",
+        functools.partial(with_biases, uniform(batch, longest), size, longest),
+    )
+    return [
+        Case(f"{name}, both biases", make, peers=("eager",)),
+        alone(f"{name}, both frozen", make, frozen=True),
+    ]
+
+
+def ranged(batch: int, longest: int, size: int, mask: str) -> Case:
+    return alone(f"{batch}×{longest}, head {size}, {mask}", with_ranges, uniform(batch, longest), size, mask)
 
 
 def across_lengths(longest: int, size: int) -> Case:
@@ -114,6 +179,22 @@ SUITES = {
             )
             for precision in ("highest", "high")
         ],
+    ],
+    "bias": [*biased(128, 200, 64), *biased(256, 1024, 64), *biased(256, 1024, 128)],
+    "ranges": [
+        *[
+            case
+            for size in (64, 128)
+            for case in (
+                causal(256, 1024, size),
+                ranged(256, 1024, size, "causal as ranges"),
+                causal(32, 4096, size),
+                ranged(32, 4096, size, "causal as ranges"),
+                causal(32, 4096, size, ", window 256", max_attn_len=256),
+                ranged(32, 4096, size, "window 256 as ranges"),
+            )
+        ],
+        *[ranged(32, 4096, 128, mask) for mask in RANGES if "as ranges" not in mask],
     ],
     "lengths": [across_lengths(2**n, size) for size in (64, 128, 256) for n in range(7, 14)],
     "scaling": [causal(batch, 1024, 128) for batch in (64, 640)],

@@ -3,6 +3,7 @@
 It shares no code with the package. Arithmetic is in the first input's dtype, as eager PyTorch's is.
 """
 
+import bisect
 import functools
 import itertools
 
@@ -187,10 +188,21 @@ dropout_add_layer_norm_parallel_residual = functools.partial(_parallel, False)
 dropout_add_rms_norm_parallel_residual = functools.partial(_parallel, True)
 
 
-def attention_mask(n, targets=0, causal=True, window=0, context=0, full=0):
+def positions(n, targets, context):
     c = max(context - 1, 0)
     m = n - targets - c
-    pos = np.minimum(np.maximum(np.arange(n) - c, 0), m)
+    return np.minimum(np.maximum(np.arange(n) - c, 0), m), m
+
+
+def time_buckets(query_times, key_times, time_boundaries):
+    """In Python's integers, which are exact."""
+    boundaries, keys = time_boundaries.tolist(), key_times.tolist()
+    rows = [[bisect.bisect_right(boundaries, abs(t - u)) for u in keys] for t in query_times.tolist()]
+    return torch.tensor(rows, dtype=torch.int64).view(len(query_times), len(key_times))
+
+
+def attention_mask(n, targets=0, causal=True, window=0, context=0, full=0):
+    pos, m = positions(n, targets, context)
     row, column = pos[:, None], pos[None, :]
     d = row - column if causal else abs(row - column)
     near = (window == 0) | (d <= window) | ((full > 0) & (row >= m - full))
@@ -215,23 +227,48 @@ def hstu_mha(
     min_full_attn_seq_len=0,
     sort_by_length=False,
     scaling_seqlen=-1,
+    key_ranges=None,
+    position_bias=None,
+    time_bias=None,
+    time_boundaries=None,
+    query_times=None,
+    key_times=None,
 ):
     mask = torch.zeros(len(q), len(q), dtype=torch.bool)
+    distances, buckets = torch.zeros(2, len(q), len(q), dtype=torch.int64)
     for b, (start, end) in enumerate(itertools.pairwise(seq_offsets.tolist())):
         targets = 0 if num_targets is None else int(num_targets[b])
         mask[start:end, start:end] = attention_mask(
             end - start, targets, causal, max_attn_len, contextual_seq_len, min_full_attn_seq_len
         )
-    weights = F.silu(torch.einsum("iha,jha->hij", q, k) * alpha) * mask.to(q.device)
+        own, j = slice(start, end), torch.arange(end - start)
+        if key_ranges is not None:
+            low, high = key_ranges[own].cpu().permute(2, 1, 0)[..., None]
+            mask[own, own] &= ((low <= j) & (j < high)).any(0)
+        pos = torch.from_numpy(positions(end - start, targets, contextual_seq_len)[0])
+        distances[own, own] = pos[None, :] - pos[:, None]
+        if time_bias is not None:
+            buckets[own, own] = time_buckets(query_times[own], key_times[own], time_boundaries)
+    scores = torch.einsum("iha,jha->hij", q, k) * alpha
+    # Through float64, or autograd would add up a table's gradient in the table's own dtype.
+    if position_bias is not None:
+        middle = len(position_bias) // 2
+        scores = scores + position_bias.double()[distances.clamp(-middle, middle) + middle].to(q.dtype)
+    if time_bias is not None:
+        scores = scores + time_bias.double()[buckets].to(q.dtype)
+    weights = F.silu(scores) * mask.to(q.device)
     return torch.einsum("hij,jhv->ihv", weights, v) / (scaling_seqlen if scaling_seqlen > 0 else max_seq_len)
 
 
 def delta_hstu_mha(max_seq_len, alpha, delta_q, k, v, seq_offsets, **options):
     new = len(delta_q) // (len(seq_offsets) - 1)
     rows = (seq_offsets[1:, None] + torch.arange(-new, 0, device=k.device)).flatten().long()
-    return hstu_mha(
-        max_seq_len, alpha, torch.zeros_like(k).index_put([rows], delta_q), k, v, seq_offsets, **options
-    )[rows]
+
+    def spread(tensor):
+        return tensor.new_zeros(len(k), *tensor.shape[1:]).index_put([rows], tensor)
+
+    options |= {name: spread(options[name]) for name in ("key_ranges", "query_times") if name in options}
+    return hstu_mha(max_seq_len, alpha, spread(delta_q), k, v, seq_offsets, **options)[rows]
 
 
 def hstu_compute_uqvk(

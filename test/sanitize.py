@@ -12,6 +12,8 @@ import torch
 from compare import call, run
 from launches import attention_kernel
 from test_attention import batch
+from test_bias import BOUNDARIES, INT64, with_biases
+from test_key_ranges import indices, random_ranges
 from test_layer import LAYER, sized
 
 from torchnorm_ops.kernels.attention import tiling as attention_tiling
@@ -52,6 +54,23 @@ def hopper(sizes, dtype, mask):
         run(MHA, arguments, cotangent=lambda result, _: torch.randn_like(result))
 
 
+def ranges_and_biases(size, dtype, boundaries, mask):
+    """Without boundaries there is no bias, and the Hopper kernel serves. Some values are out of all order."""
+    arguments = batch([333, 0, 1, 70] * 4, "cuda", heads=2, sizes=(size, size), dtype=dtype, **mask)
+    arguments["key_ranges"] = random_ranges(indices(arguments), 3, seed=size, edge=64)
+    if boundaries is not None:
+        arguments = with_biases(arguments, boundaries=boundaries)
+    for name in ("key_ranges", "query_times", "key_times", "time_bias", "position_bias", "time_boundaries"):
+        if name in arguments:  # a tensor of its own, so that a read past its end is seen
+            arguments[name] = arguments[name].clone()
+    for name in arguments.keys() & {"key_ranges", "query_times", "key_times"}:
+        arguments[name].view(-1)[::50].random_(INT64.min, INT64.max)
+    with attention_kernel(hopper=True):
+        run(MHA, arguments)
+    last = {name: arguments[name][:16].clone() for name in arguments.keys() & {"key_ranges", "query_times"}}
+    call(DELTA.op, dict(delta_q=arguments.pop("q")[:16].clone(), **arguments | last))
+
+
 def layer(size, is_hopper, flags):
     """With a width that 8 divides, cuBLAS would pick kernels that crash the race check."""
     arguments = sized(3, size, size, *flags, tokens=1000, width=300, dtype=torch.bfloat16, device="cuda")
@@ -84,6 +103,17 @@ def jobs():
         yield layer, size, False, LAYER.rich
         yield layer, size, True, LAYER.rich
         yield layer, size, True, ()
+    masked = MASK | dict(targets=[40] * 16)
+    for size, dtype, boundaries, mask in (
+        (64, torch.bfloat16, None, dict(causal=False)),
+        (128, torch.bfloat16, None, masked),
+        (25, torch.float32, BOUNDARIES["the paper's"], {}),
+        (32, torch.bfloat16, BOUNDARIES["none"], dict(causal=False)),
+        (64, torch.float16, BOUNDARIES["the paper's"][::-1], masked),
+        (64, torch.bfloat16, BOUNDARIES["every hour"], {}),
+        (200, torch.bfloat16, BOUNDARIES["neighbors"], {}),
+    ):
+        yield ranges_and_biases, size, dtype, boundaries, mask
     for depth, width in ((8, 72), (304, 328), (512, 2048)):
         yield product, depth, width
     for sample, width in itertools.product(table.samples(table.forms(table.ROW_OPS), ("rich",)), WIDTHS):

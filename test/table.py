@@ -61,6 +61,13 @@ class Data:
     def targets(self, shortest=0):
         return (torch.arange(len(self.offsets(shortest)) - 1, device=self.device) % 3 + 1).int()
 
+    def integers(self, low, high, *shape):
+        return torch.randint(low, high, shape, generator=self.generator).to(self.device)
+
+    def new_tokens(self):
+        """How many queries cached attention has."""
+        return (len(self.offsets(shortest=2)) - 1) * min(self.count, 2)
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -177,8 +184,27 @@ def attention(d):
 def cached_attention(d):
     arguments = attention(d) | dict(seq_offsets=d.offsets(shortest=2))
     del arguments["q"]
-    users, new_tokens = len(arguments["seq_offsets"]) - 1, min(d.count, 2)
-    return arguments | dict(delta_q=d.randn(users * new_tokens, 2, 8))
+    return arguments | dict(delta_q=d.randn(d.new_tokens(), 2, 8))
+
+
+def ranges_and_biases(queries):
+    """Flags for an op with that many rows of q."""
+
+    def key_ranges(d):
+        ends = d.integers(0, 5, queries(d), 2, 2).cumsum(2) + torch.tensor([[-1], [3]], device=d.device)
+        return dict(key_ranges=ends)
+
+    def time_bias(d):
+        return dict(
+            time_bias=d.randn(6),
+            time_boundaries=torch.tensor([1, 4, 4, 20, 50], device=d.device),
+            query_times=d.integers(0, 99, queries(d)),
+            key_times=d.integers(0, 99, d.count),
+        )
+
+    return dict(
+        key_ranges=key_ranges, position_bias=lambda d: dict(position_bias=d.randn(5)), time_bias=time_bias
+    )
 
 
 def projection(d, heads=FEW_HEADS):
@@ -264,6 +290,7 @@ LAYERSCALE = on(weight=None, bias=None) | {"layerscale": lambda d: dict(layersca
 ROWSCALE = {"rowscale": lambda d: dict(rowscale=d.randn(*d.lead, mean=1.0))}
 HALVES = on(x1=None, weight0=None) | {"one_norm": lambda d: dict(weight1=None, bias1=None)}
 MASK = on(max_attn_len=2, contextual_seq_len=2, min_full_attn_seq_len=1, scaling_seqlen=5)
+EXTRAS = ranges_and_biases(lambda d: d.count)
 TARGETS = {"targets": lambda d: dict(num_targets=d.targets())} | on(causal=False)
 PROJECTION = on(silu_qkv=True, norm_weight=None, norm_bias=None, uvqk_bias=None)
 RECOMPUTE = on(recompute_uvqk_in_backward=True, recompute_normed_x_in_backward=True, prefill=True)
@@ -349,16 +376,18 @@ HSTU_OPS = [
     Entry(
         "hstu_mha",
         attention,
-        MASK | TARGETS | on(sort_by_length=True),
-        (*MASK, "targets"),
+        MASK | TARGETS | EXTRAS | on(sort_by_length=True),
+        (*MASK, "targets", *EXTRAS),
         private_op="_hstu_attention",
         rounds_inside=everywhere,
     ),
     Entry(
         "delta_hstu_mha",
         cached_attention,
-        MASK | {"targets": lambda d: dict(num_targets=d.targets(shortest=2))},
-        (*MASK, "targets"),
+        MASK
+        | {"targets": lambda d: dict(num_targets=d.targets(shortest=2))}
+        | ranges_and_biases(Data.new_tokens),
+        (*MASK, "targets", *EXTRAS),
         differentiable=False,
         rounds_inside=everywhere,
     ),
@@ -366,8 +395,8 @@ HSTU_OPS = [
     Entry(
         "hstu_preprocess_and_attention",
         layer_input,
-        MASK | TARGETS | PROJECTION | RECOMPUTE,
-        (*MASK, "targets", "silu_qkv", *RECOMPUTE),
+        MASK | TARGETS | EXTRAS | PROJECTION | RECOMPUTE,
+        (*MASK, "targets", *EXTRAS, "silu_qkv", *RECOMPUTE),
         private_op="_hstu_project_and_attend",
         rounds_inside=everywhere,
     ),
@@ -382,9 +411,9 @@ HSTU_OPS = [
     Entry(
         "hstu_layer",
         layer,
-        MASK | TARGETS | LAYER | RECOMPUTE_IN_LAYER,
+        MASK | TARGETS | EXTRAS | LAYER | RECOMPUTE_IN_LAYER,
         # The three values of a head can nearly agree, which a tiny eps would magnify.
-        (*MASK, "targets", "silu_qkv", "output_bias", "group_norm", "norm_eps", *RECOMPUTE_IN_LAYER),
+        (*MASK, "targets", *EXTRAS, "silu_qkv", "output_bias", "group_norm", "norm_eps", *RECOMPUTE_IN_LAYER),
         private_op="_hstu_layer",
         rounds_inside=everywhere,
     ),

@@ -9,6 +9,9 @@ from table import each, each_rich
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 ones, index = torch.ones, torch.tensor
+TIMES = dict(
+    time_bias=ones(3), time_boundaries=index([1, 5]), query_times=torch.arange(15), key_times=torch.arange(15)
+)
 
 BAD_ARGUMENTS = {
     "layer_norm_mul_dropout": [
@@ -71,8 +74,23 @@ BAD_ARGUMENTS = {
         dict(contextual_seq_len=-1),
         dict(min_full_attn_seq_len=-1),
         dict(dropout_pr=0.1),
+        dict(key_ranges=ones(15, 2, dtype=torch.int32)),
+        dict(key_ranges=ones(15, 0, 2, dtype=torch.int32)),
+        dict(key_ranges=ones(15, 5, 2, dtype=torch.int32)),
+        dict(key_ranges=ones(14, 1, 2, dtype=torch.int32)),
+        dict(key_ranges=ones(15, 1, 2)),
+        dict(position_bias=ones(2, 5)),
+        dict(position_bias=ones(0)),
+        dict(time_bias=ones(3)),
+        TIMES | dict(time_bias=None),
+        TIMES | dict(time_bias=ones(2)),
+        TIMES | dict(time_bias=ones(1026), time_boundaries=torch.arange(1025)),
+        TIMES | dict(time_boundaries=index([[1, 5]])),
+        TIMES | dict(query_times=torch.arange(15.0)),
+        TIMES | dict(key_times=torch.arange(15, dtype=torch.int32)),
+        TIMES | dict(key_times=torch.arange(14)),
     ],
-    "delta_hstu_mha": [dict(delta_q=ones(3, 2, 8)), dict(delta_q=ones(16, 2, 8))],
+    "delta_hstu_mha": [dict(delta_q=ones(3, 2, 8)), dict(delta_q=ones(16, 2, 8)), TIMES],
     "hstu_compute_uqvk": [dict(x=ones(3, 5, 24)), dict(attn_dim=300), dict(uvqk_weight=ones(28, 24))],
     "hstu_compute_output": [dict(x=ones(14, 10)), dict(concat_ux=True), dict(group_norm=True)],
     "hstu_layer": [
@@ -99,6 +117,7 @@ BAD_VALUES = {
         dict(seq_offsets=index([0, 16])),
         dict(seq_offsets=index([0, 9, 5])),
         dict(num_targets=index([0, -1, 0])),
+        TIMES | dict(time_boundaries=index([5, 1])),
     ],
     "delta_hstu_mha": [dict(seq_offsets=index([0, 1, 13]))],
 }
@@ -143,7 +162,9 @@ def test_every_tensor_is_checked_under_its_own_name(sample, spoil, backend):
         value = arguments[name]
         if spoil == "dtype":
             value = value.to(torch.int16)
-        elif name == first or (name in ("seq_offsets", "x0_subset", "v", "x") and spoil == "shape"):
+        elif name == first or (
+            name in ("seq_offsets", "x0_subset", "v", "x", "time_boundaries") and spoil == "shape"
+        ):
             continue  # the others are measured against it
         elif spoil == "device":
             value = value.to("cpu" if backend.device == "cuda" else "meta")

@@ -12,6 +12,7 @@ from compare import assert_accurate, assert_same, call, resolve, run
 from launches import attention_kernel, recorded_launches
 from test_attention import MHA, batch
 from test_cuda import capture, ones
+from test_key_ranges import indices, outgrowing_ranges, random_ranges
 from test_layer import sized
 
 from torchnorm_ops.kernels.attention.hopper import setting
@@ -39,7 +40,10 @@ def serves_small_batches_too():
 
 
 def kernels_in(launches):
-    return {launch.name for launch in launches if "attention" in launch.name} - {"attention_plan"}
+    return {launch.name for launch in launches if "attention" in launch.name} - {
+        "attention_plan",
+        "attention_visits",
+    }
 
 
 def assert_both_kernels_agree(compute):
@@ -53,7 +57,10 @@ def assert_both_kernels_agree(compute):
 
 
 def random_batch(draw, sizes, dtype, options):
-    """From one item to many for each SM. `options` has a letter for each part of the mask that is on."""
+    """From one item to many for each SM. `options` has a letter for each part of the mask that is on.
+
+    It may end with a number of key ranges.
+    """
 
     def near_an_edge(tiles):
         return max(draw.choice([16, 64, 64, 192]) * draw.randint(0, tiles) + draw.randint(-2, 2), 0)
@@ -63,7 +70,7 @@ def random_batch(draw, sizes, dtype, options):
 
     lengths = [length() for _ in range(draw.choice([1, 3, 100]))]
     context = draw.randint(1, setting.FEW_CONTEXT_TOKENS) if "c" in options else 17 + near_an_edge(2)
-    return batch(
+    arguments = batch(
         lengths,
         "cuda",
         targets=[draw.choice([0, 3, near_an_edge(2)]) for _ in lengths] if "t" in options else None,
@@ -76,6 +83,11 @@ def random_batch(draw, sizes, dtype, options):
         max_attn_len=(1 + near_an_edge(2)) * ("w" in options),
         min_full_attn_seq_len=(1 + near_an_edge(2)) * ("f" in options),
     )
+    if options[-1:].isdigit():
+        arguments["key_ranges"] = random_ranges(
+            indices(arguments), int(options[-1]), draw.randrange(999), edge=64
+        )
+    return arguments
 
 
 @pytest.mark.slow
@@ -90,6 +102,11 @@ def random_batch(draw, sizes, dtype, options):
         ((40, 96), BF16, "ntcwf"),
         ((200, 64), BF16, "cw"),
         ((128, 256), BF16, "ntC"),
+        ((64, 64), BF16, "n1"),
+        ((64, 64), FP16, "tc2"),
+        ((128, 128), BF16, "n2"),
+        ((128, 128), BF16, "tCwf4"),
+        ((256, 256), BF16, "n3"),
     ],
     ids=str,
 )
@@ -115,6 +132,13 @@ def ordinary(lengths=(300, 0, 517, 130), size=128, dtype=BF16, **options):
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_it_is_accurate(size):
     assert_accurate(MHA, ordinary([700, 333], size))
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_tile_may_visit_more_than_its_list_holds(size):
+    arguments = ordinary([24576, 300], size, causal=False)
+    arguments["key_ranges"] = outgrowing_ranges(indices(arguments), 24576)
+    assert_both_kernels_agree(lambda: run(MHA, arguments, cotangent=noise))
 
 
 def test_float16_weights_may_exceed_its_range():

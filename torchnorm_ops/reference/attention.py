@@ -2,17 +2,32 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import internals
 from ..meta.hstu.attention import Backward, Forward, Gradients, Results
+from .bias import Lookup, table_gradient, time_buckets
 from .rows import activate, activate_grad, arithmetic_dtype, sum_rows
 
 
-def _allowed(a: Forward, i: Tensor, j: Tensor, history_end: Tensor | int) -> Tensor:
-    """The mask of docs/hstu.md, for queries i and keys j of a sequence whose targets start there."""
+class _Tokens(NamedTuple):
+    place: Tensor  # in the sequence
+    row: Tensor  # of q or k
+
+
+class _Pairs(NamedTuple):
+    """What the arguments say of each query and key."""
+
+    allowed: Tensor
+    lookups: dict[str, Lookup]  # by the name of each bias table that is given
+
+
+def _pairs(a: Forward, queries: _Tokens, keys: _Tokens, history_end: Tensor | int) -> _Pairs:
+    """The mask and the bias of docs/hstu.md, for a sequence whose targets start at `history_end`."""
+    i, j = queries.place, keys.place
     context = max(a.contextual_seq_len - 1, 0)
     last = history_end - context
     pos_i, pos_j = [(index - context).clamp(min=0).clamp(max=last) for index in (i, j)]
@@ -25,7 +40,17 @@ def _allowed(a: Forward, i: Tensor, j: Tensor, history_end: Tensor | int) -> Ten
         allowed = allowed & near
     if a.contextual_seq_len > 0:
         allowed = allowed | ((pos_i == 0) & (pos_j < last))
-    return allowed | (i == j)
+    allowed = allowed | (i == j)
+    if a.key_ranges is not None:
+        start, end = a.key_ranges[queries.row].unbind(-1)
+        allowed = allowed & ((start <= j[..., None]) & (j[..., None] < end)).any(-1)
+    lookups = {}
+    if a.position_bias is not None:
+        reach = a.position_bias.shape[0] // 2
+        lookups["position_bias"] = Lookup(a.position_bias, (pos_j - pos_i + reach).clamp(0, 2 * reach))
+    if a.time_bias is not None:
+        lookups["time_bias"] = Lookup(a.time_bias, time_buckets(a, queries.row, keys.row))
+    return _Pairs(allowed, lookups)
 
 
 def _scale(a: Forward) -> float:
@@ -43,8 +68,14 @@ def _values(name: str, tensor: Tensor) -> list[int]:
     return tensor.tolist()
 
 
-def _sequences(a: Forward, *per_query: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Each sequence's mask, then its k, v, q and share of `per_query`, as [heads, tokens, size]."""
+def _check_boundaries(boundaries: Tensor) -> None:
+    for index, pair in enumerate(itertools.pairwise(_values("time_boundaries", boundaries))):
+        if pair[1] < pair[0]:
+            raise RuntimeError(f"time_boundaries must not decrease, got {list(pair)} at {index}")
+
+
+def _sequences(a: Forward, *per_query: Tensor) -> Iterator[tuple[_Pairs, list[Tensor]]]:
+    """Each sequence's pairs, and its k, v, q and share of `per_query`, as [heads, tokens, size]."""
     offsets = _values("seq_offsets", a.seq_offsets)
     lengths = [end - start for start, end in itertools.pairwise(offsets)]
     targets = [0] * len(lengths) if a.num_targets is None else _values("num_targets", a.num_targets)
@@ -62,6 +93,8 @@ def _sequences(a: Forward, *per_query: Tensor) -> Iterator[tuple[Tensor, ...]]:
             )
         if target < 0:
             raise RuntimeError(f"num_targets must be at least 0, got {target} at {index}")
+    if a.time_boundaries is not None:
+        _check_boundaries(a.time_boundaries)
 
     def split(tensor: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
         return tensor[: sum(sizes)].to(arithmetic_dtype(a.q.dtype)).transpose(0, 1).split(sizes, 1)
@@ -69,9 +102,13 @@ def _sequences(a: Forward, *per_query: Tensor) -> Iterator[tuple[Tensor, ...]]:
     if not lengths:
         return
     pieces = [split(a.k, lengths), split(a.v, lengths), *[split(t, queries) for t in (a.q, *per_query)]]
-    for length, count, target, *tensors in zip(lengths, queries, targets, *pieces, strict=True):
-        keys = torch.arange(length, device=a.q.device)
-        yield _allowed(a, keys[length - count :, None], keys, length - target), *tensors
+    query_end = 0
+    for start, length, count, target, *tensors in zip(
+        offsets[:-1], lengths, queries, targets, *pieces, strict=True
+    ):
+        j, query_end = torch.arange(length, device=a.q.device), query_end + count
+        i = j[length - count :, None]
+        yield _pairs(a, _Tokens(i, i + (query_end - length)), _Tokens(j, j + start), length - target), tensors
 
 
 def _join(pieces: list[Tensor], like: Tensor, size: int) -> Tensor:
@@ -80,22 +117,34 @@ def _join(pieces: list[Tensor], like: Tensor, size: int) -> Tensor:
     return torch.cat([*(piece.transpose(0, 1) for piece in pieces), padding])
 
 
-def _attend(a: Forward, allowed: Tensor, k: Tensor, v: Tensor, q: Tensor) -> Tensor:
-    return torch.where(allowed, activate(a.alpha * q @ k.mT, "silu"), 0) @ v
+def _scores(a: Forward, pairs: _Pairs, q: Tensor, k: Tensor) -> Tensor:
+    scores = a.alpha * q @ k.mT
+    for table, entries in pairs.lookups.values():
+        scores = scores + table.to(scores.dtype)[entries]
+    return scores
+
+
+def _attend(a: Forward, pairs: _Pairs, k: Tensor, v: Tensor, q: Tensor) -> Tensor:
+    return torch.where(pairs.allowed, activate(_scores(a, pairs, q, k), "silu"), 0) @ v
 
 
 def results(a: Forward) -> Results:
     if internals.is_traced(a.q) and internals.building_aot_package():
         return Results(_padded_forward(a))
-    pieces = [_attend(a, *sequence) for sequence in _sequences(a)]
+    pieces = [_attend(a, pairs, *tensors) for pairs, tensors in _sequences(a)]
     return Results(_join(pieces, a.q, a.v.shape[2]) * _scale(a))
 
 
 def gradients(a: Backward) -> Gradients:
     dq, dk, dv = [], [], []
-    for allowed, k, v, q, dout in _sequences(a, a.dout):
-        scores, dout = a.alpha * q @ k.mT, dout * _scale(a)
-        dscores = torch.where(allowed, a.alpha * activate_grad(dout @ v.mT, scores, "silu"), 0)
+    wanted = [name for name in ("position_bias", "time_bias") if getattr(a.needs, name)]
+    dtables = {name: a.q.new_zeros(getattr(a, name).shape, dtype=torch.float64) for name in wanted}
+    for pairs, (k, v, q, dout) in _sequences(a, a.dout):
+        allowed, scores, dout = pairs.allowed, _scores(a, pairs, q, k), dout * _scale(a)
+        dscores = torch.where(allowed, activate_grad(dout @ v.mT, scores, "silu"), 0)
+        for name in wanted:
+            dtables[name] = dtables[name] + table_gradient(pairs.lookups[name], dscores.sum(0))
+        dscores = a.alpha * dscores
         dq.append(dscores @ k)
         dk.append(dscores.mT @ q)
         dv.append(torch.where(allowed, activate(scores, "silu"), 0).mT @ dout)
@@ -104,7 +153,14 @@ def gradients(a: Backward) -> Gradients:
         parts = a.before_silu.to(arithmetic_dtype(a.q.dtype)).split([t.shape[1] * t.shape[2] for t in vqk], 1)
         vqk = [activate_grad(grad, z.reshape(grad.shape), "silu") for grad, z in zip(vqk, parts, strict=True)]
     sums = torch.cat([sum_rows(grad.flatten(1)) for grad in vqk]) if a.needs.gradient_sums else None
-    return Gradients(v=vqk[0], q=vqk[1], k=vqk[2], gradient_sums=sums)
+    return Gradients(
+        v=vqk[0],
+        q=vqk[1],
+        k=vqk[2],
+        position_bias=dtables.get("position_bias"),
+        time_bias=dtables.get("time_bias"),
+        gradient_sums=sums,
+    )
 
 
 def _padded_forward(a: Forward) -> Tensor:
@@ -125,8 +181,10 @@ def _padded_forward(a: Forward) -> Tensor:
         return torch.nn.functional.pad(tensor.to(dtype), (0, 0, 0, 0, 1, 0))[rows].transpose(1, 2)
 
     history_end = lengths if a.num_targets is None else lengths - a.num_targets[:, None]
-    allowed = _allowed(a, i[..., None], j, history_end[..., None])[:, None]
-    out = _attend(a, allowed, padded(a.k, key_rows), padded(a.v, key_rows), padded(a.q, query_rows))
+    queries = _Tokens(i[:, None, :, None], (query_rows - 1).clamp(min=0)[:, None, :, None])
+    keys = _Tokens(j, (key_rows - 1).clamp(min=0)[:, None, None])
+    pairs = _pairs(a, queries, keys, history_end[..., None, None])
+    out = _attend(a, pairs, padded(a.k, key_rows), padded(a.v, key_rows), padded(a.q, query_rows))
     jagged = out.new_zeros((a.q.shape[0] + 1, *a.v.shape[1:])).index_put([query_rows], out.transpose(1, 2))
     scaling = jagged.new_full((), a.scaling_seqlen)
     return jagged[1:] / torch.where(scaling > 0, scaling, jagged.new_full((), a.max_seq_len))

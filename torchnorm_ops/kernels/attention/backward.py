@@ -3,12 +3,15 @@
 import triton
 import triton.language as tl
 
+from .bias import bias_type, half_bias
+from .buckets import lookups, steps_with
 from .jagged import cells_of, head_rows, load_tile, padded, tile_of, zero_tile
 from .mask import rule_type
 from .overflow import attempts, overflowed, start_attempt
 from .plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS
 from .projection import first_column, load_before_silu, projection_type, store_sums, through_silu
-from .schedule import index_at, key_schedule, query_schedule
+from .ranges import ALL_GROUPS, ranges_of, step_count, streamed_at
+from .schedule import key_schedule, query_schedule
 from .weights import masked_silu, output_scale
 
 
@@ -27,7 +30,9 @@ def store_gradient(rows, values, projection, start, column, first, length, rotat
         store_sums(projection.partials_ptr + column, values, mask, cells, SIZE)
 
 
-@triton.jit(do_not_specialize=["max_seq_len", "scaling_seqlen", "context", "window", "full"])
+@triton.jit(
+    do_not_specialize=["max_seq_len", "scaling_seqlen", "context", "window", "full", "reach", "count"]
+)
 def attention_backward(
     q_ptr,
     k_ptr,
@@ -37,6 +42,15 @@ def attention_backward(
     dk_ptr,
     dv_ptr,
     plan_ptr,
+    ranges_ptr,
+    query_visits_ptr,
+    key_visits_ptr,
+    position_ptr,
+    time_ptr,
+    boundaries_ptr,
+    cells_ptr,
+    query_times_ptr,
+    key_times_ptr,
     before_silu_ptr,
     partials_ptr,
     before_silu_stride,
@@ -59,6 +73,8 @@ def attention_backward(
     context,
     window,
     full,
+    reach,
+    count,
     alpha,
     Q_STRIDE: tl.constexpr,
     K_STRIDE: tl.constexpr,
@@ -69,17 +85,19 @@ def attention_backward(
     DV_STRIDE: tl.constexpr,
     CAUSAL: tl.constexpr,
     HAS_TARGETS: tl.constexpr,
+    RANGES: tl.constexpr,
     HEADS: tl.constexpr,
     A: tl.constexpr,
     V: tl.constexpr,
     PRECISION: tl.constexpr,
     APPROXIMATE: tl.constexpr,
+    PTX: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ):
     """Serves its tokens as keys, then as queries, for whichever gradients it is given.
 
-    With s = alpha·q[i]·k[j], and sums over the allowed pairs:
+    With s = alpha·q[i]·k[j] + bias(i, j), and sums over the allowed pairs:
 
     dscore = alpha·silu'(s)·(dout[i]·v[j]) / S
     dq[i]  = Σ dscore·k[j]        dk[j] = Σ dscore·q[i]        dv[j] = Σ silu(s)·dout[i] / S
@@ -94,7 +112,21 @@ def attention_backward(
     rule = rule_type()(
         length=length, targets=targets if HAS_TARGETS else None, context=context, window=window, full=full
     )
+    BIASED: tl.constexpr = position_ptr is not None or time_ptr is not None
+    bias = bias_type()(
+        position_ptr,
+        reach,
+        time_ptr,
+        boundaries_ptr,
+        count,
+        cells_ptr,
+        query_times_ptr,
+        start,
+        key_times_ptr,
+        start,
+    )
     half_alpha, scale = tl.cast(alpha, tl.float32) * 0.5, output_scale(max_seq_len, scaling_seqlen)
+    row, column = cells_of(BLOCK, STEP)
     q_rows = head_rows(q_ptr, start, head, q_gap, q_stride, Q_STRIDE, A)
     k_rows = head_rows(k_ptr, start, head, k_gap, k_stride, K_STRIDE, A)
     v_rows = head_rows(v_ptr, start, head, v_gap, v_stride, V_STRIDE, V)
@@ -106,8 +138,9 @@ def attention_backward(
         own_k = load_tile(k_rows, first, length, BLOCK, A)
         own_v = load_tile(v_rows, first, length, BLOCK, V)
         dk, dv = zero_tile(BLOCK, A), zero_tile(BLOCK, V)
+        ranges = ranges_of(ranges_ptr, key_visits_ptr, start, slot, ALL_GROUPS, RANGES) if RANGES else None
         schedule = query_schedule(first, rule, BLOCK, STEP, CAUSAL)
-        steps = tl.where(targets >= 0, schedule.steps, 0)
+        steps = tl.where(targets >= 0, step_count(schedule, ranges), 0)
         for attempt in tl.static_range(attempts(own_k.dtype)):
             if (
                 attempt == 0
@@ -116,37 +149,47 @@ def attention_backward(
             ):
                 dk, dk_shrink = start_attempt(dk, attempt)
                 dv, dv_shrink = start_attempt(dv, attempt)
-                for step in tl.range(steps, num_stages=1 if attempt else None, disable_licm=attempt > 0):
-                    i = index_at(step, schedule, STEP)
-                    q = load_tile(q_rows, i, length, STEP, A)
-                    dout = load_tile(dout_rows, i, length, STEP, V)
-                    scores = tl.dot(own_k, q.T, input_precision=PRECISION)
-                    dweights = tl.dot(own_v, dout.T, input_precision=PRECISION)
-                    weights, derivative = masked_silu(
-                        scores,
-                        half_alpha,
-                        i,
-                        first,
-                        cells_of(BLOCK, STEP),
-                        rule,
-                        TRANSPOSED=True,
-                        CAUSAL=CAUSAL,
-                        APPROXIMATE=APPROXIMATE,
-                    )
-                    dv = tl.dot((weights * dv_shrink).to(q.dtype), dout, dv, input_precision=PRECISION)
-                    dscores = dweights + dweights * derivative
-                    dk = tl.dot((dscores * dk_shrink).to(q.dtype), q, dk, input_precision=PRECISION)
+                for search in tl.static_range(lookups(time_ptr)):
+                    for step in tl.range(
+                        steps_with(search, steps, cells_ptr),
+                        num_stages=1 if attempt or search else None,
+                        disable_licm=attempt + search > 0,
+                    ):
+                        i = streamed_at(step, schedule, ranges, STEP)
+                        offset = half_bias(bias, i, first, column, row, rule, search, PTX) if BIASED else None
+                        q = load_tile(q_rows, i, length, STEP, A)
+                        dout = load_tile(dout_rows, i, length, STEP, V)
+                        scores = tl.dot(own_k, q.T, input_precision=PRECISION)
+                        dweights = tl.dot(own_v, dout.T, input_precision=PRECISION)
+                        weights, derivative = masked_silu(
+                            scores,
+                            half_alpha,
+                            offset,
+                            i,
+                            first,
+                            (row, column),
+                            rule,
+                            ranges,
+                            step,
+                            TRANSPOSED=True,
+                            CAUSAL=CAUSAL,
+                            RANGES=RANGES,
+                            APPROXIMATE=APPROXIMATE,
+                        )
+                        dv = tl.dot((weights * dv_shrink).to(q.dtype), dout, dv, input_precision=PRECISION)
+                        dscores = dweights + dweights * derivative
+                        dk = tl.dot((dscores * dk_shrink).to(q.dtype), q, dk, input_precision=PRECISION)
                 dk, dv = dk / dk_shrink, dv / dv_shrink
         if dk_ptr is not None:
             dk_rows = head_rows(dk_ptr, start, head, dk_gap, dk_stride, DK_STRIDE, A)
-            column = first_column(head, "k", HEADS, A, V)
+            place = first_column(head, "k", HEADS, A, V)
             store_gradient(
-                dk_rows, dk * (half_alpha * scale), projection, start, column, first, length, None, A
+                dk_rows, dk * (half_alpha * scale), projection, start, place, first, length, None, A
             )
         if dv_ptr is not None:
             dv_rows = head_rows(dv_ptr, start, head, dv_gap, dv_stride, DV_STRIDE, V)
-            column = first_column(head, "v", HEADS, A, V)
-            store_gradient(dv_rows, dv * scale, projection, start, column, first, length, None, V)
+            place = first_column(head, "v", HEADS, A, V)
+            store_gradient(dv_rows, dv * scale, projection, start, place, first, length, None, V)
 
     if dq_ptr is not None:
         first = first_query
@@ -154,33 +197,44 @@ def attention_backward(
         own_q = load_tile(q_rows, first, length, BLOCK, A, rotation)
         own_dout = load_tile(dout_rows, first, length, BLOCK, V, rotation)
         dq = zero_tile(BLOCK, A)
+        ranges = ranges_of(ranges_ptr, query_visits_ptr, start, slot, ALL_GROUPS, RANGES) if RANGES else None
         schedule = key_schedule(first, rotation, rule, BLOCK, STEP, CAUSAL)
-        steps = tl.where(targets >= 0, schedule.steps, 0)
+        steps = tl.where(targets >= 0, step_count(schedule, ranges), 0)
         for attempt in tl.static_range(attempts(own_q.dtype)):
             if attempt == 0 or overflowed(dq):
                 dq, dq_shrink = start_attempt(dq, attempt)
-                for step in tl.range(steps, num_stages=1 if attempt else None, disable_licm=attempt > 0):
-                    j = index_at(step, schedule, STEP)
-                    k = load_tile(k_rows, j, length, STEP, A)
-                    v = load_tile(v_rows, j, length, STEP, V)
-                    scores = tl.dot(own_q, k.T, input_precision=PRECISION)
-                    dweights = tl.dot(own_dout, v.T, input_precision=PRECISION)
-                    _, derivative = masked_silu(
-                        scores,
-                        half_alpha,
-                        first,
-                        j,
-                        cells_of(BLOCK, STEP),
-                        rule,
-                        TRANSPOSED=False,
-                        CAUSAL=CAUSAL,
-                        APPROXIMATE=APPROXIMATE,
-                    )
-                    dscores = dweights + dweights * derivative
-                    dq = tl.dot((dscores * dq_shrink).to(k.dtype), k, dq, input_precision=PRECISION)
+                for search in tl.static_range(lookups(time_ptr)):
+                    for step in tl.range(
+                        steps_with(search, steps, cells_ptr),
+                        num_stages=1 if attempt or search else None,
+                        disable_licm=attempt + search > 0,
+                    ):
+                        j = streamed_at(step, schedule, ranges, STEP)
+                        offset = half_bias(bias, first, j, row, column, rule, search, PTX) if BIASED else None
+                        k = load_tile(k_rows, j, length, STEP, A)
+                        v = load_tile(v_rows, j, length, STEP, V)
+                        scores = tl.dot(own_q, k.T, input_precision=PRECISION)
+                        dweights = tl.dot(own_dout, v.T, input_precision=PRECISION)
+                        _, derivative = masked_silu(
+                            scores,
+                            half_alpha,
+                            offset,
+                            first,
+                            j,
+                            (row, column),
+                            rule,
+                            ranges,
+                            step,
+                            TRANSPOSED=False,
+                            CAUSAL=CAUSAL,
+                            RANGES=RANGES,
+                            APPROXIMATE=APPROXIMATE,
+                        )
+                        dscores = dweights + dweights * derivative
+                        dq = tl.dot((dscores * dq_shrink).to(k.dtype), k, dq, input_precision=PRECISION)
                 dq /= dq_shrink
         dq_rows = head_rows(dq_ptr, start, head, dq_gap, dq_stride, DQ_STRIDE, A)
-        column = first_column(head, "q", HEADS, A, V)
+        place = first_column(head, "q", HEADS, A, V)
         store_gradient(
-            dq_rows, dq * (half_alpha * scale), projection, start, column, first, length, rotation, A
+            dq_rows, dq * (half_alpha * scale), projection, start, place, first, length, rotation, A
         )

@@ -8,6 +8,7 @@ import torch
 from ... import internals
 from ...meta.common import Empty, Launch
 from ...meta.hstu.attention import Backward, Forward
+from ...meta.hstu.bias import has_bias
 from ..runtime.device import device_of
 from . import launch
 from .hopper import setting
@@ -19,8 +20,8 @@ def suits_hopper(a: Forward) -> bool:
     """Whether calls with this signature get the Hopper kernel when they are large enough."""
     device = device_of(a.q)
     sizes = internals.size_hint(a.q.shape[2]), internals.size_hint(a.v.shape[2])
-    is_16_bit = a.q.element_size() == 2
-    return device.nvidia and device.hopper and is_16_bit and not a.cached and setting.serves(*sizes)
+    is_served = a.q.element_size() == 2 and not a.cached and not has_bias(a)
+    return device.nvidia and device.hopper and is_served and setting.serves(*sizes)
 
 
 def _give_up_on_gluon(error: Exception) -> None:

@@ -1,11 +1,7 @@
-"""Launching the attention kernels.
-
-They also compile in what a call's signature leaves out: the number of heads, most strides, the class of the
-lengths and the precision of float32 products. So a prepared call keeps a launcher for each mix of those.
-"""
+"""Launching the attention kernels."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,93 +9,15 @@ from torch import Tensor
 from ... import internals
 from ...meta.common import Empty, Launch
 from ...meta.hstu.attention import Backward, Forward, Gradients, Results
-from ..runtime.device import Device, device_of
-from ..runtime.launcher import Launcher
+from ..runtime.device import device_of
 from . import tiling
 from .backward import attention_backward
+from .bias_tables import BiasTables
 from .forward import attention_forward
-from .mask import rule_sizes
-from .plan import Planner
 from .projection import add_up, projection_arguments
 from .strides import Heads, Strides
-
-
-def _head_size(a: Forward) -> int:
-    return max(int(a.q.shape[2]), int(a.v.shape[2]))
-
-
-def _precisions(a: Forward, device: Device) -> tuple[str, str]:
-    """Of the products: by default, and where PyTorch allows TF32."""
-    if a.q.dtype != torch.float32 or not device.nvidia or device.before_ampere:
-        return "ieee", "ieee"
-    return ("bf16x6", "bf16x3") if tiling.splits_float32(_head_size(a), device) else ("ieee", "tf32")
-
-
-class AttentionKernel:
-    """`tensors` names the kernel's `[tokens, heads, size]` arguments, in the order that `launch` takes."""
-
-    def __init__(
-        self,
-        kernel: Any,
-        a: Forward,
-        choose_tiling: Callable[[int, int, str, Device], tiling.Tiling],
-        tensors: Sequence[str],
-    ) -> None:
-        self._kernel, self.device = kernel, device_of(a.q)
-        # Before Ampere, Triton uses no tensor cores and multiplies in float32, which takes its room.
-        item_bytes = 4 if self.device.before_ampere else a.q.element_size()
-        has_fast_math = self.device.nvidia and not self.device.before_ampere
-        self._tilings = {
-            lengths: choose_tiling(_head_size(a), item_bytes, lengths, self.device)
-            for lengths in tiling.LENGTH_CLASSES
-        }
-        self.planners = {
-            lengths: Planner(a, self.device, block=tile.block, step=tile.step)
-            for lengths, tile in self._tilings.items()
-        }
-        self._precisions = _precisions(a, self.device)
-        self._constants: dict[str, Any] = dict(
-            rule_sizes(a),
-            alpha=a.alpha,
-            CAUSAL=a.causal,
-            HAS_TARGETS=a.num_targets is not None,
-            A=int(a.q.shape[2]),
-            V=int(a.v.shape[2]),
-            APPROXIMATE=has_fast_math and a.q.dtype != torch.float32,
-        )
-        self._tensors = tensors
-        self._launchers: dict[tuple[Any, ...], Launcher] = {}
-
-    def _launcher(self, lengths: str, heads: int, precision: str, strides: Sequence[int | None]) -> Launcher:
-        tile = self._tilings[lengths]
-        constants = dict(BLOCK=tile.block, STEP=tile.step, HEADS=heads, PRECISION=precision)
-        constants |= {
-            f"{name.upper()}_STRIDE": stride for name, stride in zip(self._tensors, strides, strict=True)
-        }
-        layouts = [f"{name}_{part}" for part in ("ptr", "gap", "stride") for name in self._tensors]
-        return Launcher(
-            self._kernel,
-            self.device,
-            constants=self._constants | constants,
-            positional=("plan_ptr", "max_seq_len", "scaling_seqlen", *layouts),
-            warps=tile.warps,
-            stages=tile.stages,
-            registers=tile.registers,
-        )
-
-    def launch(
-        self, a: Forward, plan: Tensor, lengths: str, heads: int, tensors: Sequence[Heads], **others: Any
-    ) -> None:
-        full, reduced = self._precisions
-        precision = (
-            reduced if full != reduced and torch.backends.cuda.matmul.fp32_precision == "tf32" else full
-        )
-        pointers, gaps, constant_strides, strides = zip(*tensors, strict=True)
-        variant = (lengths, heads, precision, constant_strides)
-        if (launcher := self._launchers.get(variant)) is None:
-            launcher = self._launchers[variant] = self._launcher(*variant)
-        grid = (plan.shape[0] * heads, 1)
-        launcher.launch(grid, plan, a.max_seq_len, a.scaling_seqlen, *pointers, *gaps, *strides, **others)
+from .table_gradients import attention_table_gradients
+from .variants import AttentionKernel, head_size
 
 
 def mean_length(a: Forward) -> int:
@@ -111,34 +29,97 @@ def mean_length(a: Forward) -> int:
 def prepare_forward(a: Forward) -> Launch:
     kernel = AttentionKernel(attention_forward, a, tiling.forward, tensors=("q", "k", "v", "out"))
     describe, qk_size, v_size = Strides().describe, int(a.q.shape[2]), int(a.v.shape[2])
+    tables = BiasTables(a, kernel.device)
 
     def launch(a: Forward, results: Results, empty: Empty) -> None:
         heads, lengths = internals.fixed_size(a.q.shape[1]), tiling.length_class(mean_length(a))
         tensors = describe((a.q, a.k, a.v, results.out), heads, sizes=(qk_size, qk_size, v_size, v_size))
-        kernel.launch(a, kernel.planners[lengths].plan(a, empty), lengths, heads, tensors)
+        plan, lists = kernel.plan(a, lengths, empty)
+        kernel.launch(a, plan, lengths, heads, tensors, **lists, **tables.fill(a, empty))
 
     return launch
 
 
+class _Shared(NamedTuple):
+    """What backward's two kernels both take."""
+
+    heads: int
+    lengths: str
+    inputs: list[Heads]
+    tables: dict[str, Any]
+
+
+_INPUTS = ("q", "k", "v", "dout")
+Describe = Callable[[Sequence[Tensor | None], int, Sequence[int]], list[Heads]]
+BackwardStep = Callable[[Backward, Gradients, Empty, _Shared], None]
+
+
 def _one_at_a_time(grads: Gradients) -> list[Gradients]:
-    none = Gradients(q=None, k=None, v=None, gradient_sums=None)
+    none = Gradients._make([None] * len(grads))
     return [none._replace(**{name: grad}) for name in "qkv" if (grad := getattr(grads, name)) is not None]
 
 
-def prepare_backward(a: Backward) -> Launch:
-    names = ("q", "k", "v", "dout", "dq", "dk", "dv")
-    kernel = AttentionKernel(attention_backward, a, tiling.backward, tensors=names)
-    describe, qk_size, v_size = Strides().describe, int(a.q.shape[2]), int(a.v.shape[2])
-    together = _head_size(a) <= 128  # registers cannot hold dk and dv of larger heads
+def _prepare_qkv_gradients(a: Backward, describe: Describe) -> BackwardStep:
+    kernel = AttentionKernel(attention_backward, a, tiling.backward, tensors=(*_INPUTS, "dq", "dk", "dv"))
+    qk_size, v_size = int(a.q.shape[2]), int(a.v.shape[2])
+    together = head_size(a) <= 128  # registers cannot hold dk and dv of larger heads
 
-    def launch(a: Backward, grads: Gradients, empty: Empty) -> None:
-        heads, lengths = internals.fixed_size(a.q.shape[1]), tiling.length_class(mean_length(a))
-        plan = kernel.planners[lengths].plan(a, empty)
-        inputs = describe((a.q, a.k, a.v, a.dout), heads, sizes=(qk_size, qk_size, v_size, v_size))
+    def launch(a: Backward, grads: Gradients, empty: Empty, shared: _Shared) -> None:
+        plan, lists = kernel.plan(a, shared.lengths, empty)
         projection = projection_arguments(a.before_silu, grads.gradient_sums, plan.shape[0], empty)
         for served in [grads] if together else _one_at_a_time(grads):
-            outputs = describe((served.q, served.k, served.v), heads, sizes=(qk_size, qk_size, v_size))
-            kernel.launch(a, plan, lengths, heads, inputs + outputs, **projection)
+            outputs = describe((served.q, served.k, served.v), shared.heads, (qk_size, qk_size, v_size))
+            tensors = shared.inputs + outputs
+            kernel.launch(
+                a, plan, shared.lengths, shared.heads, tensors, **lists, **shared.tables, **projection
+            )
         add_up(projection["partials_ptr"], grads.gradient_sums, kernel.device)
+
+    return launch
+
+
+def _prepare_table_gradients(a: Backward) -> BackwardStep:
+    kernels = [
+        AttentionKernel(attention_table_gradients, a, tiling.table_gradients, tensors=_INPUTS, SEARCH=search)
+        for search in ([False] if a.time_bias is None else [False, True])
+    ]
+    kernel = kernels[0]
+
+    def launch(a: Backward, grads: Gradients, empty: Empty, shared: _Shared) -> None:
+        plan, lists = kernel.plan(a, shared.lengths, empty)
+        slots = plan.shape[0]
+        grid = tiling.table_gradients_grid(slots, kernel.device)
+        programs = grid[0] * grid[1]
+        dposition, dtime = [
+            None if grad is None else empty((programs, grad.shape[0]), torch.float32)
+            for grad in (grads.position_bias, grads.time_bias)
+        ]
+        by_thread = None
+        if dtime is not None and kernel.device.nvidia:
+            by_thread = empty((*dtime.shape, 32 * kernel.tilings[shared.lengths].warps), torch.float32)
+        sums = dict(dposition_ptr=dposition, dtime_ptr=dtime, dtime_by_thread_ptr=by_thread)
+        others = dict(lists, **shared.tables, **sums, slots=slots)
+        for either in kernels:
+            either.launch(a, plan, shared.lengths, shared.heads, shared.inputs, grid, **others)
+        add_up(dposition, grads.position_bias, kernel.device)
+        add_up(dtime, grads.time_bias, kernel.device)
+
+    return launch
+
+
+def prepare_backward(a: Backward) -> Launch:
+    describe, qk_size, v_size = Strides().describe, int(a.q.shape[2]), int(a.v.shape[2])
+    tables, steps = BiasTables(a, device_of(a.q)), []
+    if a.needs.q or a.needs.k or a.needs.v:
+        steps.append(_prepare_qkv_gradients(a, describe))
+    if a.needs.position_bias or a.needs.time_bias:
+        steps.append(_prepare_table_gradients(a))
+
+    def launch(a: Backward, grads: Gradients, empty: Empty) -> None:
+        heads = internals.fixed_size(a.q.shape[1])
+        inputs = describe((a.q, a.k, a.v, a.dout), heads, sizes=(qk_size, qk_size, v_size, v_size))
+        shared = _Shared(heads, tiling.length_class(mean_length(a)), inputs, tables.fill(a, empty))
+        for step in steps:
+            step(a, grads, empty, shared)
 
     return launch

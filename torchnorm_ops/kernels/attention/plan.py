@@ -8,7 +8,8 @@ Sequence b's tiles take the slots from `seq_offsets[b] // BLOCK + b` on. That le
 all, and at most one empty slot a sequence. The padding rows count as one more sequence.
 
 Under a causal mask, context tokens see the whole history. As queries they therefore rotate to the end
-of the sequence, at indices from its length on, into a tile that visits every key anyway.
+of the sequence, at indices from its length on, into a tile that visits every key anyway. They stay in
+place where there are key ranges or a bias, which are read by index.
 """
 
 from typing import Any
@@ -20,6 +21,7 @@ from torch import Tensor
 
 from ...meta.common import Empty
 from ...meta.hstu.attention import Forward
+from ...meta.hstu.bias import has_bias
 from ..runtime.device import Device
 from ..runtime.launcher import Launcher, ceil_div
 from ..runtime.layout import contiguous
@@ -41,6 +43,12 @@ _SLOTS_A_PROGRAM = 128
 @triton.jit
 def clamp(values, most):
     return tl.minimum(tl.maximum(values.to(tl.int64), 0), most)
+
+
+@triton.jit
+def mirrored(first, length, BLOCK: tl.constexpr):
+    """The tile that is as far from the sequence's start as this one is from its end."""
+    return (length - 1) // BLOCK * BLOCK - first
 
 
 @triton.jit
@@ -125,7 +133,8 @@ def attention_plan(
 class Planner:
     def __init__(self, a: Forward, device: Device, *, block: int, step: int) -> None:
         self._block = block
-        context = rule_sizes(a)["context"] if a.causal else None
+        rotates = a.causal and a.key_ranges is None and not has_bias(a)
+        context = rule_sizes(a)["context"] if rotates else None
         constants = dict(context=context, BLOCK=block, STEP=step, SLOTS=_SLOTS_A_PROGRAM)
         self._launcher = Launcher(attention_plan, device, constants=constants, warps=4)
 

@@ -68,7 +68,7 @@ def _prepared_add_up(device: Device, width: int, dtype: torch.dtype) -> AddUp:
     return prepare_add_up(device, width, count=1, overlap=False)
 
 
-def add_up(partials: Tensor, sums: Tensor | None, device: Device) -> None:
-    if sums is not None:
+def add_up(partials: Tensor | None, sums: Tensor | None, device: Device) -> None:
+    if partials is not None and sums is not None:
         tiles, width = partials.shape
         _prepared_add_up(device, width, sums.dtype)(tiles, [partials], [sums])

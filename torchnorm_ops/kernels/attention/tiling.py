@@ -5,8 +5,18 @@ from typing import NamedTuple
 from triton import next_power_of_2
 
 from ..runtime.device import Device
+from ..runtime.launcher import Grid, clamp
 
 LENGTH_CLASSES = ("short", "medium", "long")
+TABLE_ROW_BYTES = 256  # of a head, that the kernel for the tables' gradients takes at once
+
+
+class Call(NamedTuple):
+    head_size: int  # the larger of the two
+    item_bytes: int
+    lengths: str
+    has_bias: bool
+    has_ranges: bool
 
 
 class Tiling(NamedTuple):
@@ -15,6 +25,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None  # a cap for each thread
+    share: int = 1  # the most heads that a program serves
 
 
 def length_class(mean_length: int) -> str:
@@ -27,9 +38,10 @@ def splits_float32(head_size: int, device: Device) -> bool:
     return device.nvidia and not device.before_ampere and has_room
 
 
-def _fit(tiling: Tiling, owned: int, row_bytes: int, device: Device) -> Tiling:
+def _fit(tiling: Tiling, owned: int, call: Call, device: Device) -> Tiling:
     """Shrink a tiling until shared memory holds its `owned` tiles and its two streams."""
     block, step, stages = tiling.block, tiling.step, tiling.stages
+    row_bytes = tiling.share * max(next_power_of_2(call.head_size), 16) * call.item_bytes
     while (owned * block + 2 * stages * step) * row_bytes > device.shared_bytes:
         if stages > 2:
             stages -= 1
@@ -40,41 +52,64 @@ def _fit(tiling: Tiling, owned: int, row_bytes: int, device: Device) -> Tiling:
         else:
             stages = 1
             break
+    if call.has_ranges:  # Triton spends half of the stages on reading the list of tiles
+        stages = 2 * stages - 1
     return tiling._replace(block=block, step=step, stages=stages)
 
 
-def forward(head_size: int, item_bytes: int, lengths: str, device: Device) -> Tiling:
-    if item_bytes == 4 and splits_float32(head_size, device):
+def forward(call: Call, device: Device) -> Tiling:
+    if call.item_bytes == 4 and splits_float32(call.head_size, device):
         return Tiling(block=64, step=32, warps=4, stages=1)
-    if item_bytes == 4:
+    if call.item_bytes == 4:
         tiling = Tiling(block=32, step=32, warps=4, stages=2)
-    elif head_size <= 64 or not device.hopper:
+    elif call.has_bias and call.head_size <= 32:
+        tiling = Tiling(block=64, step=32, warps=4, stages=3, registers=168, share=4)
+    elif call.has_bias and call.head_size <= 64:
+        tiling = Tiling(block=64, step=16, warps=4, stages=3, registers=128, share=2)
+    elif call.head_size <= 64 or not device.hopper:
         tiling = Tiling(block=64, step=32, warps=4, stages=4)
-    elif lengths == "short":
+    elif call.lengths == "short":
         tiling = Tiling(block=64, step=16, warps=4, stages=4)
-    elif head_size > 128:
+    elif call.head_size > 128:
         tiling = Tiling(block=128, step=32, warps=8, stages=3)
     elif device.traced:
         tiling = Tiling(block=64, step=32, warps=4, stages=3)
     else:
         # This larger tile wins only if two fit an SM, and Inductor on torch 2.11 drops the cap.
         tiling = Tiling(block=128, step=32, warps=8, stages=3, registers=128)
-    return _fit(tiling, 1, max(next_power_of_2(head_size), 16) * item_bytes, device)
+    return _fit(tiling, 1, call, device)
 
 
-def backward(head_size: int, item_bytes: int, lengths: str, device: Device) -> Tiling:
-    if item_bytes == 4 and splits_float32(head_size, device):
-        if head_size > 128:
+def backward(call: Call, device: Device) -> Tiling:
+    if call.item_bytes == 4 and splits_float32(call.head_size, device):
+        if call.head_size > 128:
             return Tiling(block=64, step=16, warps=4, stages=1)
-        if head_size > 64:
+        if call.head_size > 64:
             return Tiling(block=128, step=32, warps=8, stages=1)
         return Tiling(block=64, step=32, warps=4, stages=1)
-    if item_bytes == 4:
+    if call.item_bytes == 4:
         tiling = Tiling(block=32, step=16, warps=4, stages=2)
-    elif device.hopper and head_size > 128:
+    elif call.has_bias and call.head_size <= 64:
+        tiling = Tiling(block=64, step=32, warps=4, stages=3, registers=168)
+    elif device.hopper and call.head_size > 128:
         tiling = Tiling(block=128, step=32, warps=8, stages=3)
-    elif device.hopper and head_size > 64 and lengths == "long":
+    elif device.hopper and call.head_size > 64 and call.lengths == "long":
         tiling = Tiling(block=128, step=64, warps=8, stages=3)
     else:
         tiling = Tiling(block=64, step=32, warps=4, stages=4)
-    return _fit(tiling, 2, max(next_power_of_2(head_size), 16) * item_bytes, device)
+    return _fit(tiling, 2, call, device)
+
+
+def table_gradients(call: Call, device: Device) -> Tiling:
+    """Its four tiles are square, and all streamed. With more warps, two threads might hold one element."""
+    if call.item_bytes == 4 and splits_float32(call.head_size, device):
+        return Tiling(block=64, step=64, warps=4, stages=1)
+    side = 64 if call.item_bytes == 2 and device.nvidia else 32
+    stage_bytes = 4 * side * min(next_power_of_2(call.head_size) * call.item_bytes, TABLE_ROW_BYTES)
+    stages = clamp(device.shared_bytes // 2 // stage_bytes, 1, 3)  # for two programs on an SM
+    return Tiling(block=side, step=side, warps=side // 16, stages=stages)
+
+
+def table_gradients_grid(slots: int, device: Device) -> Grid:
+    """Two programs for each SM. Twelve take turns with a slot's steps, and share its tiles in L2."""
+    return clamp(device.sms // 6, 1, slots), 12

@@ -1,12 +1,14 @@
 """From scores to attention weights.
 
-With h = alpha·q·k / 2 and t = tanh(h), silu is h + h·t, and twice its derivative is 1 + t + h·(1 − t²).
+With h = (alpha·q·k + bias) / 2 and t = tanh(h), silu is h + h·t, and twice its derivative is
+1 + t + h·(1 − t²).
 """
 
 import triton
 import triton.language as tl
 
 from .mask import all_allowed, allowed
+from .ranges import all_in_range, in_range
 
 
 @triton.jit
@@ -19,30 +21,45 @@ def tanh(h, APPROXIMATE: tl.constexpr):
 
 
 @triton.jit
+def silu_and_derivative(h, APPROXIMATE: tl.constexpr):
+    """The derivative is centered: twice silu's, less 1."""
+    t = tanh(h, APPROXIMATE)
+    return h + h * t, t + h * (1 - t * t)
+
+
+@triton.jit
 def masked_silu(
     scores,
     half_alpha,
+    half_bias,
     first_i,
     first_j,
     cells,
     rule,
+    ranges,
+    step,
     TRANSPOSED: tl.constexpr,
     CAUSAL: tl.constexpr,
+    RANGES: tl.constexpr,
     APPROXIMATE: tl.constexpr,
 ):
-    """The attention weights of a tile of scores, and their centered derivative: twice silu's, less 1.
+    """The attention weights of a tile of scores, and their centered derivative.
 
-    `cells` is each score's row and column in the tile.
+    `cells` is each score's row and column in the tile. The bias and the ranges may be None.
     """
     QUERIES: tl.constexpr = scores.shape[1 if TRANSPOSED else 0]
     KEYS: tl.constexpr = scores.shape[0 if TRANSPOSED else 1]
-    h = scores * half_alpha
-    if not all_allowed(first_i, first_j, rule, QUERIES, KEYS, CAUSAL):
+    h = scores * half_alpha if half_bias is None else scores * half_alpha + half_bias
+    whole = all_allowed(first_i, first_j, rule, QUERIES, KEYS, CAUSAL)
+    if RANGES:
+        whole &= all_in_range(step, ranges)
+    if not whole:
         i, j = first_i + cells[1 if TRANSPOSED else 0], first_j + cells[0 if TRANSPOSED else 1]
-        # There t is exactly -1, which zeroes both the weight and its derivative.
-        h = tl.where(allowed(i, j, rule, CAUSAL), h, -32.0)
-    t = tanh(h, APPROXIMATE)
-    return h + h * t, t + h * (1 - t * t)
+        sees = allowed(i, j, rule, CAUSAL)
+        if RANGES:
+            sees &= in_range(i, j, rule.length, ranges, RANGES)
+        h = tl.where(sees, h, -32.0)  # where t is exactly -1, which zeroes both the weight and its derivative
+    return silu_and_derivative(h, APPROXIMATE)
 
 
 @triton.jit

@@ -17,8 +17,11 @@ from ..checks import (
     require,
 )
 from ..common import Empty, Needs, PerRow, ShapeAndDtype, SymInt, column_sums
+from .bias import check_bias, check_times
 
 MAX_HEAD_SIZE = 256
+MAX_RANGES = 4  # for each query
+INTEGER_INPUTS = ("seq_offsets", "num_targets", "key_ranges", "time_boundaries", "query_times", "key_times")
 
 
 @dataclass(slots=True)
@@ -36,6 +39,12 @@ class Forward:
     contextual_seq_len: int = 0
     min_full_attn_seq_len: int = 0
     cached: bool = False  # q holds only the last few tokens of each sequence
+    key_ranges: PerRow | None = None
+    position_bias: Tensor | None = None
+    time_bias: Tensor | None = None
+    time_boundaries: Tensor | None = None
+    query_times: PerRow | None = None
+    key_times: PerRow | None = None
 
 
 class Results(NamedTuple):
@@ -59,6 +68,8 @@ class Gradients(NamedTuple):
     q: Tensor | None
     k: Tensor | None
     v: Tensor | None
+    position_bias: Tensor | None
+    time_bias: Tensor | None
     gradient_sums: Tensor | None
 
 
@@ -73,14 +84,28 @@ def _q_name(a: Forward) -> str:
     return "delta_q" if a.cached else "q"
 
 
-def check_mask(a: Any, device: torch.device) -> None:
-    """Here and in `batch_size`, `a` may be the arguments of any op that attends."""
+def check_mask_and_bias(a: Any, device: torch.device) -> None:
+    """Here and in the next two, `a` may be the arguments of any op that attends."""
     check_rank("seq_offsets", a.seq_offsets, 1, "[batch + 1]")
     check_operand("seq_offsets", a.seq_offsets, device, INDICES)
     check_operand("num_targets", a.num_targets, device, INDICES)
     check_at_least("max_attn_len", a.max_attn_len, 0)
     check_at_least("contextual_seq_len", a.contextual_seq_len, 0)
     check_at_least("min_full_attn_seq_len", a.min_full_attn_seq_len, 0)
+    check_operand("key_ranges", a.key_ranges, device, INDICES)
+    check_bias(a, device)
+
+
+def check_per_token(a: Any, queries: int, keys: int) -> None:
+    if a.key_ranges is not None:
+        check_rank("key_ranges", a.key_ranges, 3, "[queries, ranges, 2]")
+        count = a.key_ranges.shape[1]
+        require(
+            (count >= 1) & (count <= MAX_RANGES),
+            lambda: f"key_ranges must have from 1 to {MAX_RANGES} ranges for each query, got {count}",
+        )
+        check_shape("key_ranges", a.key_ranges, (queries, count, 2))
+    check_times(a, queries, keys)
 
 
 def batch_size(a: Any) -> int:
@@ -98,7 +123,7 @@ def check(a: Forward) -> None:
         check_rank(name, tensor, 3, "[tokens, heads, head size]")
         check_head_size(f"the head size of {name}", tensor.shape[2])
         check_operand(name, tensor, device, (a.q.dtype,))
-    check_mask(a, device)
+    check_mask_and_bias(a, device)
 
 
 def allocate(a: Forward, empty: Empty) -> Results:
@@ -107,6 +132,7 @@ def allocate(a: Forward, empty: Empty) -> Results:
     check_at_least(f"the number of heads of {_q_name(a)}", heads, 1)
     check_shape("k", a.k, (tokens, heads, attn_dim))
     check_shape("v", a.v, (tokens, heads, hidden_dim))
+    check_per_token(a, queries, tokens)
     batch = batch_size(a)
     if a.cached:
         require(

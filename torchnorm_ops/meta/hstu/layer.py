@@ -8,7 +8,7 @@ from torch import Tensor
 from ..checks import MAX_WIDTH, check_at_least, check_operand, check_seed, check_shape, check_vectors, require
 from ..common import Empty, Needs, PerRow, SymInt, empty_stats
 from . import layer_input
-from .attention import batch_size, check_mask
+from .attention import batch_size, check_mask_and_bias, check_per_token
 
 
 @dataclass(slots=True)
@@ -32,6 +32,12 @@ class Forward(layer_input.Projection):
     recompute_normed_x: bool = False
     recompute_uvqk: bool = False
     recompute_y: bool = False
+    key_ranges: PerRow | None = None
+    position_bias: Tensor | None = None
+    time_bias: Tensor | None = None
+    time_boundaries: Tensor | None = None
+    query_times: PerRow | None = None
+    key_times: PerRow | None = None
 
     @property
     def max_seq_len(self) -> int:
@@ -80,6 +86,8 @@ class Gradients(NamedTuple):
     output_norm_bias: Tensor | None
     output_weight: Tensor | None
     output_bias: Tensor | None
+    position_bias: Tensor | None
+    time_bias: Tensor | None
 
 
 def check(a: Forward) -> None:
@@ -97,7 +105,7 @@ def check(a: Forward) -> None:
     )
     check_operand("output_weight", a.output_weight, device)
     check_vectors(a.x.shape[1], device, output_bias=a.output_bias)
-    check_mask(a, device)
+    check_mask_and_bias(a, device)
     check_seed(a.seed, device)
 
 
@@ -108,6 +116,7 @@ def allocate(a: Forward, empty: Empty) -> Results:
     check_shape("output_weight", a.output_weight, (y_width, width))
     check_at_least("scaling_seqlen", a.scaling_seqlen, 1)
     batch_size(a)
+    check_per_token(a, queries=tokens, keys=tokens)
     return Results(
         out=empty((tokens, width), a.x.dtype),
         normed_x=empty((tokens, width), dtype),

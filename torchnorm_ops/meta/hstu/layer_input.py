@@ -45,6 +45,12 @@ class Forward(Projection):
     min_full_attn_seq_len: int = 0
     recompute_uvqk: bool = False
     recompute_normed_x: bool = False
+    key_ranges: PerRow | None = None
+    position_bias: Tensor | None = None
+    time_bias: Tensor | None = None
+    time_boundaries: Tensor | None = None
+    query_times: PerRow | None = None
+    key_times: PerRow | None = None
 
 
 class Results(NamedTuple):
@@ -76,6 +82,8 @@ class Gradients(NamedTuple):
     norm_bias: Tensor | None
     uvqk_weight: Tensor | None
     uvqk_bias: Tensor | None
+    position_bias: Tensor | None
+    time_bias: Tensor | None
 
 
 def check(a: Projection, norm: str = "norm") -> None:

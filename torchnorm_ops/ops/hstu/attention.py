@@ -25,6 +25,11 @@ def _is_traceable(a: meta.Forward) -> bool:
     return not _kernels().suits_hopper(a)
 
 
+def _is_backward_traceable(a: meta.Backward) -> bool:
+    """Where the tables' gradients go depends on the times, so Inductor would take those for written."""
+    return _is_traceable(a) and not (a.needs.position_bias or a.needs.time_bias)
+
+
 attention = KernelOp(
     "_hstu_attention",
     meta.Forward,
@@ -44,9 +49,9 @@ attention_backward = KernelOp(
     allocate=allocate_gradients,
     formula=reference.gradients,
     prepare=lambda a: _kernels().prepare_backward(a),
-    is_traceable=_is_traceable,
+    is_traceable=_is_backward_traceable,
 )
-register_gradient(attention, attention_backward, no_gradient=("seq_offsets", "num_targets"))
+register_gradient(attention, attention_backward, no_gradient=meta.INTEGER_INPUTS)
 
 
 def _autocast(name: str, tensor: Tensor) -> Tensor:
@@ -76,10 +81,16 @@ def hstu_mha(
     min_full_attn_seq_len: int = 0,
     sort_by_length: bool = False,
     scaling_seqlen: SymInt = -1,
+    key_ranges: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    time_bias: Tensor | None = None,
+    time_boundaries: Tensor | None = None,
+    query_times: Tensor | None = None,
+    key_times: Tensor | None = None,
 ) -> Tensor:
-    """out[i] = Σ silu(alpha·q[i]·k[j])·v[j] / S, over the keys j of i's sequence that the mask allows.
+    """out[i] = Σ silu(alpha·q[i]·k[j] + bias(i, j))·v[j] / S, over the keys j that i may see.
 
-    S is `scaling_seqlen` if that is positive, else `max_seq_len`. docs/hstu.md defines the mask.
+    S is `scaling_seqlen` if that is positive, else `max_seq_len`. docs/hstu.md defines the mask and the bias.
     """
     if training and dropout_pr != 0:
         raise RuntimeError(f"dropout_pr must be 0 in training, got {dropout_pr}")
@@ -96,6 +107,12 @@ def hstu_mha(
         max_attn_len=max_attn_len,
         contextual_seq_len=contextual_seq_len,
         min_full_attn_seq_len=min_full_attn_seq_len,
+        key_ranges=key_ranges,
+        position_bias=position_bias,
+        time_bias=time_bias,
+        time_boundaries=time_boundaries,
+        query_times=query_times,
+        key_times=key_times,
     )
     return attention(a).out
 
@@ -114,8 +131,14 @@ def delta_hstu_mha(
     *,
     min_full_attn_seq_len: int = 0,
     scaling_seqlen: SymInt = -1,
+    key_ranges: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    time_bias: Tensor | None = None,
+    time_boundaries: Tensor | None = None,
+    query_times: Tensor | None = None,
+    key_times: Tensor | None = None,
 ) -> Tensor:
-    """Σ silu(alpha·delta_q[i]·k[j])·v[j] / S: causal `hstu_mha` for the last tokens of every sequence.
+    """Σ silu(alpha·delta_q[i]·k[j] + bias(i, j))·v[j] / S: causal `hstu_mha` for each sequence's last tokens.
 
     `delta_q` has equally many for each sequence. There is no backward.
     """
@@ -131,6 +154,12 @@ def delta_hstu_mha(
         max_attn_len=max_attn_len,
         contextual_seq_len=contextual_seq_len,
         min_full_attn_seq_len=min_full_attn_seq_len,
+        key_ranges=key_ranges,
+        position_bias=position_bias,
+        time_bias=time_bias,
+        time_boundaries=time_boundaries,
+        query_times=query_times,
+        key_times=key_times,
         cached=True,
     )
     return attention(a).out

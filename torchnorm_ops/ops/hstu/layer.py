@@ -17,6 +17,7 @@ from ...library.seed import draw_seed
 from ...meta.checks import check_probability
 from ...meta.common import SymInt
 from ...meta.hstu import layer as meta
+from ...meta.hstu.attention import INTEGER_INPUTS
 from . import layer_forward, projection
 from .layer_gradients import layer_backward
 
@@ -41,7 +42,7 @@ layer = KernelSequenceOp(
 register_gradient(
     layer,
     layer_backward,
-    no_gradient=("seq_offsets", "num_targets", "seed"),
+    no_gradient=(*INTEGER_INPUTS, "seed"),
     amend_saved=_without_recomputed,
     frees_saved=True,
 )
@@ -80,6 +81,12 @@ def hstu_layer(
     recompute_uvqk: bool = False,
     recompute_y: bool = False,
     seed: SymInt | None = None,
+    key_ranges: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    time_bias: Tensor | None = None,
+    time_boundaries: Tensor | None = None,
+    query_times: Tensor | None = None,
+    key_times: Tensor | None = None,
 ) -> Tensor:
     """hstu_compute_output(attn, u, x, ...) + output_bias, where `alpha=None` is attn_dim^−½ and
 
@@ -115,6 +122,12 @@ def hstu_layer(
         recompute_normed_x=recompute_normed_x,
         recompute_uvqk=recompute_uvqk,
         recompute_y=recompute_y,
+        key_ranges=key_ranges,
+        position_bias=position_bias,
+        time_bias=time_bias,
+        time_boundaries=time_boundaries,
+        query_times=query_times,
+        key_times=key_times,
     )
     projection.cast_weights(a)
     a.output_weight = cast_argument("output_weight", output_weight, a.uvqk_weight.dtype)

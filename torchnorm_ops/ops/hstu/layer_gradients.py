@@ -72,7 +72,7 @@ def _gradients(a: meta.Backward) -> meta.Gradients:
     torch.mm(dout, a.output_weight.T, out=dy)
     of_gate: Any = _write_du(a, u, dy, du=du, sums=du_sums)
     a.attn = None
-    projection.write_dvqk(a, vqk, a.silu_vqk, of_gate.x, dvqk=dvqk, sums=dvqk_sums)
+    tables = projection.write_dvqk(a, vqk, a.silu_vqk, of_gate.x, dvqk=dvqk, sums=dvqk_sums)
     doutput_norm_weight, doutput_norm_bias = of_gate.weight, of_gate.bias
     a.uvqk = a.silu_vqk = None
     del uvqk, u, vqk, of_gate
@@ -92,6 +92,8 @@ def _gradients(a: meta.Backward) -> meta.Gradients:
         output_norm_bias=doutput_norm_bias,
         output_weight=doutput_weight,
         output_bias=_rounded_like(a.output_bias, of_norm.dskip_sums),
+        position_bias=tables.position_bias,
+        time_bias=tables.time_bias,
     )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,8 +24,13 @@ from .columns import by_head, side_by_side, u_and_vqk
 from .pieces import silu, silu_backward
 from .projection import norm_arguments, project
 
-# Gives the gradient of uvqk, and its column sums if they came in passing.
-ProjectionGradient = Callable[[meta.Backward], tuple[Tensor, Tensor | None]]
+
+class _AfterAttention(NamedTuple):
+    """The gradients that backward has once it is through attention."""
+
+    duvqk: Tensor
+    sums: Tensor | None  # of its columns, if they came in passing
+    tables: projection.TableGradients
 
 
 def _activate(a: meta.Projection, qkv: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -40,7 +45,7 @@ def _results(a: meta.Forward) -> meta.Results:
     return meta.Results(u=silu(Silu(u)).y, attn=attn, uvqk=uvqk, normed_x=normed_x, stats=stats)
 
 
-def _duvqk_in_place(a: meta.Backward) -> tuple[Tensor, Tensor | None]:
+def _duvqk_in_place(a: meta.Backward) -> _AfterAttention:
     """Each part is written straight into its columns."""
     uvqk, silu_vqk = projection.projection_of(a)
     is_partial = a.du is None or a.dattn is None
@@ -50,20 +55,22 @@ def _duvqk_in_place(a: meta.Backward) -> tuple[Tensor, Tensor | None]:
     if a.du is not None:
         needs = silu_backward.results(x=True, dx_sums=sums is not None)
         silu_backward.execute(SiluBackward(u, dy=a.du, needs=needs), into=SiluGradients(du, du_sums))
-    if a.dattn is not None:
-        projection.write_dvqk(a, vqk, silu_vqk, a.dattn, dvqk=dvqk, sums=dvqk_sums)
+    if a.dattn is None:
+        tables = projection.table_gradients(a, Tensor.new_zeros)
+    else:
+        tables = projection.write_dvqk(a, vqk, silu_vqk, a.dattn, dvqk=dvqk, sums=dvqk_sums)
     if a.duvqk is not None:
-        return duvqk.add_(a.duvqk), None
-    return duvqk, None if is_partial else sums
+        return _AfterAttention(duvqk.add_(a.duvqk), sums=None, tables=tables)
+    return _AfterAttention(duvqk, sums=None if is_partial else sums, tables=tables)
 
 
-def _duvqk_out_of_place(a: meta.Backward) -> tuple[Tensor, None]:
+def _duvqk_out_of_place(a: meta.Backward) -> _AfterAttention:
     uvqk, silu_vqk = projection.projection_of(a)
     u, vqk = u_and_vqk(a, uvqk)
     du = torch.zeros_like(u) if a.du is None else activate_grad(a.du, u, "silu")
-    dvqk = torch.zeros_like(vqk)
+    dvqk, tables = torch.zeros_like(vqk), projection.table_gradients(a, Tensor.new_zeros)
     if a.dattn is not None:
-        needs = attention_backward.results(q=True, k=True, v=True, gradient_sums=False)
+        needs = projection.attention_needs(a, gradient_sums=False)
         found: Any = attention_backward(
             projection.attention_arguments(
                 a,
@@ -75,13 +82,16 @@ def _duvqk_out_of_place(a: meta.Backward) -> tuple[Tensor, None]:
         )
         dvqk = torch.cat([side_by_side(grad) for grad in (found.v, found.q, found.k)], 1)
         dvqk = activate_grad(dvqk, vqk, "silu" if a.silu_qkv else "none")
+        tables = projection.TableGradients(found.position_bias, found.time_bias)
     duvqk = torch.cat([du, dvqk], 1)
-    return duvqk if a.duvqk is None else duvqk + a.duvqk, None
+    return _AfterAttention(duvqk if a.duvqk is None else duvqk + a.duvqk, sums=None, tables=tables)
 
 
-def _gradients(a: meta.Backward, projection_gradient: ProjectionGradient) -> meta.Gradients:
+def _gradients(
+    a: meta.Backward, through_attention: Callable[[meta.Backward], _AfterAttention]
+) -> meta.Gradients:
     # Memory peaks in this step, so a recomputed normed_x is not kept through it.
-    duvqk, sums = projection_gradient(a)
+    duvqk, sums, tables = through_attention(a)
     dweight = projection.normed_x_of(a).T @ duvqk if a.needs.uvqk_weight else None
     of_norm = projection.norm_gradients(a, duvqk @ a.uvqk_weight.T if a.needs_norm_backward else None)
     dbias = None
@@ -93,6 +103,8 @@ def _gradients(a: meta.Backward, projection_gradient: ProjectionGradient) -> met
         norm_bias=of_norm.bias,
         uvqk_weight=dweight,
         uvqk_bias=dbias,
+        position_bias=tables.position_bias,
+        time_bias=tables.time_bias,
     )
 
 
@@ -116,7 +128,7 @@ project_and_attend_backward = CompoundBackward(
 register_gradient(
     project_and_attend,
     project_and_attend_backward,
-    no_gradient=("seq_offsets", "num_targets"),
+    no_gradient=attention_meta.INTEGER_INPUTS,
     amend_saved=_without_recomputed,
 )
 
@@ -186,6 +198,12 @@ def hstu_preprocess_and_attention(
     min_full_attn_seq_len: int = 0,
     scaling_seqlen: SymInt = -1,
     silu_qkv: bool = False,
+    key_ranges: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    time_bias: Tensor | None = None,
+    time_boundaries: Tensor | None = None,
+    query_times: Tensor | None = None,
+    key_times: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     """Returns u and attn, and k and v if `prefill`.
 
@@ -214,6 +232,12 @@ def hstu_preprocess_and_attention(
         min_full_attn_seq_len=min_full_attn_seq_len,
         recompute_uvqk=recompute_uvqk_in_backward,
         recompute_normed_x=recompute_normed_x_in_backward,
+        key_ranges=key_ranges,
+        position_bias=position_bias,
+        time_bias=time_bias,
+        time_boundaries=time_boundaries,
+        query_times=query_times,
+        key_times=key_times,
     )
     meta.check(a)
     projection.cast_weights(a)

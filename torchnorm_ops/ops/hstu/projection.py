@@ -1,6 +1,7 @@
 """What the layer's ops share: the norm, the projection to [u | v | q | k], and attention on its columns."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,11 @@ from .pieces import product_and_silu, product_takes_silu, silu
 
 Forward = layer_input.Forward | layer.Forward
 Backward = layer_input.Backward | layer.Backward
+
+
+class TableGradients(NamedTuple):
+    position_bias: Tensor | None
+    time_bias: Tensor | None
 
 
 def cast_weights(a: Projection) -> None:
@@ -67,6 +73,12 @@ def attention_arguments(a: Forward, vqk: Tensor, kind: Any = attention_meta.Forw
         max_attn_len=a.max_attn_len,
         contextual_seq_len=a.contextual_seq_len,
         min_full_attn_seq_len=a.min_full_attn_seq_len,
+        key_ranges=a.key_ranges,
+        position_bias=a.position_bias,
+        time_bias=a.time_bias,
+        time_boundaries=a.time_boundaries,
+        query_times=a.query_times,
+        key_times=a.key_times,
         **more,
     )
 
@@ -95,19 +107,41 @@ def empty_bias_sums(a: Backward) -> tuple[Tensor | None, ...]:
     return sums, *u_and_vqk(a, sums)
 
 
+def table_gradients(a: Any, new: Callable[[Tensor, torch.Size], Tensor]) -> TableGradients:
+    """A new tensor for each that is needed."""
+    return TableGradients(
+        new(a.position_bias, a.position_bias.shape) if a.needs.position_bias else None,
+        new(a.time_bias, a.time_bias.shape) if a.needs.time_bias else None,
+    )
+
+
+def attention_needs(a: Backward, gradient_sums: bool) -> Any:
+    return attention_backward.results(
+        q=True,
+        k=True,
+        v=True,
+        position_bias=a.needs.position_bias,
+        time_bias=a.needs.time_bias,
+        gradient_sums=gradient_sums,
+    )
+
+
 def write_dvqk(
     a: Backward, vqk: Tensor, silu_vqk: Tensor | None, dattn: Tensor, *, dvqk: Tensor, sums: Tensor | None
-) -> None:
+) -> TableGradients:
     arguments = attention_arguments(
         a,
         activated(a, vqk, silu_vqk),
         attention_meta.Backward,
         dout=by_head(a, dattn),
         before_silu=vqk if a.silu_qkv else None,
-        needs=attention_backward.results(q=True, k=True, v=True, gradient_sums=sums is not None),
+        needs=attention_needs(a, gradient_sums=sums is not None),
     )
-    dq, dk, dv = q_k_v(a, dvqk)
-    attention_backward.execute(arguments, into=attention_meta.Gradients(dq, dk, dv, gradient_sums=sums))
+    tables = table_gradients(a, Tensor.new_empty)
+    attention_backward.execute(
+        arguments, into=attention_meta.Gradients._make((*q_k_v(a, dvqk), *tables, sums))
+    )
+    return tables
 
 
 def norm_gradients(

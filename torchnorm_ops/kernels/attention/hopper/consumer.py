@@ -8,8 +8,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..mask import rule_type
 from ..overflow import SHRINK, overflowed
+from ..ranges import HIGH, LOW, step_count
 from ..schedule import index_at, steps_before
-from .queue import ROWS, first_of_group, item_of, role_at, schedule_of
+from .queue import ROWS, first_of_group, item_of, ranges_for, role_at, schedule_of
 from .ring import read_number, release, slot_at, wait_until_full, write_number
 from .rows import in_vectors, load_rotated, store_result
 from .stream import pass_over
@@ -36,10 +37,15 @@ def sum_over_stream(given, item, place, streamed, shrink, SETTING: gl.constexpr,
     rule = rule_type()(item.length, targets, given.queue.context, given.queue.window, given.queue.full)
     schedule = schedule_of(item, rule, item.first, SETTING.block, SETTING, ROLE)
     mine = schedule_of(item, rule, first, ROWS, SETTING, ROLE)
-    feed, silu = Feed(given.stream, streamed, schedule), Silu(rule, given.half_alpha, shrink)
-    steps = gl.where(item.targets >= 0, schedule.steps, 0)
+    group = (first - item.first) // ROWS
+    ranges = ranges_for(given.queue, item, group, SETTING, ROLE) if SETTING.ranges else None
+    feed, silu = Feed(given.stream, streamed, schedule, ranges), Silu(rule, given.half_alpha, shrink)
+    steps = gl.where(item.targets >= 0, step_count(schedule, ranges), 0)
     has_rows = (first + ROWS > item.rotation) & (first < item.length + item.rotation)
-    high = steps_before(index_at(mine.steps - 1, mine, ROWS) + ROWS, schedule, ROWS)
+    if ranges is not None:
+        high = gl.load(ranges.visits + HIGH + group)
+    else:
+        high = steps_before(index_at(mine.steps - 1, mine, ROWS) + ROWS, schedule, ROWS)
     high = gl.where(has_rows, gl.minimum(high, steps), 0)
 
     sums, done = Sums(zeros(SETTING.qk_columns), zeros(SETTING.v_columns)), 0
@@ -47,7 +53,11 @@ def sum_over_stream(given, item, place, streamed, shrink, SETTING: gl.constexpr,
     if ROLE.as_keys and SETTING.has_few_context_tokens and seen_by_context:
         sums = add_context(sums, place, feed, silu, SETTING, ROLE)
         done = 1
-    low = gl.minimum(steps_before(index_at(done, mine, ROWS), schedule, ROWS), high)
+    if ranges is not None:
+        low = gl.load(ranges.visits + LOW + group)
+    else:
+        low = steps_before(index_at(done, mine, ROWS), schedule, ROWS)
+    low = gl.minimum(low, high)
     pass_over(given.stream, streamed + done, streamed + low)
     sums = add_run(sums, place, feed, low, high, silu, SETTING, ROLE)
     pass_over(given.stream, streamed + high, streamed + steps)

@@ -31,6 +31,9 @@ def hopper_attention(
     partials_ptr,
     plan_ptr,
     taken_ptr,
+    ranges_ptr,
+    query_visits_ptr,
+    key_visits_ptr,
     before_silu_stride,
     tickets,
     max_seq_len,
@@ -77,7 +80,9 @@ def hopper_attention(
         dv=Heads(dv_ptr, DV_STRIDE, V, V),
         projection=projection_type()(before_silu_ptr, before_silu_stride, partials_ptr),
     )
-    queue = Queue(plan_ptr, taken_ptr, tickets, context, window, full)
+    queue = Queue(
+        plan_ptr, taken_ptr, tickets, context, window, full, ranges_ptr, query_visits_ptr, key_visits_ptr
+    )
     consumer = ConsumerArguments(
         queue,
         tensors,

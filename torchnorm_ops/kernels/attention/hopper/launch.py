@@ -12,6 +12,7 @@ from ...runtime.launcher import Launcher
 from ..mask import rule_sizes
 from ..plan import Planner
 from ..projection import add_up, projection_arguments
+from ..visits import Visits, range_count
 from . import setting
 from .kernel import hopper_attention
 from .ragged import aligned, describe
@@ -23,6 +24,10 @@ _INPUTS = ("q", "k", "v", "dout")
 class HopperKernel:
     def __init__(self, a: Forward, tiling: setting.Tiling, strides: dict[str, int | None]) -> None:
         sizes, self.device = rule_sizes(a), device_of(a.q)
+        ranges, has_few_context_tokens = (
+            range_count(a),
+            0 < a.contextual_seq_len <= setting.FEW_CONTEXT_TOKENS,
+        )
         self._setting = setting.Setting(
             **tiling._asdict(),
             heads=a.q.shape[1],
@@ -30,10 +35,19 @@ class HopperKernel:
             v_size=a.v.shape[2],
             causal=a.causal,
             has_targets=a.num_targets is not None,
-            has_few_context_tokens=a.causal and 0 < a.contextual_seq_len <= setting.FEW_CONTEXT_TOKENS,
+            ranges=ranges,
+            has_few_context_tokens=has_few_context_tokens and a.causal and not ranges,
             retries=a.q.dtype == torch.float16,
         )
         self._planner = Planner(a, self.device, block=self._setting.block, step=setting.ROWS)
+        self._visits = Visits(
+            a,
+            self.device,
+            block=self._setting.block,
+            step=setting.ROWS,
+            as_keys=any(role.as_keys for role in tiling.roles),
+            mirrors_keys=True,
+        )
         constants = dict(sizes, **strides, alpha=a.alpha, SETTING=self._setting)
         self._launcher = Launcher(hopper_attention, self.device, constants=constants, warps=4)
 
@@ -66,6 +80,7 @@ class HopperKernel:
             q_ptr=inputs["q"],
             dout_ptr=inputs.get("dout"),
             **projection,
+            **self._visits.fill(a, plan, empty),
             plan_ptr=plan,
             taken_ptr=taken,
             tickets=tickets,
@@ -89,12 +104,12 @@ def launch_hopper(
 ) -> None:
     """Forward or backward. A result's heads must lie side by side, as in a slice of a projection.
 
-    `variants` keeps one signature's kernels, for each number of heads and mix of the results' strides.
+    `variants` keeps one signature's kernels, for each number of heads and ranges and mix of strides.
     """
     inputs = {name: aligned(getattr(a, name)) for name in _INPUTS if hasattr(a, name)}
     names = ("dq", "dk", "dv") if "dout" in inputs else ("out",)
     results = {name: result for name, result in zip(names, given, strict=False) if result is not None}
-    variant = (a.q.shape[1], *[result.stride(0) for result in results.values()])
+    variant = (a.q.shape[1], range_count(a), *[result.stride(0) for result in results.values()])
     if variant not in variants:
         variants[variant] = _kernels_for(a, results)
     kernels, sums = variants[variant], getattr(given, "gradient_sums", None)

@@ -7,8 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..mask import rule_type
-from ..schedule import index_at
-from .queue import ROWS, first_of_group, item_of, role_at, schedule_of, take_ticket
+from ..ranges import step_count, streamed_at
+from .queue import ROWS, first_of_group, item_of, ranges_for, role_at, schedule_of, take_ticket
 from .ragged import copy_tile
 from .ring import read_number, wait_until_empty, warp_barrier, write_number
 
@@ -69,8 +69,10 @@ def copy_item(given, ticket, slot, streamed, SETTING: gl.constexpr, ROLE: gl.con
     targets = item.targets if SETTING.has_targets else None
     rule = rule_type()(item.length, targets, queue.context, queue.window, queue.full)
     schedule = schedule_of(item, rule, item.first, SETTING.block, SETTING, ROLE)
-    for step in range(gl.where(item.targets >= 0, schedule.steps, 0)):
-        copy_pair(item, given.sources, given.stream, streamed, index_at(step, schedule, ROWS), SETTING, ROLE)
+    ranges = ranges_for(queue, item, 0, SETTING, ROLE) if SETTING.ranges else None
+    for step in range(gl.where(item.targets >= 0, step_count(schedule, ranges), 0)):
+        first = streamed_at(step, schedule, ranges, ROWS)
+        copy_pair(item, given.sources, given.stream, streamed, first, SETTING, ROLE)
         streamed += 1
     return streamed
 

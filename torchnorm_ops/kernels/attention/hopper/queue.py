@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS
+from ..plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS, mirrored
+from ..ranges import ranges_of
 from ..schedule import key_schedule, query_schedule
 from . import setting
 
@@ -19,6 +20,9 @@ class Queue(NamedTuple):
     context: Any  # these three as in the mask's rule
     window: Any
     full: Any
+    ranges_ptr: Any  # these three are None without key ranges
+    query_visits_ptr: Any
+    key_visits_ptr: Any
 
 
 class Item(NamedTuple):
@@ -60,7 +64,7 @@ def item_of(queue, ticket, SETTING: gl.constexpr, ROLE: gl.constexpr):
     length = gl.load(entry + LENGTH).to(gl.int32)
     if ROLE.as_keys:
         # The most work goes first: a sequence's last tile as queries, but its first as keys.
-        first = (length - 1) // SETTING.block * SETTING.block - gl.load(entry + FIRST_KEY).to(gl.int32)
+        first = mirrored(gl.load(entry + FIRST_KEY).to(gl.int32), length, SETTING.block)
     else:
         first = gl.load(entry + FIRST_QUERY).to(gl.int32)
     return Item(
@@ -78,6 +82,12 @@ def item_of(queue, ticket, SETTING: gl.constexpr, ROLE: gl.constexpr):
 def first_of_group(item, group, slot, SETTING: gl.constexpr):
     """Every other item is dealt in reverse, so that no group always has the rows with the most work."""
     return item.first + ROWS * gl.where(slot == 0, group, SETTING.groups - 1 - group)
+
+
+@gluon.jit
+def ranges_for(queue, item, group, SETTING: gl.constexpr, ROLE: gl.constexpr):
+    visits_ptr = queue.key_visits_ptr if ROLE.as_keys else queue.query_visits_ptr
+    return ranges_of(queue.ranges_ptr, visits_ptr, item.start, item.slot, 1 << group, SETTING.ranges)
 
 
 @gluon.jit

@@ -79,6 +79,7 @@ class Setting:
     v_size: int
     causal: bool
     has_targets: bool
+    ranges: int  # of keys, for each query
     has_few_context_tokens: bool
     retries: bool  # whether an item that overflows gets a second attempt
 

@@ -13,6 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from ..ranges import streamed_at
 from ..schedule import index_at
 from ..weights import masked_silu
 from . import setting
@@ -44,6 +45,7 @@ class Feed(NamedTuple):
     stream: Any
     start: Any  # the ring's count at the schedule's first step
     schedule: Any
+    ranges: Any  # None, or what takes the schedule's place
 
 
 class Silu(NamedTuple):
@@ -92,16 +94,21 @@ def as_operand(factors, silu, streamed):
 
 
 @gluon.jit
-def silu_of(scores, own_first, first, silu, SETTING: gl.constexpr, ROLE: gl.constexpr):
+def silu_of(scores, own_first, feed, step, silu, SETTING: gl.constexpr, ROLE: gl.constexpr):
+    first = streamed_at(step, feed.schedule, feed.ranges, ROWS)
     return masked_silu(
         scores,
         silu.half_alpha,
+        None,
         first if ROLE.as_keys else own_first,
         own_first if ROLE.as_keys else first,
         cells_in(product_layout(scores.shape[1]), scores.shape[1]),
         silu.rule,
+        ranges=feed.ranges,
+        step=step,
         TRANSPOSED=ROLE.as_keys,
         CAUSAL=SETTING.causal,
+        RANGES=SETTING.ranges,
         APPROXIMATE=True,
     )
 
@@ -124,7 +131,7 @@ def add_step(sums, own, feed, step, silu, TOKENS: gl.constexpr, SETTING: gl.cons
     if ROLE.sums_dscores:
         dweights = start_dots(own.v, v)
     scores = warpgroup_mma_wait(1 if ROLE.sums_dscores else 0, deps=[scores])
-    weights, derivative = silu_of(scores, own.first, index_at(step, feed.schedule, ROWS), silu, SETTING, ROLE)
+    weights, derivative = silu_of(scores, own.first, feed, step, silu, SETTING, ROLE)
     if ROLE.sums_dscores:
         dweights = warpgroup_mma_wait(0, deps=[dweights])
     if ROLE.sums_weights:
@@ -168,8 +175,8 @@ def add_run(sums, place, feed, low, high, silu, SETTING: gl.constexpr, ROLE: gl.
             pending = start_dots(own.qk, take_qk(stream, feed.start + step))
             if step > low:
                 weighted = finish_step(weighted, weights, stream, feed.start + step - 1)
-            scores, first = warpgroup_mma_wait(0, deps=[pending]), index_at(step, feed.schedule, ROWS)
-            weights = as_operand(silu_of(scores, own.first, first, silu, SETTING, ROLE)[0], silu, own.v)
+            scores = warpgroup_mma_wait(0, deps=[pending])
+            weights = as_operand(silu_of(scores, own.first, feed, step, silu, SETTING, ROLE)[0], silu, own.v)
         if high > low:
             weighted = finish_step(weighted, weights, stream, feed.start + high - 1)
         sums = Sums(sums.graded, weighted)

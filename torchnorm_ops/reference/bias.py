@@ -1,0 +1,27 @@
+"""Attention's relative bias: each pair of tokens looks it up in a table."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Lookup(NamedTuple):
+    table: Tensor
+    entries: Tensor  # one for each query and key
+
+
+def time_buckets(a: Any, query_rows: Tensor, key_rows: Tensor) -> Tensor:
+    difference = a.query_times[query_rows] - a.key_times[key_rows]
+    gap = difference.clamp(min=-torch.iinfo(torch.int64).max).abs()  # the least int64 has no opposite
+    return torch.searchsorted(a.time_boundaries.contiguous(), gap.contiguous(), right=True)
+
+
+def table_gradient(lookup: Lookup, dbias: Tensor) -> Tensor:
+    """In float64, since an entry's terms are added one by one, and there may be millions."""
+    entries, terms = lookup.entries.flatten(), dbias.reshape(-1).double()
+    zeros = terms.new_zeros(lookup.table.shape)
+    # Each adds in a fixed order on only one kind of device.
+    if terms.is_cpu:
+        return zeros.index_add(0, entries, terms)
+    return zeros.index_put([entries], terms, accumulate=True)
