@@ -130,13 +130,13 @@ def causal(batch: int, longest: int, size: int, note: str = "", **options: int) 
     return alone(f"{batch}×{longest}, head {size}{note}", attention, uniform(batch, longest), size, **options)
 
 
-def biased(batch: int, longest: int, size: int) -> list[Case]:
+def biased(batch: int, longest: int, size: int, peers: tuple[str, ...] = ("eager",)) -> list[Case]:
     name, make = (
         f"{batch}×{longest}, head {size}",
         functools.partial(with_biases, uniform(batch, longest), size, longest),
     )
     return [
-        Case(f"{name}, both biases", make, peers=("eager",)),
+        Case(f"{name}, both biases", make, peers=peers),
         alone(f"{name}, both frozen", make, frozen=True),
     ]
 
@@ -180,7 +180,7 @@ SUITES = {
             for precision in ("highest", "high")
         ],
     ],
-    "bias": [*biased(128, 200, 64), *biased(256, 1024, 64), *biased(256, 1024, 128)],
+    "bias": [*biased(128, 200, 64), *biased(256, 1024, 64), *biased(256, 1024, 128, peers=())],
     "ranges": [
         *[
             case

@@ -13,6 +13,8 @@ import torch
 import triton
 from compare import resolve, run
 from launches import attention_kernel, each_launch_through, recorded_launches
+from test_attention import batch
+from test_bias import with_biases
 from test_layer import LAYER, sized
 from triton.runtime.jit import JITFunction
 
@@ -92,17 +94,28 @@ def the_largest_tiles_fit(gpu):
     compile_and_fit(launches, gpu)
 
 
+def key_ranges_and_the_bias_fit(gpu):
+    """Heads share a program, the ranges take more stages, and the tables' kernel has four tiles."""
+    with recorded_launches(start=False) as launches:
+        for size, dtype in ((32, torch.bfloat16), (64, torch.float32), (256, torch.bfloat16)):
+            arguments = batch([512], "cpu", heads=4, sizes=(size, size), dtype=dtype)
+            key_ranges = torch.zeros(512, 1, 2, dtype=torch.int32)
+            run(MHA, with_biases(arguments) | dict(key_ranges=key_ranges))
+    compile_and_fit([launch for launch in launches if not launch.arguments.get("SEARCH")], gpu)
+
+
 def the_hopper_kernel_compiles_and_fits(gpu):
     mask = dict(num_targets=torch.tensor([3]), contextual_seq_len=4, max_attn_len=99, min_full_attn_seq_len=9)
     with recorded_launches(start=False) as launches, attention_kernel(hopper=True):
         train_attention(64, 512, torch.bfloat16, causal=False)
         train_attention(128, 512, torch.float16, **mask)
         train_attention(256, 512, torch.bfloat16)
+        train_attention(128, 512, torch.bfloat16, key_ranges=torch.zeros(512, 2, 2, dtype=torch.int32))
         run(table.Sample(LAYER), sized(2, 128, 128, "silu_qkv", dtype=torch.bfloat16))
     (product,) = [launch for launch in launches if launch.name == "product_and_silu"]
     compile_and_fit([product], gpu)
     launches = [launch for launch in launches if launch.name == "hopper_attention"]
-    assert len(launches) == 11
+    assert len(launches) == 13
     compile_and_fit(launches, gpu)
     for launch in launches:
         # When registers run short, ptxas only says so in its log, and waits after every product.

@@ -70,7 +70,14 @@ def launches_of_graphs():
 def traced_launches(sample, width, trains=True, **options):
     """What one graph with dynamic sizes launches, forward and backward."""
     dtype = torch.float16 if sample == MHA else torch.bfloat16  # which adds attention's second attempt
-    module = Wrapped(sample.op, sample((5,), width, dtype=dtype, **options))
+
+    def with_frozen_tables(**arguments):  # or Inductor would call attention's backward
+        tables = {
+            name: arguments[name].detach() for name in ("position_bias", "time_bias") if name in arguments
+        }
+        return sample.op(**arguments | tables)
+
+    module = Wrapped(with_frozen_tables, sample((5,), width, dtype=dtype, **options))
     backend = aot_autograd(fw_compiler=check_graph)
     function = module.through(torch.compile(module, fullgraph=True, dynamic=True, backend=backend))
     with launches_of_graphs() as launches:
@@ -124,7 +131,8 @@ def main():
             launches += traced_launches(sample, 304, trains=False, layer_heads=heads)
     launches += launches_with_a_dynamic_stride()
     copies = {launch.kernel: inductors_copy(launch.kernel) for launch in launches}
-    assert {kernel.fn.__name__ for kernel in copies} == every_kernel() - {"silu_backward", "product_and_silu"}
+    never_traced = {"silu_backward", "product_and_silu", "attention_table_gradients"}
+    assert {kernel.fn.__name__ for kernel in copies} == every_kernel() - never_traced
     assert not set(CPP_KEYWORDS.split()) & {name for kernel in copies for name in kernel.arg_names}
     compile_and_fit([launch._replace(kernel=copies[launch.kernel]) for launch in launches], "sm_90")
     print("passed")

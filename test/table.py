@@ -188,7 +188,7 @@ def cached_attention(d):
 
 
 def ranges_and_biases(queries):
-    """Flags for an op with that many rows of q."""
+    """Flags for an op with that many rows of q. With fewer entries, luck would decide a table's error."""
 
     def key_ranges(d):
         ends = d.integers(0, 5, queries(d), 2, 2).cumsum(2) + torch.tensor([[-1], [3]], device=d.device)
@@ -196,14 +196,14 @@ def ranges_and_biases(queries):
 
     def time_bias(d):
         return dict(
-            time_bias=d.randn(6),
-            time_boundaries=torch.tensor([1, 4, 4, 20, 50], device=d.device),
+            time_bias=d.randn(14),
+            time_boundaries=torch.tensor([1, 4, 4, 8, 12, 16, 21, 27, 33, 40, 48, 57, 70], device=d.device),
             query_times=d.integers(0, 99, queries(d)),
             key_times=d.integers(0, 99, d.count),
         )
 
     return dict(
-        key_ranges=key_ranges, position_bias=lambda d: dict(position_bias=d.randn(5)), time_bias=time_bias
+        key_ranges=key_ranges, position_bias=lambda d: dict(position_bias=d.randn(11)), time_bias=time_bias
     )
 
 

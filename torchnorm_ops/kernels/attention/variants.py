@@ -92,7 +92,7 @@ class AttentionKernel:
     ) -> Launcher:
         tile = self.tilings[lengths]
         constants = dict(BLOCK=tile.block, STEP=tile.step, HEADS=heads, RANGES=ranges, PRECISION=precision)
-        if "SHARE" in self._kernel.arg_names:
+        if "out" in self._tensors:  # only forward shares
             constants["SHARE"] = math.gcd(heads, tile.share)
         constants |= {
             f"{name.upper()}_STRIDE": stride for name, stride in zip(self._tensors, strides, strict=True)

@@ -91,14 +91,22 @@ def _adder_of_products(skip: Tensor, y: Tensor) -> Callable[[Tensor, Tensor, Ten
     return lambda skip, y, weight: skip.add_(torch.mm(y, weight, out=y.new_empty(skip.shape)))
 
 
+def _with_two_tokens(a: meta.Forward) -> meta.Forward:
+    """With fewer, u would pass for contiguous."""
+    per_token = {name: getattr(a, name) for name in ("x", "key_ranges", "query_times", "key_times")}
+    return dataclasses.replace(
+        a, **{name: t.new_empty(2, *t.shape[1:]) for name, t in per_token.items() if t is not None}
+    )
+
+
 def prepare(a: meta.Forward) -> Launch:
     """Calling the ops would cost the host a signature and a check of sizes for each."""
-    # With fewer than two tokens, u would pass for contiguous.
-    example = meta.allocate(dataclasses.replace(a, x=a.x.new_empty(2, a.x.shape[1])), empty_on(a.x.device))
+    small = _with_two_tokens(a)
+    example = meta.allocate(small, empty_on(a.x.device))
     u, vqk = u_and_vqk(a, example.uvqk)
     run_norm = norm_and_skip.prepared_for(_norm_arguments(a))
     run_projection = _prepare_projection(a, example)
-    run_attention = attention.prepared_for(attention_arguments(a, vqk))
+    run_attention = attention.prepared_for(attention_arguments(small, vqk))
     run_gate = gated_norm.prepared_for(gate_arguments(a, example.attn, u))
     add_product = _adder_of_products(example.out, example.y)
 
