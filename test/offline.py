@@ -124,12 +124,12 @@ def the_hopper_kernel_compiles_and_fits(gpu):
 
 
 def large_batches_of_long_sequences_get_the_hopper_kernel(gpu):
-    for size, (batch, length) in itertools.product((64, 128, 256), ((32, 1024), (2, 256), (2**15, 32))):
+    for size, (users, length) in itertools.product((64, 128, 256), ((32, 1024), (2, 256), (2**15, 32))):
         gets_it = length == 1024 or (length, size) == (256, 256)
-        tokens = torch.empty(1, 4, size, dtype=torch.bfloat16).expand(batch * length, -1, -1)
+        tokens = torch.empty(1, 4, size, dtype=torch.bfloat16).expand(users * length, -1, -1)
         qkv = [tokens.detach().requires_grad_() for _ in range(3)]
         with recorded_launches(start=False) as launches:
-            out = torch.ops.normops.hstu_mha(length, 1.0, *qkv, torch.arange(batch + 1) * length)
+            out = torch.ops.normops.hstu_mha(length, 1.0, *qkv, torch.arange(users + 1) * length)
             torch.autograd.grad(out, qkv, tokens)
         served = {launch.name for launch in launches} - {"attention_plan"}
         assert served == ({"hopper_attention"} if gets_it else {"attention_forward", "attention_backward"})

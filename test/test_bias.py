@@ -15,6 +15,8 @@ from test_attention import DELTA, MHA, batch, masks
 from test_cuda import capture, ones
 from test_key_ranges import indices, random_ranges
 
+from torchnorm_ops import internals
+
 INT64 = torch.iinfo(torch.int64)
 PAPERS = [math.ceil(math.exp(0.301 * k)) for k in range(1, 129)]
 NOW = 1_798_000_000 * 10**9  # in nanoseconds
@@ -74,6 +76,7 @@ def counts_pairs(arguments):
         )
 
 
+@pytest.mark.slow
 @settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(mask=masks(32, 32), reach=st.sampled_from([0, 1, 40, 64, 300]), ranges=st.integers(0, 1))
 def test_each_pair_reads_and_trains_its_own_entries(mask, reach, ranges, backend, poisoned):
@@ -171,6 +174,27 @@ def test_the_gradients_are_repeatable(dtype):
     first = run(MHA, arguments)
     for _ in range(3):
         assert_same(run(MHA, arguments), first)
+
+
+@pytest.mark.parametrize("lengths", [[9, 0, 20], [0, 0]], ids=str)
+def test_a_cpu_packages_padded_formula(lengths, monkeypatch):
+    arguments = with_biases(batch(lengths, "cpu", targets=[2] * len(lengths), dtype=torch.float32))
+    arguments["key_ranges"] = random_ranges(indices(arguments), 2, seed=1, edge=2)
+    want = call(MHA.op, arguments)
+    for name in ("is_traced", "building_aot_package"):
+        monkeypatch.setattr(internals, name, lambda *_: True)
+    torch.testing.assert_close(call(MHA.op, arguments), want)
+
+
+def test_a_transforms_gradients_are_repeatable(device):
+    arguments, threads = with_biases(batch([600], device, dtype=torch.float32)), torch.get_num_threads()
+    tables = {name: arguments[name] for name in ("position_bias", "time_bias")}
+    gradients = torch.func.grad(lambda tables: MHA.op(**arguments | tables).sum())
+    torch.set_num_threads(4)
+    try:
+        assert_same(gradients(tables), gradients(tables))
+    finally:
+        torch.set_num_threads(threads)
 
 
 @pytest.mark.cuda

@@ -48,6 +48,7 @@ def random_ranges(i, count, seed, edge=16):
     return as_ranges(*[pair() for _ in range(count)])
 
 
+@pytest.mark.slow
 @settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data(), count=st.integers(1, 4), seed=st.integers(0, 999))
 def test_they_narrow_the_kernels_mask(data, count, seed, tile, kernels, poisoned):  # noqa: F811

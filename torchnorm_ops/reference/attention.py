@@ -1,5 +1,6 @@
 """Jagged HSTU attention, a sequence at a time."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from .. import internals
 from ..meta.hstu.attention import Backward, Forward, Gradients, Results
-from .bias import Lookup, table_gradient, time_buckets
+from .bias import Lookup, look_up, table_gradient, time_buckets
 from .rows import activate, activate_grad, arithmetic_dtype, sum_rows
 
 
@@ -119,8 +120,8 @@ def _join(pieces: list[Tensor], like: Tensor, size: int) -> Tensor:
 
 def _scores(a: Forward, pairs: _Pairs, q: Tensor, k: Tensor) -> Tensor:
     scores = a.alpha * q @ k.mT
-    for table, entries in pairs.lookups.values():
-        scores = scores + table.to(scores.dtype)[entries]
+    for lookup in pairs.lookups.values():
+        scores = scores + look_up(lookup, scores.dtype)
     return scores
 
 
@@ -138,7 +139,9 @@ def results(a: Forward) -> Results:
 def gradients(a: Backward) -> Gradients:
     dq, dk, dv = [], [], []
     wanted = [name for name in ("position_bias", "time_bias") if getattr(a.needs, name)]
-    dtables = {name: a.q.new_zeros(getattr(a, name).shape, dtype=torch.float64) for name in wanted}
+    dtables = {
+        name: a.q.new_zeros(getattr(a, name).shape, dtype=arithmetic_dtype(a.q.dtype)) for name in wanted
+    }
     for pairs, (k, v, q, dout) in _sequences(a, a.dout):
         allowed, scores, dout = pairs.allowed, _scores(a, pairs, q, k), dout * _scale(a)
         dscores = torch.where(allowed, activate_grad(dout @ v.mT, scores, "silu"), 0)
@@ -163,6 +166,10 @@ def gradients(a: Backward) -> Gradients:
     )
 
 
+def _with_zero_row(tensor: Tensor) -> Tensor:
+    return torch.nn.functional.pad(tensor, (0, 0) * (tensor.dim() - 1) + (1, 0))
+
+
 def _padded_forward(a: Forward) -> Tensor:
     """For a graph of ATen ops, which cannot loop over the batch: pads to the longest sequence."""
     dtype, device = arithmetic_dtype(a.q.dtype), a.q.device
@@ -178,12 +185,14 @@ def _padded_forward(a: Forward) -> Tensor:
         i = lengths - query_rows.shape[1] + torch.arange(query_rows.shape[1], device=device)
 
     def padded(tensor: Tensor, rows: Tensor) -> Tensor:
-        return torch.nn.functional.pad(tensor.to(dtype), (0, 0, 0, 0, 1, 0))[rows].transpose(1, 2)
+        return _with_zero_row(tensor.to(dtype))[rows].transpose(1, 2)
 
     history_end = lengths if a.num_targets is None else lengths - a.num_targets[:, None]
-    queries = _Tokens(i[:, None, :, None], (query_rows - 1).clamp(min=0)[:, None, :, None])
-    keys = _Tokens(j, (key_rows - 1).clamp(min=0)[:, None, None])
-    pairs = _pairs(a, queries, keys, history_end[..., None, None])
+    queries = _Tokens(i[:, None, :, None], query_rows[:, None, :, None])
+    keys = _Tokens(j, key_rows[:, None, None])
+    per_token = {name: getattr(a, name) for name in ("key_ranges", "query_times", "key_times")}
+    one_based = {name: _with_zero_row(t) for name, t in per_token.items() if t is not None}
+    pairs = _pairs(dataclasses.replace(a, **one_based), queries, keys, history_end[..., None, None])
     out = _attend(a, pairs, padded(a.k, key_rows), padded(a.v, key_rows), padded(a.q, query_rows))
     jagged = out.new_zeros((a.q.shape[0] + 1, *a.v.shape[1:])).index_put([query_rows], out.transpose(1, 2))
     scaling = jagged.new_full((), a.scaling_seqlen)

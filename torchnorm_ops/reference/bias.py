@@ -17,11 +17,16 @@ def time_buckets(a: Any, query_rows: Tensor, key_rows: Tensor) -> Tensor:
     return torch.searchsorted(a.time_boundaries.contiguous(), gap.contiguous(), right=True)
 
 
+def look_up(lookup: Lookup, dtype: torch.dtype) -> Tensor:
+    """Each of these two has a repeatable gradient on only one kind of device, as in `table_gradient`."""
+    table, entries = lookup.table.to(dtype), lookup.entries
+    return table.index_select(0, entries.flatten()).view(entries.shape) if table.is_cpu else table[entries]
+
+
 def table_gradient(lookup: Lookup, dbias: Tensor) -> Tensor:
-    """In float64, since an entry's terms are added one by one, and there may be millions."""
-    entries, terms = lookup.entries.flatten(), dbias.reshape(-1).double()
+    """In float64 where there is one, since an entry's terms are added one by one, and may be millions."""
+    entries, terms = lookup.entries.flatten(), (dbias if dbias.is_mps else dbias.double()).reshape(-1)
     zeros = terms.new_zeros(lookup.table.shape)
-    # Each adds in a fixed order on only one kind of device.
     if terms.is_cpu:
         return zeros.index_add(0, entries, terms)
     return zeros.index_put([entries], terms, accumulate=True)
