@@ -67,6 +67,7 @@ def ranges_and_biases(size, dtype, boundaries, mask):
         arguments[name].view(-1)[::50].random_(INT64.min, INT64.max)
     with attention_kernel(hopper=True):
         run(MHA, arguments)
+    arguments.pop("causal", None)
     last = {name: arguments[name][:16].clone() for name in arguments.keys() & {"key_ranges", "query_times"}}
     call(DELTA.op, dict(delta_q=arguments.pop("q")[:16].clone(), **arguments | last))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -191,7 +191,7 @@ def _padded_forward(a: Forward) -> Tensor:
     queries = _Tokens(i[:, None, :, None], query_rows[:, None, :, None])
     keys = _Tokens(j, key_rows[:, None, None])
     per_token = {name: getattr(a, name) for name in ("key_ranges", "query_times", "key_times")}
-    one_based = {name: _with_zero_row(t) for name, t in per_token.items() if t is not None}
+    one_based: dict[str, Any] = {name: _with_zero_row(t) for name, t in per_token.items() if t is not None}
     pairs = _pairs(dataclasses.replace(a, **one_based), queries, keys, history_end[..., None, None])
     out = _attend(a, pairs, padded(a.k, key_rows), padded(a.v, key_rows), padded(a.q, query_rows))
     jagged = out.new_zeros((a.q.shape[0] + 1, *a.v.shape[1:])).index_put([query_rows], out.transpose(1, 2))
