@@ -182,6 +182,8 @@ SUITES = {
     ],
     "bias": [*biased(128, 200, 64), *biased(256, 1024, 64), *biased(256, 1024, 128, peers=())],
     "ranges": [
+        causal(128, 200, 64),
+        ranged(128, 200, 64, "causal as ranges"),
         *[
             case
             for size in (64, 128)
