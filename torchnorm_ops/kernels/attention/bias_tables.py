@@ -84,22 +84,27 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else contiguous(tensor)
 
 
-def table_sizes(a: Forward) -> dict[str, int | None]:
+def _table_sizes(a: Forward) -> dict[str, int | None]:
     return dict(
         reach=None if a.position_bias is None else int(a.position_bias.shape[0]) // 2,
         count=None if a.time_boundaries is None else int(a.time_boundaries.shape[0]),
     )
 
 
+def bias_constants(a: Forward) -> dict[str, Any]:
+    """The arguments of an attention kernel that `BiasTables.fill` does not give."""
+    return _table_sizes(a) | ({} if has_bias(a) else _NO_TABLES)
+
+
 class BiasTables:
     """`fill` gives an attention kernel's arguments."""
 
     def __init__(self, a: Forward, device: Device) -> None:
-        self._launcher = Launcher(bias_tables, device, constants=table_sizes(a), warps=4)
+        self._launcher = Launcher(bias_tables, device, constants=_table_sizes(a), warps=4)
 
     def fill(self, a: Forward, empty: Empty) -> dict[str, Any]:
         if not has_bias(a):
-            return _NO_TABLES
+            return {}
         position, time = a.position_bias, a.time_bias
         tables = dict(
             position_ptr=None

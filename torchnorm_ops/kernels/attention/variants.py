@@ -18,11 +18,11 @@ from ...meta.hstu.bias import has_bias
 from ..runtime.device import Device, device_of
 from ..runtime.launcher import Grid, Launcher
 from . import tiling
-from .bias_tables import table_sizes
+from .bias_tables import bias_constants
 from .mask import rule_sizes
 from .plan import Planner
 from .strides import Heads
-from .visits import Visits, range_count
+from .visits import Visits, range_constants, range_count
 
 
 def head_size(a: Forward) -> int:
@@ -69,7 +69,8 @@ class AttentionKernel:
         self._precisions = _precisions(a, self.device)
         self._constants: dict[str, Any] = dict(
             rule_sizes(a),
-            **table_sizes(a),
+            **bias_constants(a),
+            **range_constants(a),
             **constants,
             alpha=a.alpha,
             CAUSAL=a.causal,

@@ -154,6 +154,11 @@ def range_count(a: Forward) -> int:
     return 0 if a.key_ranges is None else internals.fixed_size(a.key_ranges.shape[1])
 
 
+def range_constants(a: Forward) -> dict[str, Any]:
+    """Without ranges, an attention kernel's arguments for them. As constants they cost a launch nothing."""
+    return _NO_LISTS if a.key_ranges is None else {}
+
+
 class Visits:
     """`fill` gives an attention kernel's arguments. With `as_keys`, it also lists each tile's queries."""
 
@@ -184,7 +189,7 @@ class Visits:
 
     def fill(self, a: Forward, plan: Tensor, empty: Empty) -> dict[str, Any]:
         if a.key_ranges is None:
-            return _NO_LISTS
+            return {}
         rows, ranges = a.key_ranges.shape[0], range_count(a)
         packed = empty((rows, ranges), torch.int64)
         bounds = empty((rows, ranges, BOUNDS.value), torch.int32) if self._as_keys else None

@@ -12,7 +12,7 @@ from ...runtime.launcher import Launcher
 from ..mask import rule_sizes
 from ..plan import Planner
 from ..projection import add_up, projection_arguments
-from ..visits import Visits, range_count
+from ..visits import Visits, range_constants, range_count
 from . import setting
 from .kernel import hopper_attention
 from .ragged import aligned, describe
@@ -48,7 +48,7 @@ class HopperKernel:
             as_keys=any(role.as_keys for role in tiling.roles),
             mirrors_keys=True,
         )
-        constants = dict(sizes, **strides, alpha=a.alpha, SETTING=self._setting)
+        constants = dict(sizes, **strides, **range_constants(a), alpha=a.alpha, SETTING=self._setting)
         self._launcher = Launcher(hopper_attention, self.device, constants=constants, warps=4)
 
     def _describe(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
