@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from examples.masks import grouped_target_ranges, semi_local_ranges
+from examples.recommender.bias import TIME_BOUNDARIES
 
 from .case import Case, Workload
 
@@ -69,8 +70,8 @@ def with_biases(lengths: Tensor, size: int, longest: int, frozen: bool = False) 
     unbiased, offsets = attention(lengths, size), offsets_of(lengths)
     draws = torch.randn(int(lengths.sum()) + 1, generator=torch.Generator().manual_seed(0))
     times = (10**9 + (6 + 3 * draws).exp().long().cumsum(0)).cuda()
-    boundaries = (0.301 * torch.arange(1, 129, dtype=torch.float64)).exp().ceil().long().cuda()
-    tables = [torch.randn(entries, device="cuda") for entries in (2 * longest - 1, 129)]
+    boundaries = torch.tensor(TIME_BOUNDARIES).cuda()
+    tables = [torch.randn(entries, device="cuda") for entries in (2 * longest - 1, len(boundaries) + 1)]
 
     def attend(ops: Any, q: Tensor, k: Tensor, v: Tensor, *trained: Tensor) -> Tensor:
         position_bias, time_bias = trained or tables
@@ -131,10 +132,8 @@ def causal(batch: int, longest: int, size: int, note: str = "", **options: int) 
 
 
 def biased(batch: int, longest: int, size: int, peers: tuple[str, ...] = ("eager",)) -> list[Case]:
-    name, make = (
-        f"{batch}×{longest}, head {size}",
-        functools.partial(with_biases, uniform(batch, longest), size, longest),
-    )
+    name = f"{batch}×{longest}, head {size}"
+    make = functools.partial(with_biases, uniform(batch, longest), size, longest)
     return [
         Case(f"{name}, both biases", make, peers=peers),
         alone(f"{name}, both frozen", make, frozen=True),

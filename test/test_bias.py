@@ -1,7 +1,6 @@
 """Attention's relative bias, and the gradients of its tables."""
 
 import bisect
-import math
 
 import hypothesis.strategies as st
 import pytest
@@ -15,13 +14,13 @@ from test_attention import DELTA, MHA, batch, masks
 from test_cuda import capture, ones
 from test_key_ranges import indices, random_ranges
 
+from examples.recommender.bias import TIME_BOUNDARIES
 from torchnorm_ops import internals
 
 INT64 = torch.iinfo(torch.int64)
-PAPERS = [math.ceil(math.exp(0.301 * k)) for k in range(1, 129)]
 NOW = 1_798_000_000 * 10**9  # in nanoseconds
 BOUNDARIES = {
-    "the paper's": PAPERS,
+    "the paper's": TIME_BOUNDARIES,
     "none": [],
     "one": [1000],
     "powers of two": [2**k for k in range(63)],
@@ -32,7 +31,7 @@ BOUNDARIES = {
 }
 
 
-def with_biases(arguments, reach=20, boundaries=PAPERS, dtype=torch.float32):
+def with_biases(arguments, reach=20, boundaries=TIME_BOUNDARIES, dtype=torch.float32):
     data, tokens = table.Data(dtype=dtype, device=arguments["k"].device), len(arguments["k"])
     times = NOW + data.randn(tokens + 1, mean=3, std=3, dtype=torch.float32).exp().long().cumsum(0)
     return arguments | dict(

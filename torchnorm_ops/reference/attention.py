@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import internals
-from ..meta.hstu.attention import Backward, Forward, Gradients, Results
+from ..meta.hstu.attention import PER_TOKEN_INPUTS, Backward, Forward, Gradients, Results
 from .bias import Lookup, look_up, table_gradient, time_buckets
 from .rows import activate, activate_grad, arithmetic_dtype, sum_rows
 
@@ -190,7 +190,7 @@ def _padded_forward(a: Forward) -> Tensor:
     history_end = lengths if a.num_targets is None else lengths - a.num_targets[:, None]
     queries = _Tokens(i[:, None, :, None], query_rows[:, None, :, None])
     keys = _Tokens(j, key_rows[:, None, None])
-    per_token = {name: getattr(a, name) for name in ("key_ranges", "query_times", "key_times")}
+    per_token = {name: getattr(a, name) for name in PER_TOKEN_INPUTS}
     one_based: dict[str, Any] = {name: _with_zero_row(t) for name, t in per_token.items() if t is not None}
     pairs = _pairs(dataclasses.replace(a, **one_based), queries, keys, history_end[..., None, None])
     out = _attend(a, pairs, padded(a.k, key_rows), padded(a.v, key_rows), padded(a.q, query_rows))

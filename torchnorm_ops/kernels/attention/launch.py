@@ -112,7 +112,7 @@ def prepare_backward(a: Backward) -> Launch:
     tables, steps = BiasTables(a, device_of(a.q)), []
     if a.needs.q or a.needs.k or a.needs.v:
         steps.append(_prepare_qkv_gradients(a, describe))
-    if a.needs.position_bias or a.needs.time_bias:
+    if a.trains_a_table:
         steps.append(_prepare_table_gradients(a))
 
     def launch(a: Backward, grads: Gradients, empty: Empty) -> None:

@@ -21,7 +21,8 @@ from .bias import check_bias, check_times
 
 MAX_HEAD_SIZE = 256
 MAX_RANGES = 4  # for each query
-INTEGER_INPUTS = ("seq_offsets", "num_targets", "key_ranges", "time_boundaries", "query_times", "key_times")
+PER_TOKEN_INPUTS = ("key_ranges", "query_times", "key_times")
+INTEGER_INPUTS = ("seq_offsets", "num_targets", "time_boundaries", *PER_TOKEN_INPUTS)
 
 
 @dataclass(slots=True)
@@ -57,6 +58,10 @@ class Backward(Forward):
     needs: Needs
     # [v | q | k] before a silu, with dense and evenly spaced rows. The gradients are then of these.
     before_silu: Tensor | None = None
+
+    @property
+    def trains_a_table(self) -> bool:
+        return self.needs.position_bias or self.needs.time_bias
 
     @property
     def gradient_sums(self) -> ShapeAndDtype:

@@ -27,7 +27,7 @@ def _is_traceable(a: meta.Forward) -> bool:
 
 def _is_backward_traceable(a: meta.Backward) -> bool:
     """Where the tables' gradients go depends on the times, so Inductor would take those for written."""
-    return _is_traceable(a) and not (a.needs.position_bias or a.needs.time_bias)
+    return _is_traceable(a) and not a.trains_a_table
 
 
 attention = KernelOp(

@@ -93,7 +93,7 @@ def _adder_of_products(skip: Tensor, y: Tensor) -> Callable[[Tensor, Tensor, Ten
 
 def _with_two_tokens(a: meta.Forward) -> meta.Forward:
     """With fewer, u would pass for contiguous."""
-    per_token = {name: getattr(a, name) for name in ("x", "key_ranges", "query_times", "key_times")}
+    per_token = {name: getattr(a, name) for name in ("x", *attention_meta.PER_TOKEN_INPUTS)}
     return dataclasses.replace(
         a, **{name: t.new_empty(2, *t.shape[1:]) for name, t in per_token.items() if t is not None}
     )

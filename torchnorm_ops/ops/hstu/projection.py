@@ -137,10 +137,10 @@ def write_dvqk(
         before_silu=vqk if a.silu_qkv else None,
         needs=attention_needs(a, gradient_sums=sums is not None),
     )
+    dq, dk, dv = q_k_v(a, dvqk)
     tables = table_gradients(a, Tensor.new_empty)
-    attention_backward.execute(
-        arguments, into=attention_meta.Gradients._make((*q_k_v(a, dvqk), *tables, sums))
-    )
+    grads = attention_meta.Gradients(dq, dk, dv, tables.position_bias, tables.time_bias, gradient_sums=sums)
+    attention_backward.execute(arguments, into=grads)
     return tables
 
 

@@ -24,10 +24,8 @@ _INPUTS = ("q", "k", "v", "dout")
 class HopperKernel:
     def __init__(self, a: Forward, tiling: setting.Tiling, strides: dict[str, int | None]) -> None:
         sizes, self.device = rule_sizes(a), device_of(a.q)
-        ranges, has_few_context_tokens = (
-            range_count(a),
-            0 < a.contextual_seq_len <= setting.FEW_CONTEXT_TOKENS,
-        )
+        ranges = range_count(a)
+        has_few_context_tokens = 0 < a.contextual_seq_len <= setting.FEW_CONTEXT_TOKENS
         self._setting = setting.Setting(
             **tiling._asdict(),
             heads=a.q.shape[1],
