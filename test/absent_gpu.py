@@ -72,6 +72,6 @@ def install(name):
         major=target.arch // 10 if is_nvidia else 9,
     )
     internals.current_cuda_stream = driver.get_current_stream
-    kernel_op.uses_kernels = lambda _: True
+    kernel_op.device_runs_kernels = lambda _: True
     for op in table.KERNEL_OPS:
         op.prepared.clear()

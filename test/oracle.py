@@ -271,6 +271,34 @@ def delta_hstu_mha(max_seq_len, alpha, delta_q, k, v, seq_offsets, **options):
     return hstu_mha(max_seq_len, alpha, spread(delta_q), k, v, seq_offsets, **options)[rows]
 
 
+def paged_hstu_mha(scaling_seqlen, alpha, seq_offsets, page_table, cache_lengths, **given):
+    caches = dict(k="k_cache", v="v_cache", key_times="time_cache")
+    caches = {name: given.pop(cache) for name, cache in caches.items() if cache in given}
+    per_token = {name: [] for name in given.keys() & {*caches, "q", "key_ranges", "query_times"}}
+    rows, offsets = [], [0]
+    for b, (start, end) in enumerate(itertools.pairwise(seq_offsets.tolist())):
+        p = torch.arange(int(cache_lengths[b]) if end > start else 0, device=page_table.device)
+        for name, pieces in per_token.items():
+            new, size = given[name][start:end], caches["k"].shape[1]
+            old = caches[name][page_table[b, p // size], p % size] if name in caches else None
+            pieces += [new.new_zeros(len(p), *new.shape[1:]) if old is None else old, new]
+        offsets.append(offsets[-1] + len(p) + end - start)
+        rows += range(offsets[-1] - (end - start), offsets[-1])
+    whole = given | {name: torch.cat([given[name][:0], *pieces]) for name, pieces in per_token.items()}
+    if given.get("num_targets") is not None:
+        whole["num_targets"] = given["num_targets"].minimum(seq_offsets.diff())
+    out = hstu_mha(scaling_seqlen, alpha, seq_offsets=torch.tensor(offsets), **whole)[rows]
+    return F.pad(out, (0, 0, 0, 0, 0, len(given["q"]) - len(rows)))
+
+
+def append_to_cache(cache, values, seq_offsets, page_table, cache_lengths, num_targets=None):
+    size = cache.shape[1]
+    for b, (start, end) in enumerate(itertools.pairwise(seq_offsets.tolist())):
+        for row in range(start, end - (0 if num_targets is None else int(num_targets[b]))):
+            p = int(cache_lengths[b]) + row - start
+            cache[int(page_table[b, p // size]), p % size] = values[row]
+
+
 def hstu_compute_uqvk(
     x,
     norm_weight,

@@ -187,6 +187,28 @@ def cached_attention(d):
     return arguments | dict(delta_q=d.randn(d.new_tokens(), 2, 8))
 
 
+def pages(d):
+    """Up to 5 cached tokens for each sequence, in pages of 4. Each has room for its new ones."""
+    batch = len(d.offsets()) - 1
+    return dict(
+        seq_offsets=d.offsets(),
+        page_table=torch.randperm(4 * batch, generator=d.generator).view(batch, 4).to(d.device, torch.int32),
+        cache_lengths=torch.arange(batch, device=d.device) * 5 % 6,
+    )
+
+
+def paged_attention(d):
+    arguments, count = attention(d) | pages(d), 4 * (len(d.offsets()) - 1)
+    del arguments["max_seq_len"]
+    return arguments | dict(
+        scaling_seqlen=9, k_cache=d.randn(count, 4, 2, 8), v_cache=d.randn(count, 4, 2, 5)
+    )
+
+
+def paged_time_bias(d):
+    return EXTRAS["time_bias"](d) | dict(time_cache=d.integers(0, 99, 4 * (len(d.offsets()) - 1), 4))
+
+
 def ranges_and_biases(queries):
     """Flags for an op with that many rows of q. With fewer entries, luck would decide a table's error."""
 
@@ -389,6 +411,15 @@ HSTU_OPS = [
         | ranges_and_biases(Data.new_tokens),
         (*MASK, "targets", *EXTRAS),
         differentiable=False,
+        rounds_inside=everywhere,
+    ),
+    Entry(
+        "paged_hstu_mha",
+        paged_attention,
+        MASK | {"targets": TARGETS["targets"]} | EXTRAS | {"time_bias": paged_time_bias},
+        (*MASK, "targets", *EXTRAS),
+        differentiable=False,
+        private_op="_paged_hstu_attention",
         rounds_inside=everywhere,
     ),
     Entry("hstu_compute_uqvk", projection, PROJECTION, ("silu_qkv",), rounds_inside=everywhere),

@@ -125,6 +125,11 @@ def is_vmapped(tensor: Tensor) -> bool:
     return False
 
 
+def base_of(view: Tensor) -> Tensor | None:
+    """What a traced tensor is a view of. Autograd does not note that in inference mode."""
+    return getattr(view, "_inference_mode_base", None) if view._base is None else view._base
+
+
 def size_hint(size: int) -> int:
     """A size's value in the example being traced, or 0, without tying the graph to it."""
     return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size

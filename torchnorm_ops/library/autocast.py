@@ -6,13 +6,18 @@ from torch import Tensor
 from ..meta.checks import check_allocated, check_dense, check_dtype
 
 
-def product_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which `x` enters a matrix product."""
+def is_autocast_on(x: Tensor) -> bool:
+    """Whether autocast applies to this tensor."""
     if x.is_cuda and not torch.is_autocast_enabled("cuda"):  # the usual case, quickly
-        return x.dtype
+        return False
     device = x.device.type
     eligible = x.is_floating_point() and x.dtype != torch.float64 and torch.amp.is_autocast_available(device)
-    return torch.get_autocast_dtype(device) if eligible and torch.is_autocast_enabled(device) else x.dtype
+    return eligible and torch.is_autocast_enabled(device)
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which `x` enters a matrix product."""
+    return torch.get_autocast_dtype(x.device.type) if is_autocast_on(x) else x.dtype
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

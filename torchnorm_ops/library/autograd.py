@@ -94,3 +94,22 @@ def register_gradient(
         return found[0]
 
     forward_op.with_gradient = with_gradient
+
+
+def refuse_gradient(op: PrivateOp[Arguments, Results], reason: str) -> None:
+    """For an op with one result, which may be called with gradients on so long as none reaches it."""
+    tensors_of = fields.attributes(op.tensor_names)
+
+    class Refusal(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor | None) -> Any:
+            run, a = call
+            return run(a)[0]
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> None:
+            raise RuntimeError(reason)
+
+    internals.name_function(Refusal, op.name.title().replace("_", ""))
+    apply = internals.bare_apply(Refusal)
+    op.with_gradient = lambda run, a: op.results(apply((run, a), *tensors_of(a)))

@@ -23,14 +23,15 @@ INTERPRETER_DTYPES = (torch.float32, torch.float16)  # its bfloat16 arithmetic i
 MOST_SIGNATURES = 1024  # for each op; a schedule for a float option brings a new one at every step
 
 
-def uses_kernels(first_input: Tensor) -> bool:
+def device_runs_kernels(tensor: Tensor) -> bool:
     if INTERPRET:
-        return (first_input.is_cpu or first_input.is_cuda) and first_input.dtype in INTERPRETER_DTYPES
-    return (
-        first_input.is_cuda
-        and first_input.dtype in KERNEL_DTYPES
-        and gpu_runs_kernels(first_input.get_device())
-    )
+        return tensor.is_cpu or tensor.is_cuda
+    return tensor.is_cuda and gpu_runs_kernels(tensor.get_device())
+
+
+def uses_kernels(first_input: Tensor) -> bool:
+    dtypes = INTERPRETER_DTYPES if INTERPRET else KERNEL_DTYPES
+    return first_input.dtype in dtypes and device_runs_kernels(first_input)
 
 
 class KernelOp(PrivateOp[Arguments, Results]):
@@ -71,7 +72,7 @@ class KernelOp(PrivateOp[Arguments, Results]):
         signature = self.signature(a)
         if (run := self.prepared.get(signature)) is not None:
             return run
-        if not uses_kernels(self.first_input(a)):
+        if not self._has_kernels(a):
             return self._execute_without_kernels
         self._check(a)
         run = self._prepare_call(a)
@@ -92,13 +93,16 @@ class KernelOp(PrivateOp[Arguments, Results]):
             return self.results._make(map(_conform, self._formula(a), wanted))
 
     def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results] | None:
-        has_kernels = uses_kernels(self.first_input(a)) and not INTERPRET
+        has_kernels = self._has_kernels(a) and not INTERPRET
         if internals.building_aot_package():  # which has to run where this op is not registered
             return self._trace_kernels if has_kernels else self.reference
         if has_kernels:
             self._check(a)
         # Without kernels, calling the op keeps eager's bits.
         return self._trace_kernels if has_kernels and self._is_traceable(a) else None
+
+    def _has_kernels(self, a: Arguments) -> bool:
+        return uses_kernels(self.first_input(a))
 
     def _prepare_call(self, a: Arguments) -> Callable[..., Results]:
         self._allocate(a, ShapeAndDtype)  # so that a bad size gets its own error, and is not prepared for

@@ -77,7 +77,7 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
     def dispatch(self, a: Arguments) -> Results:
         """Call the op in `torch.ops`. Dynamo can trace this."""
         found = self.overload(*[getattr(a, name) for name in self.names])
-        return self.results(found) if self._has_one_result else self.results(*found)
+        return self.results(found) if self._has_one_result else self.results(*found or ())
 
     def bind(self, *args: Any, **kwargs: Any) -> Arguments:
         """Name the dispatcher's arguments, and fill in the defaults that it leaves out."""
@@ -101,7 +101,7 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
             for name, tensor in zip(self.tensor_names, self._tensors_of(a), strict=True):
                 check_allocated(name, tensor)
             results = tuple(function(a))
-            return results[0] if self._has_one_result else results
+            return results[0] if self._has_one_result else results or None
 
         return kernel
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import internals
 from ..meta.checks import check_allocated, check_dense
+from ..meta.common import Mutated
 from . import jit_trace, nested
 from .schema import LIBRARY, define, parameters_of
 
@@ -17,7 +18,7 @@ Composite = TypeVar("Composite", bound=Callable[..., Any])
 def _by_name(parameters: Sequence[Parameter], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The dispatcher's arguments. It lets None pass as a Tensor, which this refuses."""
     for parameter, value in zip(parameters, args, strict=False):
-        if value is None and parameter.annotation is Tensor:
+        if value is None and parameter.annotation in (Tensor, Mutated):
             raise RuntimeError(f"{parameter.name} must be a tensor, got None") from None
     return {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | kwargs
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..meta.common import Needs, PerRow, SymInt
+from ..meta.common import Mutated, Needs, PerRow, SymInt
 
 NAMESPACE = "normops"
 LIBRARY = torch.library.Library(NAMESPACE, "DEF")
@@ -17,6 +17,7 @@ SCHEMA_TYPES: dict[Any, str] = {
     Tensor | None: "Tensor?",
     PerRow: "Tensor",
     PerRow | None: "Tensor?",
+    Mutated: "Tensor(a!)",
     bool: "bool",
     Needs: "bool[]",
     int: "int",
@@ -65,9 +66,10 @@ def define(name: str, parameters: Iterable[inspect.Parameter], returns: str) -> 
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}".replace("'", '"')
         arguments.append(f"{SCHEMA_TYPES[parameter.annotation]} {parameter.name}{default}")
     # Conservative aliasing stops TorchScript from merging two calls that must draw different masks.
+    # An op without results writes in place, and its schema says where.
     LIBRARY.define(
         f"{name}({', '.join(arguments)}) -> {returns}",
-        alias_analysis="CONSERVATIVE",
+        alias_analysis="FROM_SCHEMA" if returns == "()" else "CONSERVATIVE",
         tags=(torch.Tag.pt2_compliant_tag,),
     )
     return getattr(getattr(torch.ops, NAMESPACE), name).default

@@ -24,6 +24,8 @@ class Rule:
     arguments: tuple[str, ...]
     allows: Callable[[Any, int], bool]  # given the op's arguments and a dimension
     statistics: tuple[str, ...] = ()  # results that only the local backward reads, and that come back as None
+    caches: tuple[str, ...] = ()  # arguments that are split alike too, but have one more leading dimension
+    written: str | None = None  # the one that the op writes, and that must therefore be split already
 
 
 def by_rows(*arguments: str, statistics: tuple[str, ...] = ()) -> Rule:
@@ -68,7 +70,7 @@ def run_on_shards(op: Callable[[Any], Any], fake: Callable[[Any], Any], rule: Ru
     ]
     summed = [Partial() if placement.is_shard() else placement for placement in split]
     for name, tensor in tensors.items():
-        follows_rows = rule is not None and name in rule.arguments
+        follows_rows = rule is not None and name in (*rule.arguments, *rule.caches)
         if not isinstance(tensor, DTensor):  # a plain tensor is taken to be the same on every rank
             if not follows_rows and not tensor.requires_grad:
                 continue
@@ -76,9 +78,13 @@ def run_on_shards(op: Callable[[Any], Any], fake: Callable[[Any], Any], rule: Ru
         if tensor.device_mesh != mesh:
             raise RuntimeError(f"{name} must be on {mesh} like the other inputs, got {tensor.device_mesh}")
         wanted = split if follows_rows else replicated
+        if rule is not None and name in rule.caches:
+            wanted = [Shard(p.dim + 1) if isinstance(p, Shard) else p for p in split]
         if list(tensor.placements) != wanted:  # even a no-op would all-reduce a parameter's gradient
+            if rule is not None and name == rule.written:
+                raise RuntimeError(f"{name} must have the placements {wanted}, got {list(tensor.placements)}")
             tensor = tensor.redistribute(mesh, wanted)
-        local[name] = tensor.to_local(grad_placements=split if follows_rows else summed)
+        local[name] = tensor.to_local(grad_placements=wanted if follows_rows else summed)
     if "seed" in tensors and split != replicated:
         local["row_ids"] = _row_ids(first_input.shape, mesh, split, first_input.device)
 

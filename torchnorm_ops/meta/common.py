@@ -6,9 +6,10 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
-# These two may change from call to call at no cost, since they are no part of a call's signature.
+# These may change from call to call at no cost, since they are no part of a call's signature.
 SymInt = Annotated[int, "SymInt"]  # an int that may stay symbolic under compile and export
 PerRow = Annotated[Tensor, "PerRow"]  # has a value for each row or sequence, so its last size is no width
+Mutated = Annotated[Tensor, "Mutated"]  # is written in place, and has no width either
 
 Needs = Annotated[Any, "Needs"]  # a backward op's `Gradients`, with True for each that is wanted
 Empty = Callable[[Sequence[int], torch.dtype], Tensor]  # allocates a contiguous tensor on the call's device

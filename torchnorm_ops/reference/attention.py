@@ -12,9 +12,16 @@ from .. import internals
 from ..meta.hstu.attention import PER_TOKEN_INPUTS, Backward, Forward, Gradients, Results
 from .bias import Lookup, look_up, table_gradient, time_buckets
 from .rows import activate, activate_grad, arithmetic_dtype, sum_rows
+from .sequences import lengths_and_targets, values_of
 
 
-class _Tokens(NamedTuple):
+class Sequence(NamedTuple):
+    length: int
+    queries: int  # these two count its last tokens
+    targets: int
+
+
+class Tokens(NamedTuple):
     place: Tensor  # in the sequence
     row: Tensor  # of q or k
 
@@ -26,7 +33,7 @@ class _Pairs(NamedTuple):
     lookups: dict[str, Lookup]  # by the name of each bias table that is given
 
 
-def _pairs(a: Forward, queries: _Tokens, keys: _Tokens, history_end: Tensor | int) -> _Pairs:
+def _pairs(a: Forward, queries: Tokens, keys: Tokens, history_end: Tensor | int) -> _Pairs:
     """The mask and the bias of docs/hstu.md, for a sequence whose targets start at `history_end`."""
     i, j = queries.place, keys.place
     context = max(a.contextual_seq_len - 1, 0)
@@ -58,58 +65,41 @@ def _scale(a: Forward) -> float:
     return 1 / (a.scaling_seqlen if a.scaling_seqlen > 0 else a.max_seq_len)
 
 
-def _values(name: str, tensor: Tensor) -> list[int]:
-    if internals.is_traced(tensor):
-        raise RuntimeError(
-            f"{name} must have values under torch.func or forward-mode AD, got a traced tensor: "
-            "transform HSTU attention outside torch.compile"
-        )
-    if internals.is_vmapped(tensor):
-        raise RuntimeError(f"{name} must be the same for the whole of a vmap, got a mapped tensor")
-    return tensor.tolist()
-
-
 def _check_boundaries(boundaries: Tensor) -> None:
-    for index, pair in enumerate(itertools.pairwise(_values("time_boundaries", boundaries))):
+    for index, pair in enumerate(itertools.pairwise(values_of("time_boundaries", boundaries))):
         if pair[1] < pair[0]:
             raise RuntimeError(f"time_boundaries must not decrease, got {list(pair)} at {index}")
 
 
-def _sequences(a: Forward, *per_query: Tensor) -> Iterator[tuple[_Pairs, list[Tensor]]]:
-    """Each sequence's pairs, and its k, v, q and share of `per_query`, as [heads, tokens, size]."""
-    offsets = _values("seq_offsets", a.seq_offsets)
-    lengths = [end - start for start, end in itertools.pairwise(offsets)]
-    targets = [0] * len(lengths) if a.num_targets is None else _values("num_targets", a.num_targets)
+def _sequences_of(a: Forward) -> list[Sequence]:
+    lengths, targets = lengths_and_targets(a, a.k.shape[0])
     queries = [a.q.shape[0] // len(lengths) for _ in lengths] if a.cached else lengths
-    if offsets[0] != 0:
-        raise RuntimeError(f"seq_offsets must start at 0, got {offsets[0]}")
-    if offsets[-1] > a.k.shape[0]:
-        raise RuntimeError(f"seq_offsets must end within the {a.k.shape[0]} tokens, got {offsets[-1]}")
-    for index, (length, count, target) in enumerate(zip(lengths, queries, targets, strict=True)):
-        if length < 0:
-            raise RuntimeError(f"seq_offsets must not decrease, got {offsets[index : index + 2]} at {index}")
+    for index, (length, count) in enumerate(zip(lengths, queries, strict=True)):
         if length < count:
             raise RuntimeError(
                 f"seq_offsets must give each sequence its {count} new tokens, got {length} at {index}"
             )
-        if target < 0:
-            raise RuntimeError(f"num_targets must be at least 0, got {target} at {index}")
+    return list(map(Sequence, lengths, queries, targets))
+
+
+def _each(a: Forward, sequences: list[Sequence], *per_query: Tensor) -> Iterator[tuple[_Pairs, list[Tensor]]]:
+    """Each sequence's pairs, and its k, v, q and share of `per_query`, as [heads, tokens, size]."""
     if a.time_boundaries is not None:
         _check_boundaries(a.time_boundaries)
 
     def split(tensor: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
         return tensor[: sum(sizes)].to(arithmetic_dtype(a.q.dtype)).transpose(0, 1).split(sizes, 1)
 
-    if not lengths:
+    if not sequences:
         return
+    lengths, queries = [s.length for s in sequences], [s.queries for s in sequences]
     pieces = [split(a.k, lengths), split(a.v, lengths), *[split(t, queries) for t in (a.q, *per_query)]]
-    query_end = 0
-    for start, length, count, target, *tensors in zip(
-        offsets[:-1], lengths, queries, targets, *pieces, strict=True
-    ):
+    start, query_end = 0, 0
+    for (length, count, targets), *tensors in zip(sequences, *pieces, strict=True):
         j, query_end = torch.arange(length, device=a.q.device), query_end + count
         i = j[length - count :, None]
-        yield _pairs(a, _Tokens(i, i + (query_end - length)), _Tokens(j, j + start), length - target), tensors
+        yield _pairs(a, Tokens(i, i + (query_end - length)), Tokens(j, j + start), length - targets), tensors
+        start += length
 
 
 def _join(pieces: list[Tensor], like: Tensor, size: int) -> Tensor:
@@ -129,11 +119,15 @@ def _attend(a: Forward, pairs: _Pairs, k: Tensor, v: Tensor, q: Tensor) -> Tenso
     return torch.where(pairs.allowed, activate(_scores(a, pairs, q, k), "silu"), 0) @ v
 
 
+def attend(a: Forward, sequences: list[Sequence]) -> Tensor:
+    pieces = [_attend(a, pairs, *tensors) for pairs, tensors in _each(a, sequences)]
+    return _join(pieces, a.q, a.v.shape[2]) * _scale(a)
+
+
 def results(a: Forward) -> Results:
     if internals.is_traced(a.q) and internals.building_aot_package():
         return Results(_padded_forward(a))
-    pieces = [_attend(a, pairs, *tensors) for pairs, tensors in _sequences(a)]
-    return Results(_join(pieces, a.q, a.v.shape[2]) * _scale(a))
+    return Results(attend(a, _sequences_of(a)))
 
 
 def gradients(a: Backward) -> Gradients:
@@ -142,7 +136,7 @@ def gradients(a: Backward) -> Gradients:
     dtables = {
         name: a.q.new_zeros(getattr(a, name).shape, dtype=arithmetic_dtype(a.q.dtype)) for name in wanted
     }
-    for pairs, (k, v, q, dout) in _sequences(a, a.dout):
+    for pairs, (k, v, q, dout) in _each(a, _sequences_of(a), a.dout):
         allowed, scores, dout = pairs.allowed, _scores(a, pairs, q, k), dout * _scale(a)
         dscores = torch.where(allowed, activate_grad(dout @ v.mT, scores, "silu"), 0)
         for name in wanted:
@@ -170,30 +164,43 @@ def _with_zero_row(tensor: Tensor) -> Tensor:
     return torch.nn.functional.pad(tensor, (0, 0) * (tensor.dim() - 1) + (1, 0))
 
 
-def _padded_forward(a: Forward) -> Tensor:
-    """For a graph of ATen ops, which cannot loop over the batch: pads to the longest sequence."""
-    dtype, device = arithmetic_dtype(a.q.dtype), a.q.device
-    starts, lengths = a.seq_offsets[:-1, None].long(), a.seq_offsets.diff()[:, None].long()
+def up_to_longest(lengths: Tensor) -> Tensor:
     # Broadcasting treats sizes 0 and 1 apart, so the compiler has to know that this is neither.
     longest = torch.nn.functional.pad(lengths, (0, 0, 0, 1), value=2).max().item()
     internals.check(longest >= 2)
-    j = torch.arange(longest, device=device)
-    key_rows = torch.where(j < lengths, starts + j + 1, 0)  # 1-based: row 0 will be all zeros
-    i, query_rows = j.expand_as(key_rows), key_rows
-    if a.cached:
-        query_rows = torch.arange(1, a.q.shape[0] + 1, device=device).view(lengths.shape[0], -1)
-        i = lengths - query_rows.shape[1] + torch.arange(query_rows.shape[1], device=device)
+    return torch.arange(longest, device=lengths.device)
+
+
+def attend_padded(a: Forward, queries: Tokens, keys: Tokens, history_end: Tensor) -> Tensor:
+    """For a graph of ATen ops, which cannot loop over the batch, and so gives each sequence a padded row.
+
+    The tokens' rows count from 1, and are 0 for the padding.
+    """
 
     def padded(tensor: Tensor, rows: Tensor) -> Tensor:
-        return _with_zero_row(tensor.to(dtype))[rows].transpose(1, 2)
+        return _with_zero_row(tensor.to(arithmetic_dtype(a.q.dtype)))[rows].transpose(1, 2)
 
-    history_end = lengths if a.num_targets is None else lengths - a.num_targets[:, None]
-    queries = _Tokens(i[:, None, :, None], query_rows[:, None, :, None])
-    keys = _Tokens(j, key_rows[:, None, None])
     per_token = {name: getattr(a, name) for name in PER_TOKEN_INPUTS}
     one_based: dict[str, Any] = {name: _with_zero_row(t) for name, t in per_token.items() if t is not None}
-    pairs = _pairs(dataclasses.replace(a, **one_based), queries, keys, history_end[..., None, None])
-    out = _attend(a, pairs, padded(a.k, key_rows), padded(a.v, key_rows), padded(a.q, query_rows))
-    jagged = out.new_zeros((a.q.shape[0] + 1, *a.v.shape[1:])).index_put([query_rows], out.transpose(1, 2))
+    pairs = _pairs(
+        dataclasses.replace(a, **one_based),
+        Tokens(queries.place[:, None, :, None], queries.row[:, None, :, None]),
+        Tokens(keys.place, keys.row[:, None, None]),
+        history_end[..., None, None],
+    )
+    out = _attend(a, pairs, padded(a.k, keys.row), padded(a.v, keys.row), padded(a.q, queries.row))
+    jagged = out.new_zeros((a.q.shape[0] + 1, *a.v.shape[1:])).index_put([queries.row], out.transpose(1, 2))
     scaling = jagged.new_full((), a.scaling_seqlen)
     return jagged[1:] / torch.where(scaling > 0, scaling, jagged.new_full((), a.max_seq_len))
+
+
+def _padded_forward(a: Forward) -> Tensor:
+    starts, lengths = a.seq_offsets[:-1, None].long(), a.seq_offsets.diff()[:, None].long()
+    j = up_to_longest(lengths)
+    keys = Tokens(j, torch.where(j < lengths, starts + j + 1, 0))
+    queries = Tokens(j.expand_as(keys.row), keys.row)
+    if a.cached:
+        rows = torch.arange(1, a.q.shape[0] + 1, device=j.device).view(lengths.shape[0], -1)
+        queries = Tokens(lengths - rows.shape[1] + torch.arange(rows.shape[1], device=j.device), rows)
+    history_end = lengths if a.num_targets is None else lengths - a.num_targets[:, None]
+    return attend_padded(a, queries, keys, history_end)

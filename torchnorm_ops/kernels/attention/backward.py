@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..runtime.overlap import wait_for_last_kernel
 from .bias import bias_type, half_bias
 from .buckets import lookups, steps_with
 from .jagged import cells_of, head_rows, load_tile, padded, tile_of, zero_tile
@@ -92,6 +93,7 @@ def attention_backward(
     PRECISION: tl.constexpr,
     APPROXIMATE: tl.constexpr,
     PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ):
@@ -102,6 +104,7 @@ def attention_backward(
     dscore = alpha·silu'(s)·(dout[i]·v[j]) / S
     dq[i]  = Σ dscore·k[j]        dk[j] = Σ dscore·q[i]        dv[j] = Σ silu(s)·dout[i] / S
     """
+    wait_for_last_kernel(OVERLAP)
     slot, head = (tl.program_id(0) // HEADS).to(tl.int64), tl.program_id(0) % HEADS
     entry = plan_ptr + slot * FIELDS
     length, targets = tl.load(entry + LENGTH).to(tl.int32), tl.load(entry + TARGETS).to(tl.int32)

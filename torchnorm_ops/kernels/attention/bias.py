@@ -63,8 +63,8 @@ def half_position_bias(bias, first_i, first_j, query, key, rule, PTX: tl.constex
 
 
 @triton.jit
-def half_time_bias(bias, i, j, length, SEARCH: tl.constexpr, PTX: tl.constexpr):
-    difference = time_difference(bias, i, j, length, PTX)
+def half_time_bias(bias, i, j, length, key_times, SEARCH: tl.constexpr, PTX: tl.constexpr):
+    difference = time_difference(bias, i, j, length, PTX, key_times)
     if SEARCH:
         values = fetch(bias.time_ptr + bisect(bias, difference, PTX), PTX)
     else:
@@ -73,12 +73,16 @@ def half_time_bias(bias, i, j, length, SEARCH: tl.constexpr, PTX: tl.constexpr):
 
 
 @triton.jit
-def half_bias(bias, first_i, first_j, query, key, rule, SEARCH: tl.constexpr, PTX: tl.constexpr):
+def half_bias(
+    bias, first_i, first_j, query, key, rule, SEARCH: tl.constexpr, PTX: tl.constexpr, key_times=None
+):
     """`query` and `key` count from those first indices, and broadcast to a tile."""
     if bias.position_ptr is None:
-        values = half_time_bias(bias, first_i + query, first_j + key, rule.length, SEARCH, PTX)
+        values = half_time_bias(bias, first_i + query, first_j + key, rule.length, key_times, SEARCH, PTX)
     else:
         values = half_position_bias(bias, first_i, first_j, query, key, rule, PTX)
         if bias.time_ptr is not None:
-            values += half_time_bias(bias, first_i + query, first_j + key, rule.length, SEARCH, PTX)
+            values += half_time_bias(
+                bias, first_i + query, first_j + key, rule.length, key_times, SEARCH, PTX
+            )
     return values

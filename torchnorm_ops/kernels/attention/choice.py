@@ -9,6 +9,7 @@ from ... import internals
 from ...meta.common import Empty, Launch
 from ...meta.hstu.attention import Backward, Forward
 from ...meta.hstu.bias import has_bias
+from ...meta.hstu.paged import is_serving
 from ..runtime.device import device_of
 from . import launch
 from .hopper import setting
@@ -20,7 +21,7 @@ def suits_hopper(a: Forward) -> bool:
     """Whether calls with this signature get the Hopper kernel when they are large enough."""
     device = device_of(a.q)
     sizes = internals.size_hint(a.q.shape[2]), internals.size_hint(a.v.shape[2])
-    is_served = a.q.element_size() == 2 and not a.cached and not has_bias(a)
+    is_served = a.q.element_size() == 2 and not is_serving(a) and not has_bias(a)
     return device.nvidia and device.hopper and is_served and setting.serves(*sizes)
 
 

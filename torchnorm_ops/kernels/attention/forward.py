@@ -3,12 +3,27 @@
 import triton
 import triton.language as tl
 
+from ..runtime.overlap import let_next_kernel_start, wait_for_last_kernel
 from .bias import bias_type, half_bias
 from .buckets import lookups, steps_with
 from .jagged import cells_of, head_rows, load_tile, store_tile, zero_tile
 from .mask import rule_type
 from .overflow import attempts, overflowed, start_attempt
-from .plan import FIELDS, FIRST_QUERY, LENGTH, QUERY_START, ROTATION, START, TARGETS
+from .pages import load_paged_tile, paged_times, pages_type, places_of
+from .parts import part_rows
+from .plan import (
+    CACHED,
+    FIELDS,
+    FIRST_QUERY,
+    LENGTH,
+    PART,
+    PARTS,
+    QUERY_START,
+    ROTATION,
+    START,
+    TABLE_ROW,
+    TARGETS,
+)
 from .ranges import ALL_GROUPS, ranges_of, step_count, streamed_at
 from .schedule import key_schedule
 from .weights import masked_silu, output_scale
@@ -31,13 +46,23 @@ def any_overflowed(tiles):
 
 
 @triton.jit(
-    do_not_specialize=["max_seq_len", "scaling_seqlen", "context", "window", "full", "reach", "count"]
+    do_not_specialize=[
+        "max_seq_len",
+        "scaling_seqlen",
+        "context",
+        "window",
+        "full",
+        "reach",
+        "count",
+        "page_count",
+    ]
 )
 def attention_forward(
     q_ptr,
     k_ptr,
     v_ptr,
     out_ptr,
+    parts_ptr,
     plan_ptr,
     ranges_ptr,
     query_visits_ptr,
@@ -48,6 +73,11 @@ def attention_forward(
     cells_ptr,
     query_times_ptr,
     key_times_ptr,
+    k_cache_ptr,
+    v_cache_ptr,
+    time_cache_ptr,
+    page_table_ptr,
+    page_count,
     q_gap,
     k_gap,
     v_gap,
@@ -68,6 +98,17 @@ def attention_forward(
     K_STRIDE: tl.constexpr,
     V_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    K_PAGE: tl.constexpr,
+    K_SLOT: tl.constexpr,
+    K_HEAD: tl.constexpr,
+    K_COLUMN: tl.constexpr,
+    V_PAGE: tl.constexpr,
+    V_SLOT: tl.constexpr,
+    V_HEAD: tl.constexpr,
+    V_COLUMN: tl.constexpr,
+    TIME_PAGE: tl.constexpr,
+    TIME_SLOT: tl.constexpr,
     CAUSAL: tl.constexpr,
     HAS_TARGETS: tl.constexpr,
     RANGES: tl.constexpr,
@@ -78,19 +119,28 @@ def attention_forward(
     PRECISION: tl.constexpr,
     APPROXIMATE: tl.constexpr,
     PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ):
     """out[i] = Σ allowed(i, j)·silu(alpha·q[i]·k[j] + bias(i, j))·v[j] / S.
 
     A and V are the head sizes of q and v. A program serves SHARE heads, which look the bias up once for all.
+    `pages.py` describes the arguments for a cache, and `parts.py` where the sums of a split tile go.
     """
+    wait_for_last_kernel(OVERLAP)
+    let_next_kernel_start(OVERLAP)
     PROGRAMS: tl.constexpr = HEADS // SHARE  # for each slot
     slot, head = (tl.program_id(0) // PROGRAMS).to(tl.int64), tl.program_id(0) % PROGRAMS * SHARE
     entry = plan_ptr + slot * FIELDS
     length, targets = tl.load(entry + LENGTH).to(tl.int32), tl.load(entry + TARGETS).to(tl.int32)
     start, q_start = tl.load(entry + START), tl.load(entry + QUERY_START)
     first = tl.load(entry + FIRST_QUERY).to(tl.int32)
+    if parts_ptr is not None:
+        part, parts = tl.load(entry + PART).to(tl.int32), tl.load(entry + PARTS).to(tl.int32)
+    if PAGE_SIZE is not None:
+        table_ptr, cached = page_table_ptr + tl.load(entry + TABLE_ROW), tl.load(entry + CACHED).to(tl.int32)
+        pages = pages_type()(table_ptr, cached, page_count)
     if length == 0:
         return
     rule = rule_type()(
@@ -114,7 +164,10 @@ def attention_forward(
     rotation = None if context is None else tl.load(entry + ROTATION).to(tl.int32)
     ranges = ranges_of(ranges_ptr, query_visits_ptr, q_start, slot, ALL_GROUPS, RANGES) if RANGES else None
     schedule = key_schedule(first, rotation, rule, BLOCK, STEP, CAUSAL)
-    steps = tl.where(targets >= 0, step_count(schedule, ranges), 0)
+    first_step, steps = 0, tl.where(targets >= 0, step_count(schedule, ranges), 0)
+    if parts_ptr is not None:
+        first_step = part * tl.cdiv(steps, parts)
+        steps = tl.minimum(first_step + tl.cdiv(steps, parts), steps)
 
     q, out = (), ()  # a tile for each head
     for n in tl.static_range(SHARE):
@@ -130,16 +183,66 @@ def attention_forward(
                 shrink += (factors,)
             for search in tl.static_range(lookups(time_ptr)):
                 for step in tl.range(
+                    first_step,
                     steps_with(search, steps, cells_ptr),
                     num_stages=1 if attempt or search else None,
                     disable_licm=attempt + search > 0,
                 ):
                     j = streamed_at(step, schedule, ranges, STEP)
-                    offset = half_bias(bias, first, j, row, column, rule, search, PTX) if BIASED else None
+                    key_times = None
+                    if time_cache_ptr is not None:
+                        key_times = paged_times(
+                            time_cache_ptr,
+                            places_of(pages, j, column, PAGE_SIZE, STEP),
+                            key_times_ptr + start,
+                            j + column,
+                            cached,
+                            length,
+                            TIME_PAGE,
+                            TIME_SLOT,
+                            PTX,
+                        )
+                    offset = (
+                        half_bias(bias, first, j, row, column, rule, search, PTX, key_times)
+                        if BIASED
+                        else None
+                    )
                     for n in tl.static_range(SHARE):
                         k_rows = head_rows(k_ptr, start, head + n, k_gap, k_stride, K_STRIDE, A)
                         v_rows = head_rows(v_ptr, start, head + n, v_gap, v_stride, V_STRIDE, V)
-                        k, v = load_tile(k_rows, j, length, STEP, A), load_tile(v_rows, j, length, STEP, V)
+                        if PAGE_SIZE is None:
+                            k, v = (
+                                load_tile(k_rows, j, length, STEP, A),
+                                load_tile(v_rows, j, length, STEP, V),
+                            )
+                        else:
+                            places = places_of(pages, j, tl.arange(0, STEP)[:, None], PAGE_SIZE, STEP)
+                            k = load_paged_tile(
+                                k_cache_ptr,
+                                head + n,
+                                places,
+                                k_rows,
+                                j,
+                                length,
+                                K_PAGE,
+                                K_SLOT,
+                                K_HEAD,
+                                K_COLUMN,
+                                A,
+                            )
+                            v = load_paged_tile(
+                                v_cache_ptr,
+                                head + n,
+                                places,
+                                v_rows,
+                                j,
+                                length,
+                                V_PAGE,
+                                V_SLOT,
+                                V_HEAD,
+                                V_COLUMN,
+                                V,
+                            )
                         scores = tl.dot(q[n], k.T, input_precision=PRECISION)
                         weights, _ = masked_silu(
                             scores,
@@ -161,5 +264,12 @@ def attention_forward(
             for n in tl.static_range(SHARE):
                 out = with_item(out, n, out[n] / shrink[n])
     for n in tl.static_range(SHARE):
-        out_rows = head_rows(out_ptr, q_start, head + n, out_gap, out_stride, OUT_STRIDE, V)
-        store_tile(out_rows, first, length, out[n] * output_scale(max_seq_len, scaling_seqlen), V, rotation)
+        sums = out[n] * output_scale(max_seq_len, scaling_seqlen)
+        if parts_ptr is not None and parts > 1:
+            rows = length - first if rotation is None else length + rotation - first
+            store_tile(
+                part_rows(parts_ptr, slot, head + n, HEADS, BLOCK, V), tl.zeros_like(first), rows, sums, V
+            )
+        else:
+            out_rows = head_rows(out_ptr, q_start, head + n, out_gap, out_stride, OUT_STRIDE, V)
+            store_tile(out_rows, first, length, sums, V, rotation)

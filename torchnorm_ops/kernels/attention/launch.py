@@ -9,11 +9,14 @@ from torch import Tensor
 from ... import internals
 from ...meta.common import Empty, Launch
 from ...meta.hstu.attention import Backward, Forward, Gradients, Results
-from ..runtime.device import device_of
+from ...meta.hstu.paged import is_serving
+from ..runtime.device import Device, device_of
 from . import tiling
 from .backward import attention_backward
 from .bias_tables import BiasTables
 from .forward import attention_forward
+from .pages import page_arguments
+from .parts import PartSums
 from .projection import add_up, projection_arguments
 from .strides import Heads, Strides
 from .table_gradients import attention_table_gradients
@@ -26,16 +29,28 @@ def mean_length(a: Forward) -> int:
     return internals.size_hint(a.q.shape[0]) // batch
 
 
+def is_small_batch(a: Forward, mean: int, device: Device) -> bool:
+    return a.causal and tiling.is_small_batch(mean, internals.size_hint(a.q.shape[0] * a.q.shape[1]), device)
+
+
 def prepare_forward(a: Forward) -> Launch:
     kernel = AttentionKernel(attention_forward, a, tiling.forward, tensors=("q", "k", "v", "out"))
     describe, qk_size, v_size = Strides().describe, int(a.q.shape[2]), int(a.v.shape[2])
-    tables = BiasTables(a, kernel.device)
+    tables, part_sums = BiasTables(a, kernel.device), PartSums(kernel.device, v_size)
+    serves = is_serving(a)
 
     def launch(a: Forward, results: Results, empty: Empty) -> None:
-        heads, lengths = internals.fixed_size(a.q.shape[1]), tiling.length_class(mean_length(a))
+        heads, mean = internals.fixed_size(a.q.shape[1]), mean_length(a)
+        splits = serves or is_small_batch(a, mean, kernel.device)
+        tiled = kernel.tiled(a, tiling.split_class(mean) if splits else tiling.length_class(mean), heads)
         tensors = describe((a.q, a.k, a.v, results.out), heads, sizes=(qk_size, qk_size, v_size, v_size))
-        plan, lists = kernel.plan(a, lengths, empty)
-        kernel.launch(a, plan, lengths, heads, tensors, **lists, **tables.fill(a, empty))
+        plan, others = tiled.plan(a, empty)
+        others |= tables.fill(a, empty) | page_arguments(a)
+        if splits:
+            others["parts_ptr"] = part_sums.allocate(tiled.planner.most_parts, heads, tiled.tile.block, empty)
+        kernel.launch(a, plan.entries, tiled, tensors, **others)
+        if splits:
+            part_sums.add_up(others["parts_ptr"], plan, out=tensors[-1])
 
     return launch
 
@@ -65,14 +80,13 @@ def _prepare_qkv_gradients(a: Backward, describe: Describe) -> BackwardStep:
     together = head_size(a) <= 128  # registers cannot hold dk and dv of larger heads
 
     def launch(a: Backward, grads: Gradients, empty: Empty, shared: _Shared) -> None:
-        plan, lists = kernel.plan(a, shared.lengths, empty)
+        tiled = kernel.tiled(a, shared.lengths, shared.heads)
+        (plan, _), lists = tiled.plan(a, empty)
         projection = projection_arguments(a.before_silu, grads.gradient_sums, plan.shape[0], empty)
         for served in [grads] if together else _one_at_a_time(grads):
             outputs = describe((served.q, served.k, served.v), shared.heads, (qk_size, qk_size, v_size))
             tensors = shared.inputs + outputs
-            kernel.launch(
-                a, plan, shared.lengths, shared.heads, tensors, **lists, **shared.tables, **projection
-            )
+            kernel.launch(a, plan, tiled, tensors, **lists, **shared.tables, **projection)
         add_up(projection["partials_ptr"], grads.gradient_sums, kernel.device)
 
     return launch
@@ -86,7 +100,8 @@ def _prepare_table_gradients(a: Backward) -> BackwardStep:
     kernel = kernels[0]
 
     def launch(a: Backward, grads: Gradients, empty: Empty, shared: _Shared) -> None:
-        plan, lists = kernel.plan(a, shared.lengths, empty)
+        tiled = kernel.tiled(a, shared.lengths, shared.heads)
+        (plan, _), lists = tiled.plan(a, empty)
         slots = plan.shape[0]
         grid = tiling.table_gradients_grid(slots, kernel.device)
         programs = grid[0] * grid[1]
@@ -96,11 +111,11 @@ def _prepare_table_gradients(a: Backward) -> BackwardStep:
         ]
         by_thread = None
         if dtime is not None and kernel.device.nvidia:
-            by_thread = empty((*dtime.shape, 32 * kernel.tilings[shared.lengths].warps), torch.float32)
+            by_thread = empty((*dtime.shape, 32 * tiled.tile.warps), torch.float32)
         sums = dict(dposition_ptr=dposition, dtime_ptr=dtime, dtime_by_thread_ptr=by_thread)
         others = dict(lists, **shared.tables, **sums, slots=slots)
         for either in kernels:
-            either.launch(a, plan, shared.lengths, shared.heads, shared.inputs, grid, **others)
+            either.launch(a, plan, tiled, shared.inputs, grid, **others)
         add_up(dposition, grads.position_bias, kernel.device)
         add_up(dtime, grads.time_bias, kernel.device)
 

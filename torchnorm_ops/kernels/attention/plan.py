@@ -10,9 +10,12 @@ all, and at most one empty slot a sequence. The padding rows count as one more s
 Under a causal mask, context tokens see the whole history. As queries they therefore rotate to the end
 of the sequence, at indices from its length on, into a tile that visits every key anyway. They stay in
 place where there are key ranges or a bias, which are read by index.
+
+With a paged cache, the offsets give only the new tokens, and so the tiles. Indices still count from the
+sequence's first token. A tile that is split into parts takes a slot for each.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -22,21 +25,33 @@ from torch import Tensor
 from ...meta.common import Empty
 from ...meta.hstu.attention import Forward
 from ...meta.hstu.bias import has_bias
+from ...meta.hstu.paged import Attend, is_serving
 from ..runtime.device import Device
 from ..runtime.launcher import Launcher, ceil_div
+from ..runtime.launcher import clamp as clamp_size
 from ..runtime.layout import contiguous
+from ..runtime.overlap import can_overlap, let_next_kernel_start
 from .mask import rule_sizes
+from .tiling import Splitting
 
 # A slot's entry. LENGTH is 0 if the slot is empty, and TARGETS is -1 for the padding.
-START = tl.constexpr(0)  # the sequence's first row of k and v
-QUERY_START = tl.constexpr(1)  # the row of q at which its index 0 would lie
+START = tl.constexpr(0)  # the row of k and v at which the sequence's index 0 lies, or would
+QUERY_START = tl.constexpr(1)  # and the row of q
 LENGTH = tl.constexpr(2)
 TARGETS = tl.constexpr(3)
 FIRST_KEY = tl.constexpr(4)  # the tile's first index, when it is served as keys
 FIRST_QUERY = tl.constexpr(5)  # and as queries; may be negative
 ROTATION = tl.constexpr(6)  # how many context tokens, as queries, come after the last token
-FIELDS = tl.constexpr(7)
+# Only where tiles may be split:
+PART = tl.constexpr(7)
+PARTS = tl.constexpr(8)
+# Only with a paged cache:
+CACHED = tl.constexpr(9)  # how many of the sequence's tokens are there
+TABLE_ROW = tl.constexpr(10)  # where its pages start in the table
+FIELDS = tl.constexpr(11)
 
+MOST_CACHED = tl.constexpr(2**30)  # so that sums with an index fit 32 bits
+MOST_WORK = tl.constexpr(2**20)  # tiles with more count as equal
 _SLOTS_A_PROGRAM = 128
 
 
@@ -52,24 +67,52 @@ def mirrored(first, length, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def longest_first(work):
-    """Each element's place in descending order."""
-    index = tl.arange(0, work.shape[0])
-    key = tl.minimum(work, 1 << 22).to(tl.int32) * work.shape[0] - index
-    return tl.sum((key[None, :] > key[:, None]).to(tl.int32), 1)
+def longest_first(work, slots):
+    """Each tile's first place in descending order of work, if it takes that many slots."""
+    key = work * work.shape[0] - tl.arange(0, work.shape[0])
+    return tl.sum(tl.where(key[None, :] > key[:, None], slots[None, :], 0), 1)
 
 
-@triton.jit(do_not_specialize=["slots", "batch", "tokens", "delta", "context"])
+@triton.jit
+def parts_for(steps, spare, WAVE: tl.constexpr, WAVE_STEPS: tl.constexpr, FEWEST_STEPS: tl.constexpr):
+    """Shares out whole waves of slots by the tiles' steps. Split tiles get at most `spare` between them."""
+    total = tl.maximum(tl.sum(steps), 1)
+    shared = tl.minimum((1 + total // (WAVE * WAVE_STEPS)) * WAVE, spare)
+    return tl.maximum(tl.minimum(steps * shared // total, steps // FEWEST_STEPS), 1)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "slots",
+        "spare",
+        "batch",
+        "tokens",
+        "delta",
+        "context",
+        "table_width",
+        "page_size",
+        "window",
+    ]
+)
 def attention_plan(
     offsets_ptr,
     targets_ptr,
+    cache_lengths_ptr,
     plan_ptr,
     taken_ptr,
     slots,
+    spare,
     batch,
     tokens,
     delta,
+    table_width,
+    page_size,
     context,
+    window,
+    WAVE: tl.constexpr,
+    WAVE_STEPS: tl.constexpr,
+    FEWEST_STEPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -78,7 +121,10 @@ def attention_plan(
 
     `delta` is the number of queries in each sequence if the rest are cached, else None.
     `taken_ptr`, if given, is a work queue's count of tickets taken, which this sets to 0.
+    With a WAVE, tiles may be split, and the plan has `spare` more slots. The grid's second axis then has a
+    program for each, which writes every tile's part of that number.
     """
+    let_next_kernel_start(OVERLAP)
     first_slot = slots - (tl.program_id(0) + 1) * SLOTS  # program 0 has the last slots
     slot = first_slot + tl.arange(0, SLOTS)
     if delta is None:
@@ -95,10 +141,18 @@ def attention_plan(
     start = clamp(tl.load(offsets_ptr + sequence), tokens)
     end = tl.where(real, clamp(tl.load(offsets_ptr + sequence + 1, real, other=0), tokens), tokens)
     length = tl.maximum(end - start, 0)
+    # With a paged cache, the length so far is of the new tokens, and only those can be targets.
     targets = 0 if targets_ptr is None else clamp(tl.load(targets_ptr + sequence, real, other=0), length)
 
     rotation = tl.zeros((SLOTS,), tl.int64)
-    if delta is None:
+    if cache_lengths_ptr is not None:
+        capacity = tl.minimum(tl.cast(table_width, tl.int64) * page_size, MOST_CACHED)
+        cached = clamp(tl.load(cache_lengths_ptr + sequence, real, other=0), capacity)
+        first_key = cached + (slot - sequence - start // BLOCK) * BLOCK
+        length = tl.where((first_key >= cached) & (first_key < cached + length), cached + length, 0)
+        start -= cached
+        query_start, first_query = start, first_key
+    elif delta is None:
         if context is not None:
             rotation = tl.where(length - targets >= context, rotation + context, 0)
         tiles, tile = tl.cdiv(length, BLOCK), slot - sequence - start // BLOCK
@@ -114,13 +168,20 @@ def attention_plan(
         first_query = first_key
 
     # The last tiles to start are the shortest, so that no SM is left working alone.
-    place = slot
+    place, part, parts = slot, tl.program_id(1), tl.full((SLOTS,), 1, tl.int32)
     if tl.program_id(0) == 0:
-        work = tl.where(slot < 0, (1 << 22), tl.where(real & (length > 0), tl.maximum(first_key, 0), 0))
-        place = first_slot + longest_first(work)
+        keys = tl.minimum(first_query + BLOCK, length)
+        if window is not None:
+            keys = tl.minimum(keys, window + BLOCK)
+        steps = tl.where(real & (slot >= 0), clamp(tl.cdiv(keys, STEP), MOST_WORK), 0).to(tl.int32)
+        if WAVE is not None:
+            parts = parts_for(steps, tl.cast(spare, tl.int32), WAVE, WAVE_STEPS, FEWEST_STEPS)
+            unused = tl.sum(parts - 1) + part
+            tl.store(plan_ptr + (tl.cast(slots, tl.int64) + unused) * FIELDS + LENGTH, 0, unused < spare)
+        place = first_slot + longest_first(tl.where(slot < 0, MOST_WORK, steps), parts) + part
         if taken_ptr is not None:
             tl.store(taken_ptr, 0)
-    entry, used = plan_ptr + place.to(tl.int64) * FIELDS, slot >= 0
+    entry, used = plan_ptr + place.to(tl.int64) * FIELDS, (slot >= 0) & (part < parts)
     tl.store(entry + START, start, used)
     tl.store(entry + QUERY_START, query_start, used)
     tl.store(entry + LENGTH, length, used)
@@ -128,34 +189,67 @@ def attention_plan(
     tl.store(entry + FIRST_KEY, first_key, used)
     tl.store(entry + FIRST_QUERY, first_query, used)
     tl.store(entry + ROTATION, rotation, used)
+    if WAVE is not None:
+        tl.store(entry + PART, part, used)
+        tl.store(entry + PARTS, parts, used)
+    if cache_lengths_ptr is not None:
+        tl.store(entry + CACHED, cached, used)
+        tl.store(entry + TABLE_ROW, sequence.to(tl.int64) * table_width, used)
+
+
+class Plan(NamedTuple):
+    entries: Tensor
+    split_slots: int  # the parts of split tiles lie within so many first slots
 
 
 class Planner:
-    def __init__(self, a: Forward, device: Device, *, block: int, step: int) -> None:
-        self._block = block
-        rotates = a.causal and a.key_ranges is None and not has_bias(a)
-        context = rule_sizes(a)["context"] if rotates else None
-        constants = dict(context=context, BLOCK=block, STEP=step, SLOTS=_SLOTS_A_PROGRAM)
+    def __init__(
+        self, a: Forward, device: Device, *, block: int, step: int, splitting: Splitting | None = None
+    ) -> None:
+        self._block, self.most_parts = block, splitting.waves * splitting.wave if splitting else 0
+        sizes, is_paged = rule_sizes(a), isinstance(a, Attend)
+        rotates = a.causal and a.key_ranges is None and not has_bias(a) and not is_serving(a)
+        constants: dict[str, Any] = dict(
+            context=sizes["context"] if rotates else None,
+            window=sizes["window"] if splitting and not sizes["full"] else None,
+            WAVE=splitting and splitting.wave,
+            WAVE_STEPS=splitting and splitting.wave_keys // step,
+            FEWEST_STEPS=splitting and ceil_div(splitting.fewest_keys, step),
+            OVERLAP=can_overlap(device),
+            BLOCK=block,
+            STEP=step,
+            SLOTS=_SLOTS_A_PROGRAM,
+        )
+        constants |= {} if is_paged else dict(cache_lengths_ptr=None, table_width=None, page_size=None)
         self._launcher = Launcher(attention_plan, device, constants=constants, warps=4)
 
     def slots(self, a: Forward) -> int:
-        """Without cached queries."""
+        """Where every row of k is a query, and no tile is split."""
         return a.k.shape[0] // self._block + a.seq_offsets.shape[0]
 
-    def plan(self, a: Forward, empty: Empty, taken: Tensor | None = None) -> Tensor:
+    def plan(self, a: Forward, empty: Empty, taken: Tensor | None = None) -> Plan:
         tokens, batch = a.k.shape[0], a.seq_offsets.shape[0] - 1
         delta: Any = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
         slots = self.slots(a) if delta is None else batch * ceil_div(delta, self._block)
-        plan = empty((slots, FIELDS.value), torch.int64)
+        # None for no tiles, or for more than one program sees. Those fill the GPU as they are.
+        most = self.most_parts
+        spare = clamp_size(most * torch.sym_min(slots, _SLOTS_A_PROGRAM + 1 - slots), 0, most) if most else 0
+        plan = empty((slots + spare, FIELDS.value), torch.int64)
+        cache = {}
+        if isinstance(a, Attend):
+            lengths, width = contiguous(a.cache_lengths), a.page_table.shape[1]
+            cache = dict(cache_lengths_ptr=lengths, table_width=width, page_size=a.k_cache.shape[1])
         self._launcher.launch(
-            (ceil_div(slots, _SLOTS_A_PROGRAM), 1),
+            (ceil_div(slots, _SLOTS_A_PROGRAM), clamp_size(spare, 1, most)),
             offsets_ptr=contiguous(a.seq_offsets),
             targets_ptr=None if a.num_targets is None else contiguous(a.num_targets),
             plan_ptr=plan,
             taken_ptr=taken,
             slots=slots,
+            spare=spare,
             batch=batch,
             tokens=tokens,
             delta=delta,
+            **cache,
         )
-        return plan
+        return Plan(plan, spare)

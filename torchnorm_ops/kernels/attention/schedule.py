@@ -90,3 +90,21 @@ def query_schedule(first, rule, BLOCK: tl.constexpr, STEP: tl.constexpr, CAUSAL:
         tail_start = tl.where(only_targets, first, tail_start)
         tail_end = tl.where(only_targets, after, tail_end)
     return make_schedule(head_end, start, end, tail_start, tail_end, STEP)
+
+
+@triton.jit
+def schedule_for(
+    first,
+    rotation,
+    rule,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    AS_KEYS: tl.constexpr,
+):
+    """Of BLOCK tokens from `first`, as keys or as queries."""
+    if AS_KEYS:
+        schedule = query_schedule(first, rule, BLOCK, STEP, CAUSAL)
+    else:
+        schedule = key_schedule(first, rotation, rule, BLOCK, STEP, CAUSAL)
+    return schedule

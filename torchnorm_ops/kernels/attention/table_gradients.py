@@ -7,12 +7,12 @@ from .bias import bias_type, fetch, half_position_bias
 from .buckets import CROWDED, time_bucket
 from .histogram import add_by_diagonal, add_by_entry, add_by_thread, add_up_threads, clear
 from .jagged import cells_of, head_rows, padded, tile_of
-from .mask import all_allowed, allowed, merged_context, position, rule_type, target_position
+from .mask import merged_context, position, rule_type, target_position
 from .plan import FIELDS, FIRST_QUERY, LENGTH, START, TARGETS
-from .ranges import ALL_GROUPS, all_in_range, in_range, ranges_of, step_count, streamed_at
+from .ranges import ALL_GROUPS, ranges_of, step_count, streamed_at
 from .schedule import key_schedule
 from .tiling import TABLE_ROW_BYTES
-from .weights import output_scale, silu_and_derivative
+from .weights import masked, output_scale, silu_and_derivative
 
 ROW_BYTES = tl.constexpr(TABLE_ROW_BYTES)
 
@@ -133,6 +133,7 @@ def attention_table_gradients(
     APPROXIMATE: tl.constexpr,
     SEARCH: tl.constexpr,
     PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ):
@@ -144,6 +145,7 @@ def attention_table_gradients(
     It is launched with and without SEARCH, and returns at once from the wrong one. With both loops in one
     kernel, ptxas would wait for each lookup before starting the next.
     """
+    tl.static_assert(not OVERLAP)
     if cells_ptr is not None and tl.load(cells_ptr + CROWDED) != SEARCH:
         return
     program = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
@@ -152,7 +154,8 @@ def attention_table_gradients(
         clear(dposition_ptr, 2 * reach + 1)
     if dtime_ptr is not None:
         dtime_ptr += program * (count + 1)
-        clear(dtime_ptr, count + 1)
+        if dtime_by_thread_ptr is None:
+            clear(dtime_ptr, count + 1)
     THREADS: tl.constexpr = 2 * BLOCK  # a warp for every 16 rows
     if dtime_by_thread_ptr is not None:
         dtime_by_thread_ptr += program * (count + 1) * THREADS
@@ -207,14 +210,19 @@ def attention_table_gradients(
                     _, derivative = silu_and_derivative(scores * half_alpha + offset, APPROXIMATE)
                     dbias += dweights + dweights * derivative
                 dbias *= 0.5 * scale
-                whole = all_allowed(first, first_j, rule, BLOCK, STEP, CAUSAL)
-                if RANGES:
-                    whole &= all_in_range(step, ranges)
-                if not whole:
-                    sees = allowed(i, j, rule, CAUSAL)
-                    if RANGES:
-                        sees &= in_range(i, j, length, ranges, RANGES)
-                    dbias = tl.where(sees, dbias, 0.0)
+                dbias = masked(
+                    dbias,
+                    0.0,
+                    first,
+                    first_j,
+                    (row, column),
+                    rule,
+                    ranges,
+                    step,
+                    TRANSPOSED=False,
+                    CAUSAL=CAUSAL,
+                    RANGES=RANGES,
+                )
 
                 tl.debug_barrier()
                 if dtime_by_thread_ptr is not None:

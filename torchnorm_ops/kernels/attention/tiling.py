@@ -7,7 +7,7 @@ from triton import next_power_of_2
 from ..runtime.device import Device
 from ..runtime.launcher import Grid, clamp
 
-LENGTH_CLASSES = ("short", "medium", "long")
+SPLIT_CLASSES = ("few queries", "many queries")  # these take the place of a class of lengths
 TABLE_ROW_BYTES = 256  # of a head, that the kernel for the tables' gradients takes at once
 
 
@@ -16,7 +16,7 @@ class Call(NamedTuple):
     item_bytes: int
     lengths: str
     has_bias: bool
-    has_ranges: bool
+    lookups: int  # that lead to a streamed tile's address: in a list of tiles, and in a page table
 
 
 class Tiling(NamedTuple):
@@ -26,6 +26,26 @@ class Tiling(NamedTuple):
     stages: int
     registers: int | None = None  # a cap for each thread
     share: int = 1  # the most heads that a program serves
+
+
+class Splitting(NamedTuple):
+    wave: int  # the slots that give every SM a program
+    waves: int = 4  # the most that the parts take
+    wave_keys: int = 2048  # a part with more makes for another wave
+    fewest_keys: int = 128  # of a part
+
+
+def splitting(programs_a_slot: int, device: Device) -> Splitting:
+    return Splitting(wave=max(device.sms // programs_a_slot, 1))
+
+
+def split_class(mean_queries: int) -> str:
+    return SPLIT_CLASSES[mean_queries > 64]
+
+
+def is_small_batch(mean_length: int, queries: int, device: Device) -> bool:
+    """Whether a causal forward is faster split. `queries` counts every head's."""
+    return False
 
 
 def length_class(mean_length: int) -> str:
@@ -52,8 +72,7 @@ def _fit(tiling: Tiling, owned: int, call: Call, device: Device) -> Tiling:
         else:
             stages = 1
             break
-    if call.has_ranges:  # Triton spends half of the stages on reading the list of tiles
-        stages = 2 * stages - 1
+    stages += call.lookups * (stages - 1)  # Triton gives each lookup as many stages as the tiles
     return tiling._replace(block=block, step=step, stages=stages)
 
 
@@ -68,7 +87,7 @@ def forward(call: Call, device: Device) -> Tiling:
         tiling = Tiling(block=64, step=16, warps=4, stages=3, registers=128, share=2)
     elif call.head_size <= 64 or not device.hopper:
         tiling = Tiling(block=64, step=32, warps=4, stages=4)
-    elif call.lengths == "short":
+    elif call.lengths in ("short", "few queries"):
         tiling = Tiling(block=64, step=16, warps=4, stages=4)
     elif call.head_size > 128:
         tiling = Tiling(block=128, step=32, warps=8, stages=3)

@@ -1,12 +1,13 @@
 """The compiled variants of an attention kernel.
 
 They also compile in what a call's signature leaves out: the numbers of heads and of key ranges, most
-strides, the class of the lengths and the precision of float32 products. So a prepared call keeps a launcher
-for each mix of those.
+strides, a cache's layout, the class of the lengths and the precision of float32 products. So a prepared call
+keeps a launcher for each mix of those.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,12 +16,15 @@ from torch import Tensor
 from ...meta.common import Empty
 from ...meta.hstu.attention import Forward
 from ...meta.hstu.bias import has_bias
+from ...meta.hstu.paged import Attend
 from ..runtime.device import Device, device_of
 from ..runtime.launcher import Grid, Launcher
+from ..runtime.overlap import can_overlap
 from . import tiling
 from .bias_tables import bias_constants
 from .mask import rule_sizes
-from .plan import Planner
+from .pages import page_constants, page_layout
+from .plan import Plan, Planner
 from .strides import Heads
 from .visits import Visits, range_constants, range_count
 
@@ -34,6 +38,22 @@ def _precisions(a: Forward, device: Device) -> tuple[str, str]:
     if a.q.dtype != torch.float32 or not device.nvidia or device.before_ampere:
         return "ieee", "ieee"
     return ("bf16x6", "bf16x3") if tiling.splits_float32(head_size(a), device) else ("ieee", "tf32")
+
+
+@dataclass(frozen=True, eq=False)
+class Tiled:
+    """How one class of lengths, with one number of heads, is shared among programs."""
+
+    tile: tiling.Tiling
+    heads: int
+    programs: int  # for each slot
+    planner: Planner
+    visits: Visits
+
+    def plan(self, a: Forward, empty: Empty) -> tuple[Plan, dict[str, Any]]:
+        """With the kernel's arguments for its key ranges."""
+        plan = self.planner.plan(a, empty)
+        return plan, self.visits.fill(a, plan.entries, empty)
 
 
 class AttentionKernel:
@@ -51,21 +71,14 @@ class AttentionKernel:
         # Before Ampere, Triton uses no tensor cores and multiplies in float32, which takes its room.
         item_bytes = 4 if self.device.before_ampere else a.q.element_size()
         has_fast_math = self.device.nvidia and not self.device.before_ampere
-        self.tilings = {
-            lengths: choose_tiling(
-                tiling.Call(head_size(a), item_bytes, lengths, has_bias(a), a.key_ranges is not None),
-                self.device,
-            )
-            for lengths in tiling.LENGTH_CLASSES
-        }
-        self._planners = {
-            lengths: Planner(a, self.device, block=tile.block, step=tile.step)
-            for lengths, tile in self.tilings.items()
-        }
-        self._visits = {
-            lengths: Visits(a, self.device, block=tile.block, step=tile.step, as_keys="dk" in tensors)
-            for lengths, tile in self.tilings.items()
-        }
+        size, is_biased, lookups = (
+            head_size(a),
+            has_bias(a),
+            (a.key_ranges is not None) + isinstance(a, Attend),
+        )
+        self._choose_tiling = lambda lengths: choose_tiling(
+            tiling.Call(size, item_bytes, lengths, is_biased, lookups), self.device
+        )
         self._precisions = _precisions(a, self.device)
         self._constants: dict[str, Any] = dict(
             rule_sizes(a),
@@ -79,22 +92,37 @@ class AttentionKernel:
             V=int(a.v.shape[2]),
             APPROXIMATE=has_fast_math and a.q.dtype != torch.float32,
             PTX=self.device.nvidia,
+            # The bias's lookups read memory that must not change while their kernel lives.
+            OVERLAP=can_overlap(self.device) and not has_bias(a),
         )
         self._tensors = tensors
+        self._tiled: dict[tuple[str, int], Tiled] = {}
         self._launchers: dict[tuple[Any, ...], Launcher] = {}
 
-    def plan(self, a: Forward, lengths: str, empty: Empty) -> tuple[Tensor, dict[str, Any]]:
-        """With the arguments for its key ranges."""
-        plan = self._planners[lengths].plan(a, empty)
-        return plan, self._visits[lengths].fill(a, plan, empty)
+    def tiled(self, a: Forward, lengths: str, heads: int) -> Tiled:
+        if (found := self._tiled.get((lengths, heads))) is None:
+            tile = self._choose_tiling(lengths)
+            programs = heads // math.gcd(heads, tile.share)
+            splitting = tiling.splitting(programs, self.device) if lengths in tiling.SPLIT_CLASSES else None
+            sizes = dict(block=tile.block, step=tile.step)
+            planner = Planner(a, self.device, **sizes, splitting=splitting)
+            visits = Visits(a, self.device, **sizes, as_keys="dk" in self._tensors)
+            found = self._tiled[lengths, heads] = Tiled(tile, heads, programs, planner, visits)
+        return found
 
     def _launcher(
-        self, lengths: str, heads: int, ranges: int, precision: str, strides: Sequence[int | None]
+        self,
+        tiled: Tiled,
+        ranges: int,
+        precision: str,
+        strides: Sequence[int | None],
+        pages: tuple[int, ...] | None,
     ) -> Launcher:
-        tile = self.tilings[lengths]
+        tile, heads = tiled.tile, tiled.heads
         constants = dict(BLOCK=tile.block, STEP=tile.step, HEADS=heads, RANGES=ranges, PRECISION=precision)
-        if "out" in self._tensors:  # only forward shares
-            constants["SHARE"] = math.gcd(heads, tile.share)
+        if "out" in self._tensors:  # only forward shares heads, splits tiles and reads pages
+            constants |= dict(page_constants(pages), SHARE=heads // tiled.programs)
+            constants |= {} if tiled.planner.most_parts else dict(parts_ptr=None)
         constants |= {
             f"{name.upper()}_STRIDE": stride for name, stride in zip(self._tensors, strides, strict=True)
         }
@@ -107,14 +135,14 @@ class AttentionKernel:
             warps=tile.warps,
             stages=tile.stages,
             registers=tile.registers,
+            starts_early=self._constants["OVERLAP"],
         )
 
     def launch(
         self,
         a: Forward,
         plan: Tensor,
-        lengths: str,
-        heads: int,
+        tiled: Tiled,
         tensors: Sequence[Heads],
         grid: Grid | None = None,
         **others: Any,
@@ -125,8 +153,9 @@ class AttentionKernel:
             reduced if full != reduced and torch.backends.cuda.matmul.fp32_precision == "tf32" else full
         )
         pointers, gaps, constant_strides, strides = zip(*tensors, strict=True)
-        variant = (lengths, heads, range_count(a), precision, constant_strides)
+        pages = page_layout(a) if isinstance(a, Attend) else None
+        variant = (tiled, range_count(a), precision, constant_strides, pages)
         if (launcher := self._launchers.get(variant)) is None:
             launcher = self._launchers[variant] = self._launcher(*variant)
-        grid = grid or (plan.shape[0] * (heads // math.gcd(heads, self.tilings[lengths].share)), 1)
+        grid = grid or (plan.shape[0] * tiled.programs, 1)
         launcher.launch(grid, plan, a.max_seq_len, a.scaling_seqlen, *pointers, *gaps, *strides, **others)

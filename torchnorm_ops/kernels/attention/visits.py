@@ -18,26 +18,16 @@ from ...meta.hstu.attention import Forward
 from ..runtime.device import Device
 from ..runtime.launcher import Launcher
 from ..runtime.layout import contiguous
+from ..runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last_kernel
 from .mask import rule_sizes, rule_type
 from .plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, QUERY_START, TARGETS, clamp, mirrored
 from .ranges import HIGH, LIST_SIZE, LISTED, LOW, MOST_GROUPS, STEPS, TILES, WHOLE_END
-from .schedule import index_at, key_schedule, query_schedule, steps_before
+from .schedule import index_at, schedule_for, steps_before
 
 NEVER = tl.constexpr(2**31 - 1)
 CHUNK = tl.constexpr(32)  # tiles that are listed at once
 BOUNDS = tl.constexpr(4)  # the start and end of a hull, then of a core, kept at the group's first row
 _NO_LISTS: dict[str, Any] = dict(ranges_ptr=None, query_visits_ptr=None, key_visits_ptr=None)
-
-
-@triton.jit
-def schedule_for(
-    first, rule, ROWS: tl.constexpr, STEP: tl.constexpr, CAUSAL: tl.constexpr, AS_KEYS: tl.constexpr
-):
-    if AS_KEYS:
-        schedule = query_schedule(first, rule, ROWS, STEP, CAUSAL)
-    else:
-        schedule = key_schedule(first, 0, rule, ROWS, STEP, CAUSAL)
-    return schedule
 
 
 @triton.jit
@@ -68,9 +58,12 @@ def attention_visits(
     HAS_TARGETS: tl.constexpr,
     AS_KEYS: tl.constexpr,
     MIRRORS_KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """visits[slot] = the list of that slot's tile. Each group has a row of every tensor."""
     tl.static_assert(BLOCK <= MOST_GROUPS * STEP)
+    let_next_kernel_start(OVERLAP)
+    wait_for_last_kernel(OVERLAP)
     slot = tl.program_id(0).to(tl.int64)
     entry, own_ptr = plan_ptr + slot * FIELDS, visits_ptr + slot * LIST_SIZE
     length, targets = tl.load(entry + LENGTH).to(tl.int32), tl.load(entry + TARGETS).to(tl.int32)
@@ -103,8 +96,8 @@ def attention_visits(
                 bounds_ptr + ((q_start + own) * RANGES + index) * BOUNDS + n, own_bounds[index][n], has_rows
             )
 
-    of_tile = schedule_for(first, rule, BLOCK, STEP, CAUSAL, AS_KEYS)
-    of_group = schedule_for(own, rule, STEP, STEP, CAUSAL, AS_KEYS)
+    of_tile = schedule_for(first, 0, rule, BLOCK, STEP, CAUSAL, AS_KEYS)
+    of_group = schedule_for(own, 0, rule, STEP, STEP, CAUSAL, AS_KEYS)
     low = tl.full((MOST_GROUPS, CHUNK), NEVER, tl.int32)
     high, whole_end, count = tl.zeros_like(low), low, 0
     for chunk in range(
@@ -180,8 +173,11 @@ class Visits:
         self, ranges: int, as_keys: bool, plan: Tensor, empty: Empty, **tensors: Tensor | None
     ) -> Tensor:
         if (launcher := self._launchers.get((ranges, as_keys))) is None:
-            constants = dict(self._constants, RANGES=ranges, AS_KEYS=as_keys)
-            launcher = Launcher(attention_visits, self._device, constants=constants, warps=1)
+            overlap = can_overlap(self._device)
+            constants = dict(self._constants, RANGES=ranges, AS_KEYS=as_keys, OVERLAP=overlap)
+            launcher = Launcher(
+                attention_visits, self._device, constants=constants, warps=1, starts_early=overlap
+            )
             self._launchers[ranges, as_keys] = launcher
         visits = empty((plan.shape[0], LIST_SIZE.value), torch.int32)
         launcher.launch((plan.shape[0], 1), plan_ptr=plan, visits_ptr=visits, **tensors)

@@ -28,6 +28,41 @@ def silu_and_derivative(h, APPROXIMATE: tl.constexpr):
 
 
 @triton.jit
+def masked(
+    values,
+    other,
+    first_i,
+    first_j,
+    cells,
+    rule,
+    ranges,
+    step,
+    TRANSPOSED: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    RANGES: tl.constexpr,
+):
+    """A tile's values, with `other` for the pairs that the rule or the ranges leave out.
+
+    `cells` is each value's row and column in the tile. The ranges may be None.
+    """
+    QUERIES: tl.constexpr = values.shape[1 if TRANSPOSED else 0]
+    KEYS: tl.constexpr = values.shape[0 if TRANSPOSED else 1]
+    # Otherwise the rule allows every pair. Those outside the sequence meet zeros, and need no mask.
+    RULED: tl.constexpr = CAUSAL or rule.targets is not None or rule.window is not None
+    if RULED or RANGES:
+        whole = all_allowed(first_i, first_j, rule, QUERIES, KEYS, CAUSAL) if RULED else True
+        if RANGES:
+            whole &= all_in_range(step, ranges)
+        if not whole:
+            i, j = first_i + cells[1 if TRANSPOSED else 0], first_j + cells[0 if TRANSPOSED else 1]
+            sees = allowed(i, j, rule, CAUSAL) if RULED else True
+            if RANGES:
+                sees &= in_range(i, j, rule.length, ranges, RANGES)
+            values = tl.where(sees, values, other)
+    return values
+
+
+@triton.jit
 def masked_silu(
     scores,
     half_alpha,
@@ -43,22 +78,10 @@ def masked_silu(
     RANGES: tl.constexpr,
     APPROXIMATE: tl.constexpr,
 ):
-    """The attention weights of a tile of scores, and their centered derivative.
-
-    `cells` is each score's row and column in the tile. The bias and the ranges may be None.
-    """
-    QUERIES: tl.constexpr = scores.shape[1 if TRANSPOSED else 0]
-    KEYS: tl.constexpr = scores.shape[0 if TRANSPOSED else 1]
+    """The attention weights of a tile of scores, and their centered derivative. The bias may be None."""
     h = scores * half_alpha if half_bias is None else scores * half_alpha + half_bias
-    whole = all_allowed(first_i, first_j, rule, QUERIES, KEYS, CAUSAL)
-    if RANGES:
-        whole &= all_in_range(step, ranges)
-    if not whole:
-        i, j = first_i + cells[1 if TRANSPOSED else 0], first_j + cells[0 if TRANSPOSED else 1]
-        sees = allowed(i, j, rule, CAUSAL)
-        if RANGES:
-            sees &= in_range(i, j, rule.length, ranges, RANGES)
-        h = tl.where(sees, h, -32.0)  # where t is exactly -1, which zeroes both the weight and its derivative
+    # At -32, t is exactly -1, which zeroes both the weight and its derivative.
+    h = masked(h, -32.0, first_i, first_j, cells, rule, ranges, step, TRANSPOSED, CAUSAL, RANGES)
     return silu_and_derivative(h, APPROXIMATE)
 
 

@@ -23,6 +23,7 @@ from ...meta.common import Empty, Launch, dropout_constants
 from ..runtime import triton_internals
 from ..runtime.device import device_of
 from ..runtime.launcher import Launcher, ceil_div, clamp
+from ..runtime.overlap import can_overlap
 from . import tiling
 from .inputs import Sizes, match_inputs
 from .partial_sums import prepare_add_up
@@ -103,8 +104,7 @@ def prepare_row_backward(
     outputs = [f"d{name}_ptr" for name in (*written, *summed)]
     sums_columns, input_width = getattr(a.needs, column_sums, False), width * group_size
     extras = [f"d{name}_gap" for name in gapped] + [f"{column_sums}_ptr"] * sums_columns
-    # Inductor cannot analyze the instructions that an overlap needs.
-    overlap = device.nvidia and device.hopper and not device.traced
+    overlap = can_overlap(device)
     add_up = prepare_add_up(device, parameter_size, len(summed), overlap)
     add_up_columns = prepare_add_up(device, input_width, 1, overlap)
 

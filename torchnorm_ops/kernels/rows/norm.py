@@ -7,10 +7,11 @@ import triton.language as tl
 
 from ...meta.common import Launch
 from ...meta.norm import Backward, Forward, Results
+from ..runtime.overlap import let_next_kernel_start
 from .activations import activate, activate_grad, sigmoid, sigmoid_and_rest
 from .forward_loop import normalize_rows
 from .launch import prepare_row_backward, prepare_row_forward
-from .partial_sums import let_next_kernel_start, store_partial
+from .partial_sums import store_partial
 from .standardize import gradient_sums, restandardize, standardize_grad
 from .tile import load, load_parameter, store, tile_columns, tile_rows, trim
 from .wide import in_pass_order, own_chunk, partners_chunk

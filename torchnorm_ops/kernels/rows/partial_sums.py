@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..runtime.device import Device
 from ..runtime.launcher import Launcher, ceil_div, clamp
+from ..runtime.overlap import wait_for_last_kernel
 from .tile import load, store, tile_columns, trim
 from .wide import own_chunk
 
@@ -25,13 +26,6 @@ def store_partial(pointer, sums, WIDTH: tl.constexpr):
     column = tile_columns(first, 1, sums.shape[1])
     row = tl.program_id(0).to(tl.int64)
     store(pointer, row, column, column < WIDTH, WIDTH, tl.sum(sums, 0, keep_dims=True))
-
-
-@triton.jit
-def let_next_kernel_start(OVERLAP: tl.constexpr):
-    """`add_up_kernel` can then launch while its partial sums are being made, which hides that latency."""
-    if OVERLAP:
-        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -59,8 +53,7 @@ def add_up_kernel(
     OVERLAP: tl.constexpr,
 ):
     """total[column] = Σ partials[row, column], for one parameter or two."""
-    if OVERLAP:
-        tl.extra.cuda.gdc_wait()
+    wait_for_last_kernel(OVERLAP)
     if tl.program_id(1) == 0:
         add_up_columns(first_partials_ptr, first_total_ptr, rows, WIDTH, ROWS, BLOCK)
     else:

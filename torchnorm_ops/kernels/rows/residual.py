@@ -10,11 +10,12 @@ import triton.language as tl
 
 from ...meta import residual as meta
 from ...meta.common import Launch
+from ..runtime.overlap import let_next_kernel_start
 from .dropout import drop, keep_mask, load_seed, logical_rows
 from .forward_loop import normalize_rows
 from .inputs import Sizes
 from .launch import dropout_arguments, prepare_row_backward, prepare_row_forward
-from .partial_sums import let_next_kernel_start, store_partial
+from .partial_sums import store_partial
 from .standardize import gradient_sums, restandardize, standardize_grad
 from .tile import load, load_parameter, store, tile_columns, tile_rows, trim
 from .wide import in_pass_order, own_chunk

@@ -89,11 +89,15 @@ def _q_name(a: Forward) -> str:
     return "delta_q" if a.cached else "q"
 
 
-def check_mask_and_bias(a: Any, device: torch.device) -> None:
-    """Here and in the next two, `a` may be the arguments of any op that attends."""
+def check_sequences(a: Any, device: torch.device) -> None:
+    """Here and in the next three, `a` may be the arguments of any op that has those that it reads."""
     check_rank("seq_offsets", a.seq_offsets, 1, "[batch + 1]")
     check_operand("seq_offsets", a.seq_offsets, device, INDICES)
     check_operand("num_targets", a.num_targets, device, INDICES)
+
+
+def check_mask_and_bias(a: Any, device: torch.device) -> None:
+    check_sequences(a, device)
     check_at_least("max_attn_len", a.max_attn_len, 0)
     check_at_least("contextual_seq_len", a.contextual_seq_len, 0)
     check_at_least("min_full_attn_seq_len", a.min_full_attn_seq_len, 0)

@@ -1,3 +1,3 @@
-"""Jagged attention, and an HSTU layer: whole, and in two halves."""
+"""Jagged attention, serving from a paged cache, and an HSTU layer: whole, and in two halves."""
 
-from . import attention, flops, layer, layer_input, layer_output  # noqa: F401
+from . import attention, flops, layer, layer_input, layer_output, paged  # noqa: F401

@@ -13,12 +13,13 @@ from ... import internals
 from ...library.private import PrivateOp
 from ...meta.hstu import attention as attention_meta
 from ...meta.hstu import layer as layer_meta
-from ...meta.hstu import layer_output
+from ...meta.hstu import layer_output, paged
 from .attention import attention, attention_backward
 from .layer import layer
 from .layer_gradients import layer_backward
 from .layer_input import project_and_attend, project_and_attend_backward
 from .layer_output import recomputed_output, recomputed_output_backward
+from .paged import paged_attention
 from .projection import Backward, Forward
 
 
@@ -54,6 +55,18 @@ def _attention(a: attention_meta.Forward) -> int:
     backward = isinstance(a, attention_meta.Backward)
     queries, heads, attn_dim = a.q.shape
     return _attention_flops(_pairs(a, queries), heads, attn_dim, a.v.shape[2], backward)
+
+
+@_counts(paged_attention)
+def _paged_attention(a: paged.Attend) -> int:
+    """Where the offsets have no values, a bound from the page table."""
+    queries, heads, attn_dim = a.q.shape
+    if a.seq_offsets.is_meta or internals.is_traced(a.seq_offsets):
+        pairs = queries * (a.page_table.shape[1] * a.k_cache.shape[1] + queries)
+    else:
+        counts = zip(a.seq_offsets.diff().tolist(), a.cache_lengths.tolist(), strict=True)
+        pairs = sum(new * (cached + new) for new, cached in counts)
+    return _attention_flops(pairs, heads, attn_dim, a.v.shape[2], backward=False)
 
 
 @_counts(project_and_attend)

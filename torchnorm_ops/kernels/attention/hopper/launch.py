@@ -69,7 +69,7 @@ class HopperKernel:
         empty: Empty,
     ) -> None:
         taken = empty((1,), torch.int32)
-        plan = self._planner.plan(a, empty, taken)
+        plan = self._planner.plan(a, empty, taken).entries
         tickets = plan.shape[0] * self._setting.heads * len(self._setting.roles)
         self._launcher.launch(
             (min(tickets, self.device.sms), 1),

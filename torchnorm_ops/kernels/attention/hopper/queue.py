@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from ..plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS, mirrored
 from ..ranges import ranges_of
-from ..schedule import key_schedule, query_schedule
+from ..schedule import schedule_for
 from . import setting
 
 ROWS = gl.constexpr(setting.ROWS)
@@ -92,8 +92,4 @@ def ranges_for(queue, item, group, SETTING: gl.constexpr, ROLE: gl.constexpr):
 
 @gluon.jit
 def schedule_of(item, rule, first, BLOCK: gl.constexpr, SETTING: gl.constexpr, ROLE: gl.constexpr):
-    if ROLE.as_keys:
-        schedule = query_schedule(first, rule, BLOCK, ROWS, SETTING.causal)
-    else:
-        schedule = key_schedule(first, item.rotation, rule, BLOCK, ROWS, SETTING.causal)
-    return schedule
+    return schedule_for(first, item.rotation, rule, BLOCK, ROWS, SETTING.causal, ROLE.as_keys)

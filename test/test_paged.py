@@ -1,0 +1,183 @@
+"""Attention over a paged cache."""
+
+import hypothesis.strategies as st
+import pytest
+import table
+import torch
+from compare import assert_accurate, assert_same, call, map_floats
+from hypothesis import HealthCheck, given, settings
+from pages import new_rows, paged
+from test_attention import MHA, batch, tile  # noqa: F401
+from test_bias import BOUNDARIES, with_biases
+from test_key_ranges import indices, random_ranges
+
+PAGED = table.Sample(table.entry("paged_hstu_mha"))
+
+
+def attend(arguments):
+    return call(PAGED.op, arguments)[0]
+
+
+def countable(whole):
+    """Every score is at least 32, where silu is the identity. So small integers keep all sums exact."""
+    data = table.Data(device=whole["k"].device)
+    exact = {name: torch.ones_like(whole[name]) for name in "qk"} | dict(alpha=2.0, max_seq_len=32)
+    exact["k"] += data.integers(0, 2, *whole["k"].shape)
+    exact["v"] = data.integers(-2, 3, *whole["v"].shape).to(whole["v"])
+    tables = whole.keys() & {"position_bias", "time_bias"}
+    return whole | exact | {name: data.integers(0, 30, len(whole[name])).float() for name in sorted(tables)}
+
+
+def assert_counts_the_pairs(whole, rows, got):
+    """One pair's share is 1/32 or more, and the only error is the result's own rounding."""
+    (want,) = call(MHA.oracle, map_floats(torch.Tensor.double, whole))
+    torch.testing.assert_close(got.double(), want[rows], rtol=torch.finfo(got.dtype).eps / 2, atol=1e-6)
+
+
+@st.composite
+def requests(draw, device, block, step):
+    near_an_edge = st.builds(
+        lambda tiles, size, off: max(tiles * size + off, 0),
+        st.integers(0, 2),
+        st.sampled_from([step, block]),
+        st.integers(-2, 2),
+    )
+    counts = draw(st.lists(st.tuples(near_an_edge, near_an_edge), min_size=1, max_size=3))
+    option, new = st.just(0) | near_an_edge | st.integers(1, 6), [count for _, count in counts]
+    whole = batch(
+        [sum(pair) for pair in counts],
+        device,
+        targets=draw(st.none() | st.tuples(*[st.integers(0, count) for count in new])),
+        heads=2,
+        max_attn_len=draw(option),
+        contextual_seq_len=draw(option),
+        min_full_attn_seq_len=draw(option),
+    )
+    if draw(st.booleans()):
+        whole["key_ranges"] = random_ranges(indices(whole), 2, seed=draw(st.integers(0, 99)), edge=step)
+    if draw(st.booleans()):
+        whole = with_biases(whole)
+    return countable(whole), new, draw(st.sampled_from([1, 7, step, 2 * step]))
+
+
+def check_request(whole, new, page_size):
+    out = attend(paged(whole, new, page_size, padding=3))
+    assert_counts_the_pairs(whole, new_rows(whole["seq_offsets"], new), out[:-3])
+    assert not out[-3:].any()
+
+
+@settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(data=st.data())
+def test_the_kernels_give_the_new_rows_of_a_full_pass(data, tile, kernels, poisoned):  # noqa: F811
+    check_request(*data.draw(requests(kernels.device, *tile)))
+
+
+@settings(max_examples=100)
+@given(request=requests("cpu", 8, 4))
+def test_the_reference_gives_the_new_rows_of_a_full_pass(request):
+    check_request(*request)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (8, 25), (64, 64), (128, 128), (40, 200), (256, 256)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_head_sizes(sizes, dtype, backend, poisoned):
+    whole = batch([75, 9, 5], backend.device, heads=2, sizes=sizes, dtype=dtype)
+    assert_accurate(PAGED, paged(whole, [7, 0, 5], 32, padding=2))
+
+
+@pytest.mark.parametrize("boundaries", ["the paper's", "every hour"])
+@pytest.mark.parametrize("page_size", [5, 32])
+def test_the_times_of_cached_tokens(boundaries, page_size, backend, poisoned):
+    whole = with_biases(batch([75, 9], backend.device, heads=4), boundaries=BOUNDARIES[boundaries])
+    whole |= {name: whole[name] * 10**9 % 2**52 for name in ("query_times", "key_times")}
+    assert_accurate(PAGED, paged(whole, [7, 1], page_size))
+
+
+def laid_out(cache, order):
+    """The same values, with the dimensions stored in that order and a gap after every element of the first."""
+    order = [dim for dim in order if dim < cache.dim()]
+    stored = cache.permute(order)
+    return torch.stack([stored, stored], 1)[:, 1].permute([order.index(dim) for dim in range(cache.dim())])
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (3, 1, 2, 0)], ids=str)
+def test_a_cache_of_any_layout_is_read_in_place(order, backend):
+    arguments = paged(with_biases(batch([75, 40], backend.device, heads=2)), [7, 3], 32)
+    strided = {name: laid_out(cache, order) for name, cache in arguments.items() if name.endswith("_cache")}
+    want = attend(arguments)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as seen:
+        assert_same(attend(arguments | strided), want)
+    shapes = [list(cache.shape) for cache in strided.values()]
+    copies = [event for event in seen.events() if event.name in ("aten::clone", "aten::contiguous")]
+    assert not [event for event in copies if event.input_shapes[0] in shapes]
+
+
+def test_sequences_may_share_pages(backend):
+    whole = batch([70, 75], backend.device)
+    for name in "kv":
+        whole[name][70:134] = whole[name][:64]
+    arguments = paged(whole, [2, 5], 32)
+    want, own = attend(arguments), arguments["page_table"][1, :2].clone()
+    arguments["page_table"][1, :2] = arguments["page_table"][0, :2]
+    arguments["k_cache"][own] = arguments["v_cache"][own] = torch.nan
+    assert_same(attend(arguments), want)
+
+
+def test_nan_stays_in_its_sequence(backend, poisoned):
+    whole = batch([40, 50, 30], backend.device)
+    clean = attend(paged(whole, [3, 4, 5], 16))
+    for name in "qkv":
+        whole[name][40:90] = torch.nan
+    found = attend(paged(whole, [3, 4, 5], 16))
+    assert_same((found[:3], found[7:]), (clean[:3], clean[7:]))
+
+
+@pytest.mark.parametrize("page_size", [8, 32])
+@pytest.mark.parametrize("bad", [-1, 14, 2**32, -(2**63)])
+def test_the_kernels_skip_a_page_that_is_out_of_range(bad, page_size, kernels, poisoned):
+    whole = with_biases(batch([3 * page_size + 2], kernels.device))
+    arguments = paged(whole, [2], page_size)
+    for name in ("k_cache", "v_cache"):  # inside NaN, which would show if it were read
+        arguments[name] = torch.cat(
+            [arguments[name] * torch.nan, arguments[name], arguments[name] * torch.nan]
+        )[5:10]
+    zeroed = arguments | dict(v_cache=arguments["v_cache"].clone())
+    zeroed["v_cache"][arguments["page_table"][0, 1]] = 0
+    arguments["page_table"] = (
+        arguments["page_table"].long().index_fill(1, torch.tensor(1, device=kernels.device), bad)
+    )
+    assert_same(attend(arguments), attend(zeroed))
+
+
+@pytest.mark.parametrize(("length", "stands_for"), [(65, 64), (2**62, 64), (-3, 0)])
+def test_the_kernels_keep_a_length_within_the_table(length, stands_for, kernels):
+    arguments = paged(batch([66, 66], kernels.device), [2, 2], 32)
+    arguments["page_table"] = arguments["page_table"][:, :2]
+    found = [
+        attend(arguments | dict(cache_lengths=torch.tensor([first, 64], device=kernels.device)))
+        for first in (length, stands_for)
+    ]
+    assert_same(*found)
+
+
+def test_only_new_tokens_are_targets(backend):
+    arguments = paged(batch([20, 9, 30], backend.device, targets=[4, 0, 2]), [4, 0, 2], 8)
+    assert_same(attend(arguments | dict(num_targets=arguments["num_targets"] + 7)), attend(arguments))
+
+
+def test_nothing_cached_and_nothing_new(backend, poisoned):
+    whole = batch([9, 20], backend.device)
+    arguments = paged(whole, [9, 20], 4)
+    no_pages = {name: arguments[name][:0] for name in ("k_cache", "v_cache")}
+    no_pages["page_table"] = arguments["page_table"][:, :0]
+    assert_same(attend(arguments | no_pages), call(MHA.op, whole)[0])
+    assert attend(paged(whole, [0, 0], 4)).shape == (0, 1, 16)
+    assert not attend(paged(batch([], backend.device), [], 4, padding=3)).any()
+
+
+def test_under_autocast_the_cache_sets_the_dtype(device):
+    for dtype in (torch.bfloat16, torch.float32):
+        arguments = paged(batch([20], device, dtype=dtype), [4], 8)
+        with torch.autocast(device, torch.bfloat16):
+            found = attend(arguments | dict(q=arguments["q"].float()))
+        assert_same(found, attend(arguments))

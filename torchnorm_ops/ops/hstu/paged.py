@@ -1,0 +1,127 @@
+"""Serving from a paged cache."""
+
+from types import ModuleType
+
+from torch import Tensor
+
+from ...library.autocast import cast_argument, is_autocast_on
+from ...library.autograd import refuse_gradient
+from ...library.in_place_op import InPlaceOp
+from ...library.kernel_op import KernelOp
+from ...library.public import public_op
+from ...library.sharding import Rule
+from ...meta.checks import FLOATS
+from ...meta.common import Mutated, SymInt
+from ...meta.hstu import paged as meta
+from ...meta.hstu.attention import Results
+from ...reference import append, paged
+
+
+def _attention_kernels() -> ModuleType:
+    from ...kernels.attention import launch
+
+    return launch
+
+
+def _append_kernel() -> ModuleType:
+    from ...kernels import append
+
+    return append
+
+
+paged_attention = KernelOp(
+    "_paged_hstu_attention",
+    meta.Attend,
+    Results,
+    check=meta.check_attend,
+    allocate=meta.allocate_attend,
+    formula=paged.results,
+    prepare=lambda a: _attention_kernels().prepare_forward(a),
+    shard=Rule(("q", "k", "v"), allows=lambda a, dim: dim == 1, caches=("k_cache", "v_cache")),  # by head
+)
+refuse_gradient(paged_attention, "paged_hstu_mha serves inference and has no backward: call it under no_grad")
+
+append_tokens = InPlaceOp(
+    "_append_to_cache",
+    meta.Append,
+    meta.NoResults,
+    check=meta.check_append,
+    allocate=meta.allocate_append,
+    formula=append.write,
+    traced=append.write_without_reading_values,
+    prepare=lambda a: _append_kernel().prepare(a),
+    shard=Rule(("values",), allows=lambda a, dim: dim > 0, caches=("cache",), written="cache"),
+)
+
+
+@public_op("paged_hstu_mha")
+def paged_hstu_mha(
+    scaling_seqlen: SymInt,
+    alpha: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_offsets: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    cache_lengths: Tensor,
+    *,
+    num_targets: Tensor | None = None,
+    max_attn_len: int = 0,
+    contextual_seq_len: int = 0,
+    min_full_attn_seq_len: int = 0,
+    time_cache: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    time_bias: Tensor | None = None,
+    time_boundaries: Tensor | None = None,
+    query_times: Tensor | None = None,
+    key_times: Tensor | None = None,
+) -> Tensor:
+    """Σ silu(alpha·q[i]·k[j] + bias(i, j))·v[j] / scaling_seqlen: causal `hstu_mha` for the new tokens.
+
+    Sequence b is its `cache_lengths[b]` cached tokens, then its rows of q, k and v. There is no backward.
+    """
+    if is_autocast_on(q) and k_cache.dtype in FLOATS:  # the cache sets the dtype, since it is never copied
+        q, k, v = [cast_argument(name, new, k_cache.dtype) for name, new in dict(q=q, k=k, v=v).items()]
+    a = meta.Attend(
+        q,
+        k,
+        v,
+        seq_offsets=seq_offsets,
+        num_targets=num_targets,
+        alpha=alpha,
+        scaling_seqlen=scaling_seqlen,
+        max_attn_len=max_attn_len,
+        contextual_seq_len=contextual_seq_len,
+        min_full_attn_seq_len=min_full_attn_seq_len,
+        key_ranges=key_ranges,
+        position_bias=position_bias,
+        time_bias=time_bias,
+        time_boundaries=time_boundaries,
+        query_times=query_times,
+        key_times=key_times,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        page_table=page_table,
+        cache_lengths=cache_lengths,
+        time_cache=time_cache,
+    )
+    return paged_attention(a).out
+
+
+@public_op("append_to_cache", returns="()")
+def append_to_cache(
+    cache: Mutated,
+    values: Tensor,
+    seq_offsets: Tensor,
+    page_table: Tensor,
+    cache_lengths: Tensor,
+    num_targets: Tensor | None = None,
+) -> None:
+    """cache[page_table[b, p // size], p % size] = sequence b's values, with p from `cache_lengths[b]` on.
+
+    Targets are left out, and `cache_lengths` is left as it is.
+    """
+    append_tokens(meta.Append(values, cache, seq_offsets, page_table, cache_lengths, num_targets))
