@@ -65,11 +65,16 @@ def float32_attention(lengths: Tensor, size: int, precision: str) -> Workload:
     return Workload(narrow.call, inputs, flops=narrow.flops, precision=precision)
 
 
+def event_times(count: int) -> Tensor:
+    """The seconds between events are log-normal, with a median of 7 minutes."""
+    draws = torch.randn(count, generator=torch.Generator().manual_seed(0))
+    return (10**9 + (6 + 3 * draws).exp().long().cumsum(0)).cuda()
+
+
 def with_biases(lengths: Tensor, size: int, longest: int, frozen: bool = False) -> Workload:
-    """The paper's two. The seconds between events are log-normal, with a median of 7 minutes."""
+    """The paper's two."""
     unbiased, offsets = attention(lengths, size), offsets_of(lengths)
-    draws = torch.randn(int(lengths.sum()) + 1, generator=torch.Generator().manual_seed(0))
-    times = (10**9 + (6 + 3 * draws).exp().long().cumsum(0)).cuda()
+    times = event_times(int(lengths.sum()) + 1)
     boundaries = torch.tensor(TIME_BOUNDARIES).cuda()
     tables = [torch.randn(entries, device="cuda") for entries in (2 * longest - 1, len(boundaries) + 1)]
 
@@ -196,6 +201,11 @@ SUITES = {
             )
         ],
         *[ranged(32, 4096, 128, mask) for mask in RANGES if "as ranges" not in mask],
+    ],
+    "small": [
+        alone(f"1×{n}, head {size}", attention, torch.tensor([n]), size)
+        for size in (64, 128)
+        for n in (2048, 4096)
     ],
     "lengths": [across_lengths(2**n, size) for size in (64, 128, 256) for n in range(7, 14)],
     "scaling": [causal(batch, 1024, 128) for batch in (64, 640)],

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchnorm_ops import internals
+from torchnorm_ops.kernels.attention import tiling
 from torchnorm_ops.kernels.attention.hopper import setting
 from torchnorm_ops.kernels.runtime.launcher import Launcher
 from torchnorm_ops.library import kernel_op
@@ -51,9 +52,14 @@ def recorded_launches(start=True):
         yield launches
 
 
+@contextlib.contextmanager
 def attention_kernel(hopper):
-    """In the block, the Hopper kernel serves all the lengths that it can, or none."""
-    return mock.patch.object(setting, "is_faster", lambda *_, **__: hopper)
+    """In the block, the Hopper kernel serves all the lengths that it can, or none. No full pass is split."""
+    with (
+        mock.patch.object(setting, "is_faster", lambda *_: hopper),
+        mock.patch.object(tiling, "is_small_batch", lambda *_: False),
+    ):
+        yield
 
 
 TRACED = []  # for each traced launch: its launcher, its tensors' and integers' names, and its other arguments

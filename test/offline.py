@@ -52,6 +52,7 @@ def every_kernel_compiles(gpu):
     with recorded_launches(start=False) as launches:
         for sample in SAMPLES:
             run(sample, sample((16,), 300, dtype=torch.bfloat16))
+        table.APPEND.op(**table.APPEND(dtype=torch.bfloat16))
         run(RMS, RMS((2,), 40000, dtype=torch.float16))
     only_for_hopper = {"product_and_silu"}
     assert {launch.name for launch in launches} == every_kernel() - only_for_hopper

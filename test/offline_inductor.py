@@ -131,7 +131,7 @@ def main():
             launches += traced_launches(sample, 304, trains=False, layer_heads=heads)
     launches += launches_with_a_dynamic_stride()
     copies = {launch.kernel: inductors_copy(launch.kernel) for launch in launches}
-    never_traced = {"silu_backward", "product_and_silu", "attention_table_gradients"}
+    never_traced = {"append_kernel", "silu_backward", "product_and_silu", "attention_table_gradients"}
     assert {kernel.fn.__name__ for kernel in copies} == every_kernel() - never_traced
     assert not set(CPP_KEYWORDS.split()) & {name for kernel in copies for name in kernel.arg_names}
     compile_and_fit([launch._replace(kernel=copies[launch.kernel]) for launch in launches], "sm_90")

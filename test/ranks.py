@@ -4,6 +4,7 @@ import copy
 import math
 import sys
 
+import pytest
 import table
 import torch
 from compare import Wrapped, call, cotangent, differentiable_names, is_float, resolve, run
@@ -118,6 +119,28 @@ def other_placements_are_redistributed(world):
 def attention_shards_by_head(world):
     for sample in table.samples([table.entry("hstu_mha"), table.entry("delta_hstu_mha")]):
         compare(sample, sample(device=world.device), line(world), [Shard(1)], ("q", "delta_q", "k", "v"))
+
+
+@check
+def a_paged_cache_shards_by_head(world):
+    def by_head(arguments):
+        heads = {name: value.dim() - 2 for name, value in arguments.items() if is_float(value)}
+        return arguments | {
+            n: distribute_tensor(arguments[n], line(world), [Shard(d)]) for n, d in heads.items()
+        }
+
+    attend, append = table.Sample(table.entry("paged_hstu_mha")), table.APPEND
+    given, want = by_head(append(device=world.device)), append(device=world.device)
+    sharded = by_head(attend(device=world.device))
+    with CommDebugMode() as communication:
+        out = attend.op(**sharded)
+        append.op(**given)
+    assert communication.get_total_counts() == 0
+    torch.testing.assert_close(whole(out), attend.op(**attend(device=world.device)))
+    append.op(**want)
+    assert torch.equal(whole(given["cache"]), want["cache"])
+    with pytest.raises(RuntimeError, match="cache must have the placements"):
+        append.op(**given | dict(cache=distribute_tensor(want["cache"], line(world), [Shard(0)])))
 
 
 @check

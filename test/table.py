@@ -450,6 +450,15 @@ HSTU_OPS = [
     ),
 ]
 OPS = ROW_OPS + HSTU_OPS
+# It returns nothing and takes any dtype, so it has tests of its own: test_append.py.
+APPEND = Sample(
+    Entry(
+        "append_to_cache",
+        lambda d: pages(d) | dict(cache=paged_attention(d)["k_cache"], values=d.randn(d.count, 2, 8)),
+        {"targets": TARGETS["targets"]},
+    ),
+    ("targets",),
+)
 DIFFERENTIABLE = [entry for entry in OPS if entry.differentiable]
 RANDOM = [entry for entry in OPS if entry.takes("seed")]
 KERNEL_OPS = [op for op in gc.get_objects() if issubclass(type(op), KernelOp)]

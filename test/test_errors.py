@@ -91,6 +91,29 @@ BAD_ARGUMENTS = {
         TIMES | dict(key_times=torch.arange(14)),
     ],
     "delta_hstu_mha": [dict(delta_q=ones(3, 2, 8)), dict(delta_q=ones(16, 2, 8)), TIMES],
+    "paged_hstu_mha": [
+        dict(scaling_seqlen=0),
+        dict(k_cache=ones(48, 2, 8)),
+        dict(k_cache=ones(12, 0, 2, 8)),
+        dict(v_cache=ones(12, 5, 2, 5)),
+        dict(page_table=index([0, 1, 2])),
+        dict(page_table=ones(2, 4, dtype=torch.int32)),
+        TIMES,
+        dict(time_cache=ones(12, 4, dtype=torch.int64)),
+    ],
+    "append_to_cache": [
+        dict(cache=ones(12)),
+        dict(cache=None),
+        dict(cache=ones(12, 0, 2, 8)),
+        dict(cache=ones(4, 2, 8).expand(12, -1, -1, -1)),
+        dict(cache=ones(12, 4, 2, 8, requires_grad=True)),
+        dict(values=ones(15, 16)),
+        dict(values=ones(15, 2, 9)),
+        dict(values=ones(15, 2, 8, dtype=torch.float16)),
+        dict(cache_lengths=index([1, 2])),
+        dict(cache_lengths=ones(3)),
+        dict(num_targets=index([1])),
+    ],
     "hstu_compute_uqvk": [dict(x=ones(3, 5, 24)), dict(attn_dim=300), dict(uvqk_weight=ones(28, 24))],
     "hstu_compute_output": [dict(x=ones(14, 10)), dict(concat_ux=True), dict(group_norm=True)],
     "hstu_layer": [
@@ -120,6 +143,15 @@ BAD_VALUES = {
         TIMES | dict(time_boundaries=index([5, 1])),
     ],
     "delta_hstu_mha": [dict(seq_offsets=index([0, 1, 13]))],
+    **{
+        name: [
+            dict(cache_lengths=index([0, -1, 0])),
+            dict(cache_lengths=index([0, 17, 0])),
+            dict(page_table=index([[0, 1, 2, 3], [4, 12, 6, 7], [8, 9, 10, 11]])),
+            dict(page_table=index([[0, 1, 2, 3], [4, -1, 6, 7], [8, 9, 10, 11]])),
+        ]
+        for name in ("paged_hstu_mha", "append_to_cache")
+    },
 }
 
 
@@ -142,7 +174,7 @@ def test_messages():
     lines = []
     for cases in (BAD_ARGUMENTS, BAD_VALUES):
         for name, changes in cases.items():
-            sample = table.Sample(table.entry(name))
+            sample = table.APPEND if name == table.APPEND.name else table.Sample(table.entry(name))
             for change in changes:
                 arguments = resolve(sample()) | change
                 lines.append(f"{name}: {message(sample.op, arguments)}\n")
@@ -163,7 +195,8 @@ def test_every_tensor_is_checked_under_its_own_name(sample, spoil, backend):
         if spoil == "dtype":
             value = value.to(torch.int16)
         elif name == first or (
-            name in ("seq_offsets", "x0_subset", "v", "x", "time_boundaries") and spoil == "shape"
+            name in ("seq_offsets", "x0_subset", "v", "x", "time_boundaries", "page_table")
+            and spoil == "shape"
         ):
             continue  # the others are measured against it
         elif spoil == "device":
@@ -181,7 +214,7 @@ def test_a_sparse_input_is_refused(sample, backend):
     assert got == f"{name} must be dense, got a sparse tensor"
 
 
-@each([table.entry("delta_hstu_mha")], ("base",))
+@each([table.entry("delta_hstu_mha"), table.entry("paged_hstu_mha")], ("base",))
 def test_cached_attention_has_no_backward(sample, backend):
-    with pytest.raises(RuntimeError, match="delta_hstu_mha serves inference and has no backward"):
+    with pytest.raises(RuntimeError, match=f"{sample.name} serves inference and has no backward"):
         run(table.Sample(table.entry("hstu_mha")), sample(device=backend.device), sample.op)

@@ -94,7 +94,7 @@ def test_the_times_of_cached_tokens(boundaries, page_size, backend, poisoned):
 
 
 def laid_out(cache, order):
-    """The same values, with the dimensions stored in that order and a gap after every element of the first."""
+    """The same values, with the dimensions stored in that order, and gaps along the outermost."""
     order = [dim for dim in order if dim < cache.dim()]
     stored = cache.permute(order)
     return torch.stack([stored, stored], 1)[:, 1].permute([order.index(dim) for dim in range(cache.dim())])

@@ -69,8 +69,8 @@ def test_the_parts_of_cached_queries_cover_each_pair_once(new, sizes, small_part
 
 def test_parts_follow_the_lengths_and_not_the_shapes(small_parts, kernels):
     """A CUDA graph that was sized for many users gives a lone one all the programs."""
-    whole = batch([512, 256, 8, 256], kernels.device)
-    assert parts_of(PAGED, paged(whole, [1, 1, 1, 1], 32, padding=500)) == [7, 3, 3, 1]
+    whole = batch([2048, 1024, 8, 1024], kernels.device)
+    assert parts_of(PAGED, paged(whole, [1, 1, 1, 1], 32, padding=500)) == [7, 4, 4, 1]
     assert parts_of(PAGED, paged(whole, [1, 0, 0, 0], 32, padding=503)) == [15]
 
 

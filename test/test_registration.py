@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchnorm_ops import internals
 
 ops = torch.ops.normops
-# Only other private ops call these, so no saved program names them.
-PIECES = ("_norm_and_skip", "_product_and_silu", "_silu")
+# No saved program names these. The first decomposes to ATen ops, and only private ops call the others.
+PIECES = ("_append_to_cache", "_norm_and_skip", "_product_and_silu", "_silu")
 PRIVATE_FORWARDS = sorted(
     n for n in registered_names() if n.startswith("_") and not n.endswith("_backward") and n not in PIECES
 )
@@ -27,7 +27,9 @@ PRIVATE_FORWARDS = sorted(
 
 def test_public_schemas():
     """Released schemas can only gain keyword arguments with defaults."""
-    assert_snapshot("public_schemas.txt", "".join(f"{entry.op.default._schema}\n" for entry in OPS))
+    assert_snapshot(
+        "public_schemas.txt", "".join(f"{entry.op.default._schema}\n" for entry in (*OPS, table.APPEND))
+    )
 
 
 def test_private_forward_schemas():

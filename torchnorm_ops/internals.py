@@ -117,6 +117,11 @@ def is_traced(tensor: Tensor) -> bool:
     return isinstance(_under_transforms(tensor), (FakeTensor, FunctionalTensor))
 
 
+def is_functionalized(tensor: Tensor) -> bool:
+    """Whether a compiler is turning the writes to this tensor into copies, which it hopes to undo later."""
+    return type(tensor) is FunctionalTensor
+
+
 def is_vmapped(tensor: Tensor) -> bool:
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         if torch._C._functorch.is_batchedtensor(tensor):

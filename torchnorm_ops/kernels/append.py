@@ -4,19 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
 from ..meta.common import Empty, Launch
-from ..meta.hstu.paged import Append, NoResults
+from ..meta.hstu.paged import BITS, Append, NoResults
 from .attention.plan import MOST_CACHED, clamp
 from .runtime.device import device_of
 from .runtime.launcher import Launcher, ceil_div
 
 _TILE_BYTES = 4096
 _MOST_ROWS = 128
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @triton.jit
@@ -94,7 +92,7 @@ def _token_layout(sizes: Sequence[int], in_cache: Sequence[int], in_values: Sequ
 
 
 def prepare(a: Append) -> Launch:
-    device, bits = device_of(a.cache), _INTEGERS[a.cache.element_size()]
+    device, bits = device_of(a.cache), BITS[a.cache.element_size()]
     launchers: dict[tuple[Sequence[int], ...], Launcher] = {}
 
     def launcher_for(layout: tuple[Sequence[int], ...]) -> Launcher:

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import internals
-from ..meta.hstu.paged import Append
+from ..meta.hstu.paged import BITS, Append
 from .sequences import counts_of, lengths_and_targets, places
 
 
@@ -22,7 +22,8 @@ def write(a: Append) -> None:
         page = int(taken[times.argmax()]) // a.cache.shape[1]
         raise RuntimeError(f"page_table must give each new token a slot of its own, got page {page} twice")
     rows = [values[:n] for values, n in zip(a.values[: sum(new)].split(new), kept, strict=True)]
-    a.cache[pages, slots] = torch.cat([a.values[:0], *rows])
+    bits = BITS.get(a.cache.element_size(), a.cache.dtype)  # PyTorch cannot index every dtype
+    a.cache.view(bits)[pages, slots] = torch.cat([a.values[:0], *rows]).view(bits)
 
 
 def _put_through_base(view: Tensor, pages: Tensor, slots: Tensor, values: Tensor) -> None:
@@ -63,4 +64,6 @@ def write_without_reading_values(a: Append) -> None:
     kept &= (page >= 0) & (page < count)
     source = torch.where(kept, row, torch.where(kept, row, row[-1]).min())
     pages, slots = [torch.where(kept, place, 0)[source] for place in (page, index % size)]
+    if a.after is not None:
+        pages = torch.where(a.after.flatten()[:1].any(), pages, pages)
     _put_through_base(a.cache, pages, slots, torch.cat([a.values.detach(), a.cache[0, :1]])[source])

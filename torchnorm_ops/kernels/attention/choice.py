@@ -11,7 +11,7 @@ from ...meta.hstu.attention import Backward, Forward
 from ...meta.hstu.bias import has_bias
 from ...meta.hstu.paged import is_serving
 from ..runtime.device import device_of
-from . import launch
+from . import launch, tiling
 from .hopper import setting
 
 _gluon_works = True
@@ -36,11 +36,17 @@ def _with_hopper(a: Forward, launch_triton: Launch) -> Launch:
     if not suits_hopper(a) or device_of(a.q).traced:
         return launch_triton
     head_size = max(a.q.shape[2], a.v.shape[2])
+    device, may_split = device_of(a.q), a.causal and not isinstance(a, Backward)
     variants: dict[Any, Any] = {}
+
+    def is_faster(mean_length: int, queries: int) -> bool:
+        if may_split and tiling.is_small_batch(mean_length, queries, device):
+            return False
+        return setting.is_faster(head_size, mean_length, queries)
 
     def launch_faster(a: Forward, results: Any, empty: Empty) -> None:
         tokens, heads, _ = a.q.shape
-        if _gluon_works and setting.is_faster(head_size, launch.mean_length(a), queries=tokens * heads):
+        if _gluon_works and is_faster(launch.mean_length(a), queries=tokens * heads):
             try:
                 from .hopper.launch import launch_hopper
 

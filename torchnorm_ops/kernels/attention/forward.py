@@ -9,7 +9,7 @@ from .buckets import lookups, steps_with
 from .jagged import cells_of, head_rows, load_tile, store_tile, zero_tile
 from .mask import rule_type
 from .overflow import attempts, overflowed, start_attempt
-from .pages import load_paged_tile, paged_times, pages_type, places_of
+from .pages import cache_type, load_paged_tile, paged_times, pages_type, places_of
 from .parts import part_rows
 from .plan import (
     CACHED,
@@ -25,8 +25,12 @@ from .plan import (
     TARGETS,
 )
 from .ranges import ALL_GROUPS, ranges_of, step_count, streamed_at
-from .schedule import key_schedule
+from .schedule import key_schedule, steps_before
 from .weights import masked_silu, output_scale
+
+# Loops 0 and 1 are the two of `lookups`. One ahead of them takes the tiles that lie wholly in a paged cache,
+# since choosing each row's source would cost those a tenth more time.
+CACHED_LOOP = tl.constexpr(-1)
 
 
 @triton.jit
@@ -141,6 +145,13 @@ def attention_forward(
     if PAGE_SIZE is not None:
         table_ptr, cached = page_table_ptr + tl.load(entry + TABLE_ROW), tl.load(entry + CACHED).to(tl.int32)
         pages = pages_type()(table_ptr, cached, page_count)
+        k_cache = cache_type()(k_cache_ptr, K_PAGE, K_SLOT, K_HEAD, K_COLUMN)
+        v_cache = cache_type()(v_cache_ptr, V_PAGE, V_SLOT, V_HEAD, V_COLUMN)
+    if time_cache_ptr is not None:
+        time_cache, new_times = (
+            cache_type()(time_cache_ptr, TIME_PAGE, TIME_SLOT, 0, 0),
+            key_times_ptr + start,
+        )
     if length == 0:
         return
     rule = rule_type()(
@@ -168,6 +179,9 @@ def attention_forward(
     if parts_ptr is not None:
         first_step = part * tl.cdiv(steps, parts)
         steps = tl.minimum(first_step + tl.cdiv(steps, parts), steps)
+    HAS_CACHED_LOOP: tl.constexpr = PAGE_SIZE is not None and not RANGES and not BIASED
+    if HAS_CACHED_LOOP:
+        after_cached = tl.maximum(tl.minimum(steps_before(cached, schedule, STEP), steps), first_step)
 
     q, out = (), ()  # a tile for each head
     for n in tl.static_range(SHARE):
@@ -181,67 +195,35 @@ def attention_forward(
                 zeros, factors = start_attempt(out[n], attempt)
                 out = with_item(out, n, zeros)
                 shrink += (factors,)
-            for search in tl.static_range(lookups(time_ptr)):
+            for loop in tl.static_range(
+                CACHED_LOOP if HAS_CACHED_LOOP and attempt == 0 else 0, lookups(time_ptr)
+            ):
                 for step in tl.range(
-                    first_step,
-                    steps_with(search, steps, cells_ptr),
-                    num_stages=1 if attempt or search else None,
-                    disable_licm=attempt + search > 0,
+                    after_cached if HAS_CACHED_LOOP and attempt == 0 and loop == 0 else first_step,
+                    after_cached if loop == CACHED_LOOP else steps_with(loop, steps, cells_ptr),
+                    num_stages=1 if attempt or loop > 0 else None,
+                    disable_licm=attempt + loop > 0,
                 ):
-                    j = streamed_at(step, schedule, ranges, STEP)
-                    key_times = None
+                    j, times = streamed_at(step, schedule, ranges, STEP), None
                     if time_cache_ptr is not None:
-                        key_times = paged_times(
-                            time_cache_ptr,
-                            places_of(pages, j, column, PAGE_SIZE, STEP),
-                            key_times_ptr + start,
-                            j + column,
-                            cached,
-                            length,
-                            TIME_PAGE,
-                            TIME_SLOT,
-                            PTX,
-                        )
+                        places = places_of(pages, j, column, PAGE_SIZE, STEP)
+                        times = paged_times(time_cache, places, new_times, j + column, cached, length, PTX)
                     offset = (
-                        half_bias(bias, first, j, row, column, rule, search, PTX, key_times)
-                        if BIASED
-                        else None
+                        half_bias(bias, first, j, row, column, rule, loop, PTX, times) if BIASED else None
                     )
                     for n in tl.static_range(SHARE):
                         k_rows = head_rows(k_ptr, start, head + n, k_gap, k_stride, K_STRIDE, A)
                         v_rows = head_rows(v_ptr, start, head + n, v_gap, v_stride, V_STRIDE, V)
                         if PAGE_SIZE is None:
-                            k, v = (
-                                load_tile(k_rows, j, length, STEP, A),
-                                load_tile(v_rows, j, length, STEP, V),
-                            )
+                            k = load_tile(k_rows, j, length, STEP, A)
+                            v = load_tile(v_rows, j, length, STEP, V)
                         else:
-                            places = places_of(pages, j, tl.arange(0, STEP)[:, None], PAGE_SIZE, STEP)
+                            at = places_of(pages, j, tl.arange(0, STEP)[:, None], PAGE_SIZE, STEP)
                             k = load_paged_tile(
-                                k_cache_ptr,
-                                head + n,
-                                places,
-                                k_rows,
-                                j,
-                                length,
-                                K_PAGE,
-                                K_SLOT,
-                                K_HEAD,
-                                K_COLUMN,
-                                A,
+                                k_cache, head + n, at, k_rows, j, length, A, loop == CACHED_LOOP
                             )
                             v = load_paged_tile(
-                                v_cache_ptr,
-                                head + n,
-                                places,
-                                v_rows,
-                                j,
-                                length,
-                                V_PAGE,
-                                V_SLOT,
-                                V_HEAD,
-                                V_COLUMN,
-                                V,
+                                v_cache, head + n, at, v_rows, j, length, V, loop == CACHED_LOOP
                             )
                         scores = tl.dot(q[n], k.T, input_precision=PRECISION)
                         weights, _ = masked_silu(

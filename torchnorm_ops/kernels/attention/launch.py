@@ -29,27 +29,30 @@ def mean_length(a: Forward) -> int:
     return internals.size_hint(a.q.shape[0]) // batch
 
 
-def is_small_batch(a: Forward, mean: int, device: Device) -> bool:
-    return a.causal and tiling.is_small_batch(mean, internals.size_hint(a.q.shape[0] * a.q.shape[1]), device)
+def forward_class(a: Forward, device: Device) -> str:
+    mean, (tokens, heads, _) = mean_length(a), a.q.shape
+    if is_serving(a):
+        return tiling.serving_class(mean)
+    is_small = a.causal and tiling.is_small_batch(mean, internals.size_hint(tokens * heads), device)
+    return "few queries" if is_small else tiling.length_class(mean)
 
 
 def prepare_forward(a: Forward) -> Launch:
     kernel = AttentionKernel(attention_forward, a, tiling.forward, tensors=("q", "k", "v", "out"))
     describe, qk_size, v_size = Strides().describe, int(a.q.shape[2]), int(a.v.shape[2])
     tables, part_sums = BiasTables(a, kernel.device), PartSums(kernel.device, v_size)
-    serves = is_serving(a)
 
     def launch(a: Forward, results: Results, empty: Empty) -> None:
-        heads, mean = internals.fixed_size(a.q.shape[1]), mean_length(a)
-        splits = serves or is_small_batch(a, mean, kernel.device)
-        tiled = kernel.tiled(a, tiling.split_class(mean) if splits else tiling.length_class(mean), heads)
+        heads = internals.fixed_size(a.q.shape[1])
+        tiled = kernel.tiled(a, forward_class(a, kernel.device), heads)
+        most_parts = tiled.planner.most_parts
         tensors = describe((a.q, a.k, a.v, results.out), heads, sizes=(qk_size, qk_size, v_size, v_size))
         plan, others = tiled.plan(a, empty)
         others |= tables.fill(a, empty) | page_arguments(a)
-        if splits:
-            others["parts_ptr"] = part_sums.allocate(tiled.planner.most_parts, heads, tiled.tile.block, empty)
+        if most_parts:
+            others["parts_ptr"] = part_sums.allocate(most_parts, heads, tiled.tile.block, empty)
         kernel.launch(a, plan.entries, tiled, tensors, **others)
-        if splits:
+        if most_parts:
             part_sums.add_up(others["parts_ptr"], plan, out=tensors[-1])
 
     return launch

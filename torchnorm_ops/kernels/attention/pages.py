@@ -23,6 +23,7 @@ _LAYOUT = (
     "TIME_SLOT",
 )
 _NO_PAGES = dict.fromkeys((*[f"{name}_ptr" for name in CACHES], "page_table_ptr", "page_count"))
+MOST_LOOKUPS = tl.constexpr(4)  # of single pages for a tile
 
 
 @triton.constexpr_function
@@ -34,6 +35,14 @@ def pages_type():
 
 
 @triton.constexpr_function
+def cache_type():
+    """A cache and its four strides."""
+    from collections import namedtuple
+
+    return namedtuple("Cache", "pointer page slot head column")
+
+
+@triton.constexpr_function
 def places_type():
     """Where some tokens lie. A token's slot is the sum of two terms, of which the second stays the same."""
     from collections import namedtuple
@@ -42,59 +51,55 @@ def places_type():
 
 
 @triton.jit
+def page_at(pages, index, PAGE_SIZE: tl.constexpr):
+    """Below zero if it is out of range."""
+    page = tl.load(pages.table_ptr + index.to(tl.uint32) // PAGE_SIZE, index < pages.cached, other=0)
+    return tl.where(page < pages.count, page, -1)
+
+
+@triton.jit
 def places_of(pages, first, offset, PAGE_SIZE: tl.constexpr, STEP: tl.constexpr):
-    """Of the tokens at these offsets in a tile. If no tile can cross a page's end, one lookup serves all."""
+    """Of the tokens at these offsets in a tile. Each has a lookup of its own only for an odd size of page."""
     is_cached = offset < pages.cached - first
-    if PAGE_SIZE % STEP:
-        first, offset = first + offset, tl.zeros_like(offset)
-    index = first.to(tl.uint32)
-    page = tl.load(pages.table_ptr + index // PAGE_SIZE, first < pages.cached, other=0).to(tl.int64)
-    has_page = page.to(tl.uint64) < tl.cast(pages.count, tl.uint64)  # also false below zero
-    return places_type()(is_cached, has_page, page, (index % PAGE_SIZE).to(tl.int64), offset.to(tl.int64))
+    if PAGE_SIZE % STEP == 0:
+        page, slot = page_at(pages, first, PAGE_SIZE), first.to(tl.uint32) % PAGE_SIZE
+    elif STEP % PAGE_SIZE == 0 and STEP // PAGE_SIZE <= MOST_LOOKUPS:
+        page, slot = page_at(pages, first, PAGE_SIZE), tl.zeros_like(first)
+        for later in tl.static_range(PAGE_SIZE, STEP, PAGE_SIZE):
+            page = tl.where(offset < later, page, page_at(pages, first + later, PAGE_SIZE))
+        offset %= PAGE_SIZE
+    else:
+        page, slot = page_at(pages, first + offset, PAGE_SIZE), (first + offset).to(tl.uint32) % PAGE_SIZE
+        offset = tl.zeros_like(offset)
+    return places_type()(is_cached, page >= 0, page.to(tl.int64), slot.to(tl.int64), offset.to(tl.int64))
 
 
 @triton.jit
 def load_paged_tile(
-    cache_ptr,
-    head,
-    places,
-    new_rows,
-    first,
-    length,
-    PAGE: tl.constexpr,
-    SLOT: tl.constexpr,
-    HEAD: tl.constexpr,
-    COLUMN: tl.constexpr,
-    SIZE: tl.constexpr,
+    cache, head, places, new_rows, first, length, SIZE: tl.constexpr, ALL_CACHED: tl.constexpr
 ):
-    """Like `load_tile`. The capitals are the cache's strides, and the head's size."""
+    """As `load_tile` does."""
     row, column = cells_of(places.is_cached.shape[0], padded(SIZE))
-    cached = cache_ptr + head.to(tl.int64) * HEAD + (places.page * PAGE + places.slot * SLOT)
-    new = new_rows.pointer + first.to(tl.int64) * new_rows.stride
-    pointers = tl.where(
-        places.is_cached, cached + places.offset * SLOT, new + row.to(tl.int64) * new_rows.stride
+    cached = (
+        cache.pointer + head.to(tl.int64) * cache.head + (places.page * cache.page + places.slot * cache.slot)
     )
-    pointers += column if COLUMN == 1 else tl.where(places.is_cached, column.to(tl.int64) * COLUMN, column)
-    inside = tl.where(places.is_cached, places.has_page, row < length - first)
+    spread = column.to(tl.int64) * cache.column
+    if ALL_CACHED:
+        pointers, inside = cached + (places.offset * cache.slot + spread), places.has_page
+    else:
+        new = new_rows.pointer + first.to(tl.int64) * new_rows.stride + row.to(tl.int64) * new_rows.stride
+        pointers = tl.where(places.is_cached, cached + places.offset * cache.slot, new)
+        pointers += tl.where(places.is_cached, spread, column)
+        inside = tl.where(places.is_cached, places.has_page, row < length - first)
     return tl.load(pointers, inside & (column < SIZE), other=0.0)
 
 
 @triton.jit
-def paged_times(
-    cache_ptr,
-    places,
-    new_ptr,
-    index,
-    cached,
-    length,
-    PAGE: tl.constexpr,
-    SLOT: tl.constexpr,
-    PTX: tl.constexpr,
-):
+def paged_times(cache, places, new_ptr, index, cached, length, PTX: tl.constexpr):
     """A token that is not there reads the nearest new token's."""
-    in_cache = cache_ptr + (places.page * PAGE + places.slot * SLOT) + places.offset * SLOT
+    old = cache.pointer + (places.page * cache.page + places.slot * cache.slot) + places.offset * cache.slot
     new = new_ptr + tl.maximum(tl.minimum(index, length - 1), cached)
-    return fetch_times(tl.where(places.is_cached & places.has_page, in_cache, new), PTX)
+    return fetch_times(tl.where(places.is_cached & places.has_page, old, new), PTX)
 
 
 def page_layout(a: Attend) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ from .plan import FIELDS, FIRST_QUERY, LENGTH, PART, PARTS, QUERY_START, ROTATIO
 from .strides import Heads
 
 ELEMENTS = tl.constexpr(512)  # of a tile, that are added up at once
-AT_ONCE = tl.constexpr(12)  # parts whose loads are in flight together
+AT_ONCE = tl.constexpr(18)  # parts whose loads are in flight together
 _HELPERS = 4  # programs for each head of each part
 
 
@@ -43,13 +43,15 @@ def attention_add_parts(
     OVERLAP: tl.constexpr,
 ):
     """out = Σ parts, for each tile that has several. The programs of its slots take turns with its rows."""
-    wait_for_last_kernel(OVERLAP)
     slot, head = (tl.program_id(0) // HEADS).to(tl.int64), tl.program_id(0) % HEADS
     entry = plan_ptr + slot * FIELDS
     length, first = tl.load(entry + LENGTH).to(tl.int32), tl.load(entry + FIRST_QUERY).to(tl.int32)
     part, parts = tl.load(entry + PART).to(tl.int32), tl.load(entry + PARTS).to(tl.int32)
     q_start, rotation = tl.load(entry + QUERY_START), tl.load(entry + ROTATION).to(tl.int32)
-    if (length == 0) | (parts == 1):
+    is_idle = (length == 0) | (parts == 1)
+    if (slot == 0) | ~is_idle:  # some program must, or this kernel could end before the forward
+        wait_for_last_kernel(OVERLAP)  # the plan was whole before this kernel could start
+    if is_idle:
         return
     ROWS: tl.constexpr = min(ELEMENTS // padded(V), BLOCK)
     out_rows = head_rows(out_ptr, q_start, head, out_gap, out_stride, OUT_STRIDE, V)

@@ -52,7 +52,11 @@ FIELDS = tl.constexpr(11)
 
 MOST_CACHED = tl.constexpr(2**30)  # so that sums with an index fit 32 bits
 MOST_WORK = tl.constexpr(2**20)  # tiles with more count as equal
+WAYS = tl.constexpr(6)  # into which a step of the search cuts, since it takes a load's latency
+RATES = tl.constexpr(16)
+
 _SLOTS_A_PROGRAM = 128
+_FEW_SLOTS = 32  # one warp plans these in half the time
 
 
 @triton.jit
@@ -75,10 +79,18 @@ def longest_first(work, slots):
 
 @triton.jit
 def parts_for(steps, spare, WAVE: tl.constexpr, WAVE_STEPS: tl.constexpr, FEWEST_STEPS: tl.constexpr):
-    """Shares out whole waves of slots by the tiles' steps. Split tiles get at most `spare` between them."""
+    """Shares out whole waves of slots, but at most `spare`, so that the longest part is short.
+
+    It tries rates of parts to steps, down to half the even one. That always fits, since a tile that would
+    fill less than half a part is not counted.
+    """
     total = tl.maximum(tl.sum(steps), 1)
     shared = tl.minimum((1 + total // (WAVE * WAVE_STEPS)) * WAVE, spare)
-    return tl.maximum(tl.minimum(steps * shared // total, steps // FEWEST_STEPS), 1)
+    rates = shared / total * (1 - tl.arange(1, RATES + 1) / (2 * RATES))
+    wanted = steps[None, :] * rates[:, None]
+    fits = tl.sum(tl.where(wanted > 0.5, tl.ceil(wanted), 0.0), 1) <= shared
+    parts = tl.ceil(steps * tl.max(tl.where(fits, rates, 0.0))).to(tl.int32)
+    return tl.maximum(tl.minimum(parts, tl.cdiv(steps, FEWEST_STEPS)), 1)
 
 
 @triton.jit(
@@ -130,11 +142,12 @@ def attention_plan(
     if delta is None:
         sequence = tl.zeros((SLOTS,), tl.int32)
         span = tl.cast(batch + 1, tl.int32)
-        while span > 1:  # binary search for the last sequence that starts at or before the slot
-            middle = sequence + span // 2
-            reached = clamp(tl.load(offsets_ptr + middle), tokens) // BLOCK + middle <= slot
-            sequence = tl.where(reached, middle, sequence)
-            span -= span // 2
+        while span > 1:  # search for the last sequence that starts at or before the slot
+            span, low = tl.cdiv(span, WAYS), sequence
+            for way in tl.static_range(1, WAYS):
+                probe = low + way * span
+                first_row = clamp(tl.load(offsets_ptr + probe, probe <= batch, other=0), tokens)
+                sequence = tl.where((probe <= batch) & (first_row // BLOCK + probe <= slot), probe, sequence)
     else:
         sequence = tl.maximum(slot, 0) // tl.cdiv(delta, BLOCK)
     real = sequence < batch
@@ -218,10 +231,12 @@ class Planner:
             OVERLAP=can_overlap(device),
             BLOCK=block,
             STEP=step,
-            SLOTS=_SLOTS_A_PROGRAM,
         )
         constants |= {} if is_paged else dict(cache_lengths_ptr=None, table_width=None, page_size=None)
-        self._launcher = Launcher(attention_plan, device, constants=constants, warps=4)
+        self._launchers = {
+            slots: Launcher(attention_plan, device, constants=dict(constants, SLOTS=slots), warps=slots // 32)
+            for slots in (_FEW_SLOTS, _SLOTS_A_PROGRAM)
+        }
 
     def slots(self, a: Forward) -> int:
         """Where every row of k is a query, and no tile is split."""
@@ -239,7 +254,8 @@ class Planner:
         if isinstance(a, Attend):
             lengths, width = contiguous(a.cache_lengths), a.page_table.shape[1]
             cache = dict(cache_lengths_ptr=lengths, table_width=width, page_size=a.k_cache.shape[1])
-        self._launcher.launch(
+        are_few = most and type(slots) is int and slots <= _FEW_SLOTS
+        self._launchers[_FEW_SLOTS if are_few else _SLOTS_A_PROGRAM].launch(
             (ceil_div(slots, _SLOTS_A_PROGRAM), clamp_size(spare, 1, most)),
             offsets_ptr=contiguous(a.seq_offsets),
             targets_ptr=None if a.num_targets is None else contiguous(a.num_targets),

@@ -14,9 +14,10 @@ TABLE_ROW_BYTES = 256  # of a head, that the kernel for the tables' gradients ta
 class Call(NamedTuple):
     head_size: int  # the larger of the two
     item_bytes: int
-    lengths: str
     has_bias: bool
-    lookups: int  # that lead to a streamed tile's address: in a list of tiles, and in a page table
+    has_ranges: bool
+    is_paged: bool
+    lengths: str
 
 
 class Tiling(NamedTuple):
@@ -29,23 +30,26 @@ class Tiling(NamedTuple):
 
 
 class Splitting(NamedTuple):
-    wave: int  # the slots that give every SM a program
-    waves: int = 4  # the most that the parts take
-    wave_keys: int = 2048  # a part with more makes for another wave
-    fewest_keys: int = 128  # of a part
+    wave: int  # the slots that give every SM two programs
+    waves: int = 2  # the most that the parts take
+    wave_keys: int = 5120  # a part with more makes for another wave
+    fewest_keys: int = 256  # a tile with no more is never split
 
 
 def splitting(programs_a_slot: int, device: Device) -> Splitting:
-    return Splitting(wave=max(device.sms // programs_a_slot, 1))
+    return Splitting(wave=max(2 * device.sms // programs_a_slot, 1))
 
 
-def split_class(mean_queries: int) -> str:
-    return SPLIT_CLASSES[mean_queries > 64]
+def serving_class(mean_queries: int) -> str:
+    return "few queries" if mean_queries <= 512 else "many queries"
 
 
 def is_small_batch(mean_length: int, queries: int, device: Device) -> bool:
-    """Whether a causal forward is faster split. `queries` counts every head's."""
-    return False
+    """Whether splitting saves a causal forward's longest tile enough keys to pay for another launch.
+
+    `queries` counts every head's.
+    """
+    return mean_length * (1 - queries / (256 * device.sms)) >= 1500
 
 
 def length_class(mean_length: int) -> str:
@@ -72,7 +76,8 @@ def _fit(tiling: Tiling, owned: int, call: Call, device: Device) -> Tiling:
         else:
             stages = 1
             break
-    stages += call.lookups * (stages - 1)  # Triton gives each lookup as many stages as the tiles
+    # Triton gives as many stages to reading a list of tiles, or a page table, as to reading the tiles.
+    stages += (call.has_ranges + call.is_paged) * (stages - 1)
     return tiling._replace(block=block, step=step, stages=stages)
 
 
@@ -85,6 +90,10 @@ def forward(call: Call, device: Device) -> Tiling:
         tiling = Tiling(block=64, step=32, warps=4, stages=3, registers=168, share=4)
     elif call.has_bias and call.head_size <= 64:
         tiling = Tiling(block=64, step=16, warps=4, stages=3, registers=128, share=2)
+    elif call.lengths == "few queries" and call.head_size <= 128 and not call.has_bias and device.hopper:
+        tiling = Tiling(block=64, step=64, warps=4, stages=3)
+    elif call.has_ranges and call.head_size <= 64:  # uncapped, an SM would hold fewer programs than without
+        tiling = Tiling(block=64, step=32, warps=4, stages=3, registers=96)
     elif call.head_size <= 64 or not device.hopper:
         tiling = Tiling(block=64, step=32, warps=4, stages=4)
     elif call.lengths in ("short", "few queries"):
@@ -108,7 +117,9 @@ def backward(call: Call, device: Device) -> Tiling:
         return Tiling(block=64, step=32, warps=4, stages=1)
     if call.item_bytes == 4:
         tiling = Tiling(block=32, step=16, warps=4, stages=2)
-    elif call.has_bias and call.head_size <= 64:
+    elif call.has_ranges and not call.has_bias and call.head_size <= 32:
+        tiling = Tiling(block=64, step=32, warps=4, stages=3, registers=128)
+    elif (call.has_bias or call.has_ranges) and call.head_size <= 64:
         tiling = Tiling(block=64, step=32, warps=4, stages=3, registers=168)
     elif device.hopper and call.head_size > 128:
         tiling = Tiling(block=128, step=32, warps=8, stages=3)

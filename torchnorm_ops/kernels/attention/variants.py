@@ -71,14 +71,8 @@ class AttentionKernel:
         # Before Ampere, Triton uses no tensor cores and multiplies in float32, which takes its room.
         item_bytes = 4 if self.device.before_ampere else a.q.element_size()
         has_fast_math = self.device.nvidia and not self.device.before_ampere
-        size, is_biased, lookups = (
-            head_size(a),
-            has_bias(a),
-            (a.key_ranges is not None) + isinstance(a, Attend),
-        )
-        self._choose_tiling = lambda lengths: choose_tiling(
-            tiling.Call(size, item_bytes, lengths, is_biased, lookups), self.device
-        )
+        call = (head_size(a), item_bytes, has_bias(a), a.key_ranges is not None, isinstance(a, Attend))
+        self._choose_tiling = lambda lengths: choose_tiling(tiling.Call(*call, lengths=lengths), self.device)
         self._precisions = _precisions(a, self.device)
         self._constants: dict[str, Any] = dict(
             rule_sizes(a),

@@ -12,6 +12,12 @@ from ..common import Empty, Mutated, PerRow, SymInt
 from . import attention
 
 CACHES = ("k_cache", "v_cache", "time_cache")
+BITS = {
+    1: torch.int8,
+    2: torch.int16,
+    4: torch.int32,
+    8: torch.int64,
+}  # what any dtype of that size is copied as
 
 
 @dataclass(slots=True, kw_only=True)
@@ -37,6 +43,7 @@ class Append:
     page_table: PerRow
     cache_lengths: PerRow
     num_targets: PerRow | None = None
+    after: PerRow | None = None  # is never read: it only keeps a compiler from starting the write earlier
 
 
 class NoResults(NamedTuple):

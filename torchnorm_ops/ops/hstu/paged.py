@@ -8,6 +8,7 @@ from ...library.autocast import cast_argument, is_autocast_on
 from ...library.autograd import refuse_gradient
 from ...library.in_place_op import InPlaceOp
 from ...library.kernel_op import KernelOp
+from ...library.ordering import after_readers, note_reader
 from ...library.public import public_op
 from ...library.sharding import Rule
 from ...meta.checks import FLOATS
@@ -108,7 +109,9 @@ def paged_hstu_mha(
         cache_lengths=cache_lengths,
         time_cache=time_cache,
     )
-    return paged_attention(a).out
+    out = paged_attention(a).out
+    note_reader(out, k_cache, v_cache, time_cache)
+    return out
 
 
 @public_op("append_to_cache", returns="()")
@@ -124,4 +127,5 @@ def append_to_cache(
 
     Targets are left out, and `cache_lengths` is left as it is.
     """
-    append_tokens(meta.Append(values, cache, seq_offsets, page_table, cache_lengths, num_targets))
+    after = after_readers(cache)
+    append_tokens(meta.Append(values, cache, seq_offsets, page_table, cache_lengths, num_targets, after))

@@ -1,0 +1,199 @@
+"""The two ops of a paged cache together: compiled, exported, in a CUDA graph, and past 2^31 elements."""
+
+import itertools
+import re
+
+import pytest
+import torch
+from compare import assert_same, call
+from pages import new_rows, paged
+from programs import python
+from test_attention import MHA, batch
+from test_bias import with_biases
+from test_cuda import capture
+from test_export import saved_and_loaded
+from torch._inductor import aoti_compile_and_package
+from torch._inductor.utils import run_and_get_code
+from torch.export import Dim
+
+ops = torch.ops.normops
+PAGES, PAGE_SIZE = 997, 8  # a prime, to find the cache's size in generated code
+
+
+class Step(torch.nn.Module):
+    """Appends k and v and attends, in that order of letters. The two share a tensor, as NVIDIA's do."""
+
+    def __init__(self, order="kav"):
+        super().__init__()
+        self.order = order
+
+    def forward(self, kv, q, k, v, offsets, table, lengths, targets):
+        results = []
+        for letter in self.order:
+            if letter == "a":
+                given = (q * (1 + len(results)), k, v, offsets, kv[:, 0], kv[:, 1], table, lengths)
+                results.append(ops.paged_hstu_mha(16, 0.25, *given, num_targets=targets))
+            else:
+                half = "kv".index(letter)
+                ops.append_to_cache(kv[:, half], (k, v)[half], offsets, table, lengths, targets)
+        return sum(results)
+
+
+def copies_the_cache(code):
+    """Whether Inductor's Python or C++ allocates a tensor with a multiple of PAGES as a size."""
+    shapes = re.findall(r"empty_strided_\w+\(\((.*?)\), \(", code)
+    for name in re.findall(r"aoti_torch_empty_strided\([1-9], (\w+),", code):
+        shapes += re.findall(rf"{name}\[\] *= *(.*)", code)
+    return any(int(size) % PAGES == 0 for shape in shapes for size in re.findall(r"\b[1-9]\d*", shape))
+
+
+def inputs(cached, new, device, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    kv = torch.randn(PAGES, 2, PAGE_SIZE, 2, 16, generator=generator)
+    qkv = [torch.randn(sum(new) + 1, 2, 16, generator=generator) for _ in range(3)]
+    table = torch.randperm(PAGES, generator=generator)[: len(new) * 7].view(-1, 7)
+    counts = [torch.tensor(values) for values in ([0, *itertools.accumulate(new)], cached, [1] * len(new))]
+    return tuple(tensor.to(device) for tensor in (kv, *qkv, counts[0], table, *counts[1:]))
+
+
+def assert_steps_as_eager_does(step, device, order="kav"):
+    for cached, new in (([9, 30, 0], [5, 0, 20]), ([17, 3, 40, 8, 1], [1, 9, 3, 2, 4])):
+        given, want = inputs(cached, new, device), inputs(cached, new, device)
+        torch.testing.assert_close(step(*given), Step(order)(*want))
+        assert_same(given, want)
+        assert not torch.equal(given[0], inputs(cached, new, device)[0])
+
+
+def exported(step, device):
+    rows, users = {0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}
+    shapes = (None, rows, rows, rows, users, users, users, users)
+    return torch.export.export(step, inputs([4, 5, 6], [3, 4, 5], device), dynamic_shapes=shapes)
+
+
+def packaged(program, path):
+    """Returns the package's bytes, which hold its source, as text."""
+    with torch.no_grad(), torch._inductor.config.patch({"aot_inductor.compile_wrapper_opt_level": "O0"}):
+        aoti_compile_and_package(program, package_path=str(path))
+    return path.read_bytes().decode("latin-1")
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("order", ["kva", "akv", "kaav"])
+def test_a_compiled_step_never_copies_the_cache(order, mode, device):
+    step = torch.compile(Step(order), fullgraph=True)
+    with mode():
+        _, (code,) = run_and_get_code(step, *inputs([4, 5, 6], [3, 4, 5], device))
+        assert_steps_as_eager_does(step, device, order)
+    assert "_append_to_cache" in code
+    assert not copies_the_cache(code)
+
+
+@pytest.mark.slow
+def test_the_check_for_copies_finds_one(device, tmp_path):
+    class Copying(torch.nn.Module):
+        def forward(self, kv):
+            return kv + 1
+
+    kv = inputs([4], [3], device)[0]
+    assert copies_the_cache(*run_and_get_code(torch.compile(Copying()), kv)[1])
+    assert copies_the_cache(packaged(torch.export.export(Copying(), (kv,)), tmp_path / "copying.pt2"))
+
+
+def test_views_of_one_cache_may_be_separate_inputs(device):
+    def append(k_cache, v_cache, k, v, *where):
+        ops.append_to_cache(k_cache, k, *where)
+        ops.append_to_cache(v_cache, v, *where)
+
+    (kv, _, *others), (want, *_) = inputs([4, 5], [3, 4], device), inputs([4, 5], [3, 4], device)
+    _, (code,) = run_and_get_code(torch.compile(append, fullgraph=True), kv[:, 0], kv[:, 1], *others)
+    append(want[:, 0], want[:, 1], *others)
+    assert_same(kv, want)
+    assert not copies_the_cache(code)
+
+
+def test_exported_programs_write_the_cache(device):
+    program = exported(Step(), device)
+    for form in (program, program.run_decompositions()):
+        assert_steps_as_eager_does(saved_and_loaded(form).module(), device)
+
+
+WITHOUT_THE_PACKAGE = """
+import sys, torch
+import torch._inductor.codecache  # torch 2.11's loader uses it without importing it
+sys.modules["torchnorm_ops"] = None
+given, want, out = torch.load(sys.argv[2])
+torch.testing.assert_close(torch._inductor.aoti_load_package(sys.argv[1])(*given), out, rtol=1e-4, atol=1e-4)
+torch.testing.assert_close(given, want, rtol=0, atol=0)
+"""
+
+
+@pytest.mark.slow
+def test_a_package_writes_the_cache_in_place(device, tmp_path):
+    package = tmp_path / "step.pt2"
+    assert not copies_the_cache(packaged(exported(Step(), device), package))
+    given, want = [inputs([17, 3, 40, 8, 1], [1, 9, 0, 2, 4], device) for _ in range(2)]
+    torch.save((given, want, Step()(*want)), tmp_path / "data.pt")
+    python("-c", WITHOUT_THE_PACKAGE, package, tmp_path / "data.pt", cwd=tmp_path)
+
+
+def test_steps_that_reuse_pages_equal_full_passes(backend):
+    """Each user takes over the last one's pages, and must see nothing of what is still in them."""
+    whole = with_biases(batch([70], backend.device, heads=2))
+    caches = paged(whole, [70], PAGE_SIZE, room=70)
+    for length in (70, 41):
+        whole |= dict(k=whole["k"].flip(0), v=-whole["v"], key_times=whole["key_times"] - 99)
+        (want,) = call(MHA.op, whole)
+        for start, end in itertools.pairwise([0, 1, 30, length]):
+            new = {name: whole[name][start:end] for name in ("q", "k", "v", "query_times", "key_times")}
+            counts = dict(seq_offsets=[0, end - start], cache_lengths=[start])
+            where = {name: torch.tensor(value, device=backend.device) for name, value in counts.items()}
+            for cache, values in (("k_cache", "k"), ("v_cache", "v"), ("time_cache", "key_times")):
+                ops.append_to_cache(caches[cache], new[values], page_table=caches["page_table"], **where)
+            torch.testing.assert_close(ops.paged_hstu_mha(**caches | new | where), want[start:end])
+
+
+@pytest.mark.cuda
+def test_one_graph_replays_while_lengths_tables_and_counts_change():
+    def request(cached, new, seed):
+        kv, *qkv, offsets, _, lengths, targets = inputs(
+            cached, [*new[:-1], 200 - sum(new[:-1])], "cuda", seed
+        )
+        offsets[-1] = sum(new)
+        table = torch.randperm(1200, device="cuda").view(3, 400)
+        return torch.randn(1200, *kv.shape[1:], device="cuda"), *qkv, offsets, table, lengths, targets
+
+    held = request([5, 5, 5], [1, 1, 1], seed=0)
+    graph, out = capture(lambda: Step()(*held))
+    for seed, counts in enumerate(
+        [([3000, 0, 0], [200, 0, 0]), ([0, 700, 1500], [70, 1, 9]), ([0] * 3, [0] * 3)]
+    ):
+        want = request(*counts, seed)
+        for kept, new in zip(held, want, strict=True):
+            kept.copy_(new)
+        graph.replay()
+        assert_same(out, Step()(*want))
+        assert_same(held, want)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_cache_past_two_to_the_31_elements(compiled):
+    whole = batch([700], "cuda", heads=4, sizes=(128, 128), dtype=torch.bfloat16)
+    kv = torch.empty(2**16 + 11, 2, 32, 4, 128, dtype=torch.bfloat16, device="cuda")
+    table = (len(kv) - 1 - torch.arange(22, dtype=torch.int32, device="cuda"))[None]
+    kv[-22:] = torch.nan
+
+    def step(kv, q, k, v, offsets, lengths):
+        ops.append_to_cache(kv[:, 0], k, offsets, table, lengths)
+        ops.append_to_cache(kv[:, 1], v, offsets, table, lengths)
+        return ops.paged_hstu_mha(16, whole["alpha"], q, k, v, offsets, kv[:, 0], kv[:, 1], table, lengths)
+
+    step = torch.compile(step, fullgraph=True) if compiled else step
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for start, end in ((0, 690), (690, 700)):
+        counts = [torch.tensor(values, device="cuda") for values in ([0, end - start], [start])]
+        out = step(kv, *[whole[name][start:end] for name in "qkv"], *counts)
+    assert torch.cuda.max_memory_allocated() - before < kv.nbytes / 10
+    assert_same(kv[-1, 0], whole["k"][:32])
+    torch.testing.assert_close(out, call(MHA.op, whole)[0][new_rows(whole["seq_offsets"], [10])])
