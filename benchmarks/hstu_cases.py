@@ -202,8 +202,8 @@ SUITES = {
         ],
         *[ranged(32, 4096, 128, mask) for mask in RANGES if "as ranges" not in mask],
     ],
-    "small": [
-        alone(f"1×{n}, head {size}", attention, torch.tensor([n]), size)
+    "serving": [
+        alone(f"hstu_mha, 1×{n}, head {size}", attention, torch.tensor([n]), size)
         for size in (64, 128)
         for n in (2048, 4096)
     ],

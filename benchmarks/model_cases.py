@@ -1,4 +1,7 @@
-"""Forward and backward of the example models, beside their plain-PyTorch twins, under bf16 autocast."""
+"""Forward and backward of the example models, beside their plain-PyTorch twins, under bf16 autocast.
+
+Also a request to the recommender's server.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -10,6 +13,8 @@ from torch import Tensor, nn
 
 from examples import gpt, plain
 from examples.recommender import model as recommender
+from examples.recommender.ratings import Rating
+from examples.recommender.server import Request, Server
 
 from .case import Case, Workload
 from .hstu_cases import offsets_of, uniform
@@ -48,6 +53,20 @@ def recommender_step(batch: int, longest: int, count: int = 1) -> Workload:
     )
 
 
+def recommender_request(cached: bool) -> Workload:
+    """One more rating and 256 candidates, for a user who has 8,192 ratings at first."""
+    model = recommender.Recommender(recommender.Config(4096, 512, 4, 4, 8192)).to("cuda", torch.bfloat16)
+    server, history = Server(model, pages=300), [Rating(n % 4096, n) for n in range(8192)]
+    server.score(Request(0, history, [], time=8192))
+
+    def request(*_: Any) -> Tensor:
+        if not cached:
+            server.allocator.evict(0)
+        return server.score(Request(0, history[-1:], range(256), time=8192))
+
+    return Workload(request, [model.items.weight], trains=False, tolerance=None)
+
+
 _PEERS = ("normops compiled", "eager", "compiled")
 SUITES = {
     "models": [
@@ -55,5 +74,9 @@ SUITES = {
         Case("HSTU, 4 layers of 512, 64×1024 tokens", lambda: recommender_step(64, 1024), _PEERS, "wall"),
         Case("HSTU, new batches of 64×1024", lambda: recommender_step(64, 1024, count=256), (), "steps"),
         Case("HSTU, new batches of 4×256", lambda: recommender_step(4, 256, count=256), (), "steps"),
-    ]
+    ],
+    "serving": [
+        Case("a request to the example, cached", lambda: recommender_request(cached=True), (), "wall"),
+        Case("a request to the example, evicted", lambda: recommender_request(cached=False), (), "wall"),
+    ],
 }

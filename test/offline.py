@@ -13,6 +13,7 @@ import torch
 import triton
 from compare import resolve, run
 from launches import attention_kernel, each_launch_through, recorded_launches
+from pages import paged
 from test_attention import batch
 from test_bias import with_biases
 from test_layer import LAYER, sized
@@ -103,6 +104,15 @@ def key_ranges_and_the_bias_fit(gpu):
             key_ranges = torch.zeros(512, 1, 2, dtype=torch.int32)
             run(MHA, with_biases(arguments) | dict(key_ranges=key_ranges))
     compile_and_fit([launch for launch in launches if not launch.arguments.get("SEARCH")], gpu)
+
+
+def a_paged_cache_fits(gpu):
+    """Page numbers take shared memory too, most of all where each row has its own."""
+    with recorded_launches(start=False) as launches:
+        for size, page_size in ((128, 32), (256, 7)):
+            whole = batch([99], "cpu", sizes=(size, size), dtype=torch.bfloat16)
+            torch.ops.normops.paged_hstu_mha(**paged(whole, [9], page_size))
+    compile_and_fit(launches, gpu)
 
 
 def the_hopper_kernel_compiles_and_fits(gpu):

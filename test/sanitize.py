@@ -11,6 +11,7 @@ import table
 import torch
 from compare import call, run
 from launches import attention_kernel
+from pages import CACHES, paged
 from test_attention import batch
 from test_bias import BOUNDARIES, INT64, with_biases
 from test_key_ranges import indices, random_ranges
@@ -72,6 +73,24 @@ def ranges_and_biases(size, dtype, boundaries, mask):
     call(DELTA.op, dict(delta_q=arguments.pop("q")[:16].clone(), **arguments | last))
 
 
+def serving(size, dtype, page_size, extras):
+    """Split tiles, with pages and lengths that are out of range. Then every new token is appended."""
+    for new in ([1, 0, 1, 70, 3], [600, 900, 700, 600, 1]):
+        whole = batch([2500, 900, 701, 600, 40], "cuda", [1] * 5, heads=2, sizes=(size, size), dtype=dtype)
+        if extras:
+            whole = (
+                with_biases(whole) | MASK | dict(key_ranges=random_ranges(indices(whole), 2, size, edge=64))
+            )
+        arguments = paged(whole, new, page_size, padding=3, room=100)
+        arguments["page_table"][:, 1:3] = torch.tensor([-1, len(arguments["k_cache"])])
+        arguments["cache_lengths"][[2, 4]] = torch.tensor([INT64.max, -5], device="cuda")
+        call(torch.ops.normops.paged_hstu_mha, arguments)
+        where = [arguments[name] for name in ("seq_offsets", "page_table", "cache_lengths", "num_targets")]
+        for name in arguments.keys() & CACHES:
+            torch.ops.normops.append_to_cache(arguments[CACHES[name]], arguments[name], *where)
+    call(MHA.op, batch([2100], "cuda", heads=2, sizes=(size, size), dtype=dtype, **MASK))
+
+
 def layer(size, is_hopper, flags):
     """With a width that 8 divides, cuBLAS would pick kernels that crash the race check."""
     arguments = sized(3, size, size, *flags, tokens=1000, width=300, dtype=torch.bfloat16, device="cuda")
@@ -115,6 +134,14 @@ def jobs():
         (200, torch.bfloat16, BOUNDARIES["neighbors"], {}),
     ):
         yield ranges_and_biases, size, dtype, boundaries, mask
+    for setting in (
+        (128, torch.bfloat16, 32, False),
+        (128, torch.float16, 64, False),
+        (64, torch.bfloat16, 16, True),
+        (50, torch.float32, 7, True),
+        (256, torch.bfloat16, 48, False),
+    ):
+        yield serving, *setting
     for depth, width in ((8, 72), (304, 328), (512, 2048)):
         yield product, depth, width
     for sample, width in itertools.product(table.samples(table.forms(table.ROW_OPS), ("rich",)), WIDTHS):

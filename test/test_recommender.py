@@ -120,6 +120,7 @@ def test_it_learns_and_serves():
     popular, ours = map(float, re.findall(r"HR@10 (\S+)", printed))
     assert printed.startswith("generated data, not real ratings")
     assert ours > 3 * popular
+    assert re.search(r"takes [\d.]+ ms with the cache, and [\d.]+ ms without", printed)
     assert "cached steps equal a full pass" in printed
 
 
@@ -179,32 +180,6 @@ def test_the_papers_layer_is_the_papers_formula():
     y = u * F.layer_norm((weights @ v).transpose(0, 1).flatten(1), [64], eps=1e-6)
     want = x + y @ layer.output_weight + layer.output_bias
     torch.testing.assert_close(layer(x, torch.tensor([0, 6]), (times[:-1], times[1:])), want)
-
-
-@EACH_MODEL
-@torch.no_grad()
-def test_cached_steps_equal_a_full_pass(kind, device):
-    """Each step is first asked for at another time, which must leave no trace in the cache."""
-    model, users = small(device, kind).eval(), [h for h in ratings.generate(9).users if len(h) > 5]
-
-    def part(start, end, delay=0):
-        return pack([h[start:end] for h in users], [h[end].time + delay for h in users], device)
-
-    cache = model.prefill(part(0, -6))
-    for start, end in ((-6, -3), (-3, -2), (-2, -1)):
-        for delay in (10**6, 0):
-            scores, grown = model.extend(part(start, end, delay), cache)
-            want = model(*part(0, end, delay), last_only=True)
-            torch.testing.assert_close(scores, want, rtol=1e-4, atol=1e-5)
-        cache = grown
-
-
-@pytest.mark.parametrize("counts", [(1, 3), (0, 0), (2,)], ids=str)
-def test_a_step_needs_equally_many_items_for_each_history(counts):
-    model, users = small("cpu").eval(), ratings.generate(2).users
-    cache = model.prefill(pack(*hold_out(users)))
-    with pytest.raises(ValueError, match="each of 2 histories needs equally many items"):
-        model.extend(pack([users[0][:count] for count in counts], [0] * len(counts)), cache)
 
 
 @pytest.mark.parametrize("kind", ["default", "paper"])

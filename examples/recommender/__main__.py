@@ -1,27 +1,38 @@
 """Train an HSTU recommender for next-item prediction, evaluate it, and serve from its cache."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from .. import training
-from . import fit, ratings
-from .batch import Users, hold_out, last_times, pack
+from . import fit, ratings, stream
+from .batch import Users, last_times, pack
 from .model import Config, Recommender
+from .server import Request, Server
+
+PAGE_SIZE = 32
 
 
-@torch.no_grad()
-def serve(model: Recommender, histories: Users, device: torch.device) -> tuple[torch.Tensor, float]:
-    """Prefill all but two items and add those a step at a time. Returns the scores and their error."""
-    now = last_times(histories)  # a live service would read its clock
-    cache = model.prefill(pack(*hold_out([history[:-1] for history in histories]), device))
-    _, cache = model.extend(pack(*hold_out([history[-2:] for history in histories]), device), cache)
-    scores, _ = model.extend(pack([history[-1:] for history in histories], now, device), cache)
-    full = model(*pack(histories, now, device), last_only=True)
-    torch.testing.assert_close(scores, full, rtol=1e-3, atol=1e-3)
-    return scores, float((scores - full).abs().max())
+def serve(model: Recommender, data: ratings.Histories) -> None:
+    """Eight users share a cache with room for four of the longest histories, so long ones evict others."""
+    config = model.config
+    users = [history[-config.max_length :] for history in data.users[:8]]
+    server = Server(model, pages=4 * math.ceil(config.max_length / PAGE_SIZE), page_size=PAGE_SIZE)
+    requests = list(stream.requests(users, config.items))
+    error = stream.check(model, server, requests)
+    again = Request(0, ratings=(), candidates=requests[0].candidates, time=users[0][-1].time)
+    scores = server.score(again)[0]
+    scores[[rating.item for rating in data.users[0]]] = -torch.inf
+    best = [data.item_ids[item] for item in scores.argsort(descending=True)[:5].tolist()]
+    print(f"cached steps equal a full pass within {error:.1e}; next for the first user: {', '.join(best)}")
+    warm, cold = [1e3 * stream.latency(server, again, cached) for cached in (True, False)]
+    print(
+        f"a request for {len(again.candidates)} candidates after {len(users[0])} ratings takes "
+        f"{warm:.2f} ms with the cache, and {cold:.2f} ms without"
+    )
 
 
 def scorers(model: Recommender, users: Users, device: torch.device) -> dict[str, fit.Scorer]:
@@ -85,13 +96,7 @@ def main() -> None:
             report(f"{name:{width}}  HR@10 {hit_rate:.4f}  NDCG@10 {ndcg:.4f}")
         if args.fsdp or world.rank > 0:  # sharded weights are whole only inside forward
             return
-        recent = [history[-config.max_length :] for history in data.users[:8]]
-        scores, error = serve(model, recent, world.device)
-        scores[0, [rating.item for rating in data.users[0]]] = -torch.inf
-        best = [data.item_ids[item] for item in scores[0].argsort(descending=True)[:5].tolist()]
-        report(
-            f"cached steps equal a full pass within {error:.1e}; next for the first user: {', '.join(best)}"
-        )
+        serve(model, data)
         if args.export:
             from .export import export
 

@@ -1,18 +1,16 @@
 """An HSTU stack that scores the next item."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import training
-from .batch import Batch
 from .bias import RelativeBias
 
 EPS = 1e-6
-KeysValues = tuple[Tensor, Tensor]
 Times = tuple[Tensor | None, Tensor | None]  # the keys' and the queries'
 
 
@@ -30,11 +28,27 @@ class Config:
     relative_bias: bool = False  # the only use of the ratings' times
 
 
-@dataclass(frozen=True)
-class Cache:
-    offsets: Tensor
+class Cache(NamedTuple):
+    keys_values: Tensor  # [layers, pages, 2, page size, heads, head size]
+    times: Tensor  # [pages, page size]
+
+
+class Step(NamedTuple):
+    """One user's tokens that are not in the cache: ratings, then candidates as targets, then padding."""
+
+    items: Tensor
     key_times: Tensor
-    layers: list[KeysValues]
+    query_times: Tensor
+    offsets: Tensor
+    num_targets: Tensor
+    num_uncached: Tensor  # how many last tokens stay out of the cache
+    page_table: Tensor
+    cache_lengths: Tensor
+
+    def append(self, cache: Tensor, values: Tensor) -> None:
+        torch.ops.normops.append_to_cache(
+            cache, values, self.offsets, self.page_table, self.cache_lengths, self.num_uncached
+        )
 
 
 def sequence_of(items: Tensor, offsets: Tensor) -> Tensor:
@@ -116,38 +130,29 @@ class Layer(nn.Module):
             **self._bias(times),
         )
 
-    def prefill(self, x: Tensor, offsets: Tensor, times: Times) -> tuple[Tensor, KeysValues]:
-        """The same in two halves, the first of which also gives the keys and values."""
-        config = self.config
-        results = training.ops(config.plain).hstu_preprocess_and_attention(
-            x,
-            *self._projection(),
+    def extend(self, x: Tensor, step: Step, keys_values: Tensor, time_cache: Tensor) -> Tensor:
+        """The same for the new tokens alone. It adds their keys and values to this layer's cache."""
+        ops, config = torch.ops.normops, self.config
+        u, q, k, v = ops.hstu_compute_uqvk(x, *self._projection(), silu_qkv=config.paper)
+        k_cache, v_cache = keys_values[:, 0], keys_values[:, 1]
+        step.append(k_cache, k)
+        step.append(v_cache, v)
+        attn = ops.paged_hstu_mha(
             config.max_length,
-            offsets,
             self.alpha,
-            causal=True,
-            num_targets=None,
-            max_attn_len=0,
-            contextual_seq_len=0,
-            sort_by_length=False,
-            prefill=True,
-            recompute_uvqk_in_backward=config.recompute,
-            recompute_normed_x_in_backward=config.recompute,
-            silu_qkv=config.paper,
-            **self._bias(times),
+            q,
+            k,
+            v,
+            step.offsets,
+            k_cache,
+            v_cache,
+            step.page_table,
+            step.cache_lengths,
+            num_targets=step.num_targets,
+            time_cache=time_cache if config.relative_bias else None,
+            **self._bias((step.key_times, step.query_times)),
         )
-        return self._output(results[1], results[0], x), (results[2], results[3])
-
-    def extend(
-        self, x: Tensor, past: KeysValues, order: Tensor, offsets: Tensor, times: Times
-    ) -> tuple[Tensor, KeysValues]:
-        """The new tokens alone. `order` sorts the past tokens followed by the new into their histories."""
-        u, q, *new = torch.ops.normops.hstu_compute_uqvk(x, *self._projection(), silu_qkv=self.config.paper)
-        k, v = [torch.cat(pair)[order] for pair in zip(past, new, strict=True)]
-        attn = torch.ops.normops.delta_hstu_mha(
-            self.config.max_length, self.alpha, q, k, v, offsets, **self._bias(times)
-        )
-        return self._output(attn.flatten(1), u, x), (k, v)
+        return self._output(attn.flatten(1), u, x)
 
 
 class Recommender(nn.Module):
@@ -188,33 +193,12 @@ class Recommender(nn.Module):
             x = layer(x, offsets, (key_times, query_times))
         return self._score(x[offsets[1:] - 1] if last_only else x)
 
-    def prefill(self, batch: Batch) -> Cache:
-        x, cache = (
-            self._embed_histories(batch.items, batch.offsets),
-            Cache(batch.offsets, batch.key_times, []),
-        )
-        for layer in self.layers:
-            x, keys_values = layer.prefill(x, batch.offsets, (batch.key_times, batch.query_times))
-            cache.layers.append(keys_values)
-        return cache
-
-    def extend(self, new: Batch, cache: Cache) -> tuple[Tensor, Cache]:
-        """Add equally many items to each cached history, and score what follows the last. `cache` stays.
-
-        A token's query time shapes its keys and values in later layers. So with the bias, keep the new
-        cache only if the request times are those of the ratings that really came next.
-        """
-        counts, lengths = new.offsets.diff(), cache.offsets.diff()
-        if len(counts) != len(lengths) or counts.min() < counts.max().clamp(min=1):
-            raise ValueError(
-                f"each of {len(lengths)} histories needs equally many items, got {counts.tolist()}"
-            )
-        owners = [sequence_of(part.key_times, part.offsets) for part in (cache, new)]
-        order = torch.cat(owners).argsort(stable=True)
-        grown = Cache(cache.offsets + new.offsets, torch.cat([cache.key_times, new.key_times])[order], [])
-        token = torch.arange(len(new.items), device=new.items.device)
-        x = self._embed(new.items, token + (lengths - new.offsets[:-1])[owners[1]])
-        for layer, past in zip(self.layers, cache.layers, strict=True):
-            x, keys_values = layer.extend(x, past, order, grown.offsets, (grown.key_times, new.query_times))
-            grown.layers.append(keys_values)
-        return self._score(x[new.offsets[1:] - 1]), grown
+    def extend(self, step: Step, cache: Cache) -> Tensor:
+        """Every item's score after each new token. The targets all take the position after the history."""
+        token = torch.arange(len(step.items), device=step.items.device)
+        history = step.offsets[1] - step.num_targets
+        x = self._embed(step.items, step.cache_lengths + token.minimum(history))
+        step.append(cache.times, step.key_times)
+        for layer, keys_values in zip(self.layers, cache.keys_values, strict=True):
+            x = layer.extend(x, step, keys_values, cache.times)
+        return self._score(x)

@@ -32,14 +32,14 @@ def _put_through_base(view: Tensor, pages: Tensor, slots: Tensor, values: Tensor
     if base is None or base.dtype != view.dtype:
         view[pages, slots] = values
         return
-    offset = view.storage_offset() - base.storage_offset() + pages * view.stride(0) + slots * view.stride(1)
+    offset = pages * view.stride(0) + slots * view.stride(1) + view.storage_offset() - base.storage_offset()
     for size, stride in zip(view.shape[2:], view.stride()[2:], strict=True):
         offset = offset[..., None] + torch.arange(size, device=view.device) * stride
     index = [torch.zeros_like(offset)] * base.dim()
-    for dim in sorted(range(base.dim()), key=lambda dim: -internals.size_hint(base.stride(dim))):
+    for dim, stride in sorted(enumerate(base.stride()), key=lambda pair: -internals.size_hint(pair[1])):
         if not internals.surely(base.shape[dim] == 1):
-            index[dim], offset = offset // base.stride(dim), offset % base.stride(dim)
-    base.index_put_(index, values)
+            index[dim], offset = offset // stride, offset % stride
+    base.index_put_(tuple(index), values)
 
 
 def write_without_reading_values(a: Append) -> None:

@@ -11,7 +11,7 @@ from .mask import rule_type
 from .overflow import attempts, overflowed, start_attempt
 from .plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS
 from .projection import first_column, load_before_silu, projection_type, store_sums, through_silu
-from .ranges import ALL_GROUPS, ranges_of, step_count, streamed_at
+from .ranges import ALL_GROUPS, LIST_SIZE, prefetch, ranges_of, step_count, streamed_at
 from .schedule import key_schedule, query_schedule
 from .weights import masked_silu, output_scale
 
@@ -112,6 +112,10 @@ def attention_backward(
     first_query = tl.load(entry + FIRST_QUERY).to(tl.int32)
     if length == 0:
         return
+    if RANGES and OVERLAP:
+        own = tl.minimum(first + tl.arange(0, BLOCK), length - 1)
+        prefetch(ranges_ptr + (start + own) * RANGES)  # for the tiles on the diagonal
+        prefetch(query_visits_ptr + slot * LIST_SIZE)
     rule = rule_type()(
         length=length, targets=targets if HAS_TARGETS else None, context=context, window=window, full=full
     )

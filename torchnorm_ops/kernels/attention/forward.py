@@ -133,7 +133,7 @@ def attention_forward(
     `pages.py` describes the arguments for a cache, and `parts.py` where the sums of a split tile go.
     """
     wait_for_last_kernel(OVERLAP)
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(OVERLAP and parts_ptr is not None)
     PROGRAMS: tl.constexpr = HEADS // SHARE  # for each slot
     slot, head = (tl.program_id(0) // PROGRAMS).to(tl.int64), tl.program_id(0) % PROGRAMS * SHARE
     entry = plan_ptr + slot * FIELDS

@@ -30,7 +30,7 @@ from ..runtime.device import Device
 from ..runtime.launcher import Launcher, ceil_div
 from ..runtime.launcher import clamp as clamp_size
 from ..runtime.layout import contiguous
-from ..runtime.overlap import can_overlap, let_next_kernel_start
+from ..runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last_kernel
 from .mask import rule_sizes
 from .tiling import Splitting
 
@@ -137,6 +137,7 @@ def attention_plan(
     program for each, which writes every tile's part of that number.
     """
     let_next_kernel_start(OVERLAP)
+    wait_for_last_kernel(OVERLAP)
     first_slot = slots - (tl.program_id(0) + 1) * SLOTS  # program 0 has the last slots
     slot = first_slot + tl.arange(0, SLOTS)
     if delta is None:
@@ -234,9 +235,17 @@ class Planner:
         )
         constants |= {} if is_paged else dict(cache_lengths_ptr=None, table_width=None, page_size=None)
         self._launchers = {
-            slots: Launcher(attention_plan, device, constants=dict(constants, SLOTS=slots), warps=slots // 32)
+            slots: Launcher(
+                attention_plan,
+                device,
+                constants=dict(constants, SLOTS=slots),
+                warps=slots // 32,
+                starts_early=constants["OVERLAP"],
+            )
             for slots in (_FEW_SLOTS, _SLOTS_A_PROGRAM)
         }
+        # A server should not stall for the second of them when its batches first grow or shrink.
+        self._to_compile = list(self._launchers.values()) if splitting and not device.traced else []
 
     def slots(self, a: Forward) -> int:
         """Where every row of k is a query, and no tile is split."""
@@ -248,15 +257,9 @@ class Planner:
         slots = self.slots(a) if delta is None else batch * ceil_div(delta, self._block)
         # None for no tiles, or for more than one program sees. Those fill the GPU as they are.
         most = self.most_parts
-        spare = clamp_size(most * torch.sym_min(slots, _SLOTS_A_PROGRAM + 1 - slots), 0, most) if most else 0
+        spare = most and most * clamp_size(slots, 0, 1) * clamp_size(_SLOTS_A_PROGRAM + 1 - slots, 0, 1)
         plan = empty((slots + spare, FIELDS.value), torch.int64)
-        cache = {}
-        if isinstance(a, Attend):
-            lengths, width = contiguous(a.cache_lengths), a.page_table.shape[1]
-            cache = dict(cache_lengths_ptr=lengths, table_width=width, page_size=a.k_cache.shape[1])
-        are_few = most and type(slots) is int and slots <= _FEW_SLOTS
-        self._launchers[_FEW_SLOTS if are_few else _SLOTS_A_PROGRAM].launch(
-            (ceil_div(slots, _SLOTS_A_PROGRAM), clamp_size(spare, 1, most)),
+        arguments = dict(
             offsets_ptr=contiguous(a.seq_offsets),
             targets_ptr=None if a.num_targets is None else contiguous(a.num_targets),
             plan_ptr=plan,
@@ -266,6 +269,13 @@ class Planner:
             batch=batch,
             tokens=tokens,
             delta=delta,
-            **cache,
         )
+        if isinstance(a, Attend):
+            lengths, width = contiguous(a.cache_lengths), a.page_table.shape[1]
+            arguments.update(cache_lengths_ptr=lengths, table_width=width, page_size=a.k_cache.shape[1])
+        while self._to_compile:
+            self._to_compile.pop().compile(**arguments)
+        are_few = most and type(slots) is int and slots <= _FEW_SLOTS
+        grid = (ceil_div(slots, _SLOTS_A_PROGRAM), clamp_size(spare, 1, most))
+        self._launchers[_FEW_SLOTS if are_few else _SLOTS_A_PROGRAM].launch(grid, **arguments)
         return Plan(plan, spare)

@@ -69,3 +69,16 @@ def in_range(i, j, length, ranges, RANGES: tl.constexpr):
         packed = tl.load(ranges.pointer + i.to(tl.int64) * RANGES + index, (i >= 0) & (i < length), other=0)
         inside |= (j - packed.to(tl.int32)).to(tl.uint32) < (packed >> 32).to(tl.uint32)
     return inside
+
+
+@triton.jit
+def prefetch(pointers):
+    """To the L1 cache. Like an overlap, it needs an NVIDIA GPU, and Inductor cannot analyze it."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L1 [$1]; mov.b32 $0, 0;",
+        "=r,l",
+        [pointers.to(tl.int64)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )

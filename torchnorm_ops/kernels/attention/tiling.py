@@ -88,10 +88,11 @@ def forward(call: Call, device: Device) -> Tiling:
         tiling = Tiling(block=32, step=32, warps=4, stages=2)
     elif call.has_bias and call.head_size <= 32:
         tiling = Tiling(block=64, step=32, warps=4, stages=3, registers=168, share=4)
+    elif call.lengths == "few queries" and call.head_size <= 128 and device.hopper:
+        step, share = (32, 128 // next_power_of_2(call.head_size)) if call.has_bias else (64, 1)
+        tiling = Tiling(block=64, step=step, warps=4, stages=3, share=share)
     elif call.has_bias and call.head_size <= 64:
         tiling = Tiling(block=64, step=16, warps=4, stages=3, registers=128, share=2)
-    elif call.lengths == "few queries" and call.head_size <= 128 and not call.has_bias and device.hopper:
-        tiling = Tiling(block=64, step=64, warps=4, stages=3)
     elif call.has_ranges and call.head_size <= 64:  # uncapped, an SM would hold fewer programs than without
         tiling = Tiling(block=64, step=32, warps=4, stages=3, registers=96)
     elif call.head_size <= 64 or not device.hopper:

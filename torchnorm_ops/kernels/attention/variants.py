@@ -98,9 +98,8 @@ class AttentionKernel:
             tile = self._choose_tiling(lengths)
             programs = heads // math.gcd(heads, tile.share)
             splitting = tiling.splitting(programs, self.device) if lengths in tiling.SPLIT_CLASSES else None
-            sizes = dict(block=tile.block, step=tile.step)
-            planner = Planner(a, self.device, **sizes, splitting=splitting)
-            visits = Visits(a, self.device, **sizes, as_keys="dk" in self._tensors)
+            planner = Planner(a, self.device, block=tile.block, step=tile.step, splitting=splitting)
+            visits = Visits(a, self.device, block=tile.block, step=tile.step, as_keys="dk" in self._tensors)
             found = self._tiled[lengths, heads] = Tiled(tile, heads, programs, planner, visits)
         return found
 

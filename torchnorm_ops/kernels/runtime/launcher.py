@@ -39,6 +39,11 @@ class Launcher:
         self.options |= {name: value for name, value in nvidia_only.items() if value and device.nvidia}
         self.launch: Callable[..., None] = self.launch_through_triton
 
+    def compile(self, **arguments: Any) -> None:
+        """Ahead of the first launch with arguments like these."""
+        if not triton_internals.INTERPRETED:
+            self.kernel.warmup(grid=(1,), **arguments, **self.constants, **self.options)
+
     def launch_through_triton(self, grid: Grid, *values: Any, **keywords: Any) -> None:
         """Also makes `launch` direct for arguments like these."""
         arguments = dict(zip(self.positional, values, strict=False)) | keywords

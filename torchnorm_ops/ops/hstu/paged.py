@@ -42,7 +42,7 @@ paged_attention = KernelOp(
 )
 refuse_gradient(paged_attention, "paged_hstu_mha serves inference and has no backward: call it under no_grad")
 
-append_tokens = InPlaceOp(
+append_tokens: InPlaceOp[meta.Append, meta.NoResults] = InPlaceOp(
     "_append_to_cache",
     meta.Append,
     meta.NoResults,
