@@ -57,7 +57,8 @@ def test_a_known_users_history_comes_from_the_cache(device):
         ),
         (dict(user=7, ratings=[Rating(1, 50)] * 18), CacheTooSmallError, "user 7 needs 3 pages"),
         (dict(user=7), ValueError, "user 7 needs at least one rating"),
-        (dict(candidates=[200]), ValueError, "items must be from 0 to 199, got 200"),
+        (dict(candidates=[200]), ValueError, "items must be whole numbers from 0 to 199, got 200"),
+        (dict(user=7, ratings=[Rating(1, 50)] * 17, time=1.7e9), ValueError, "times must be whole numbers"),
         (dict(user=7, ratings=[Rating(-1, 50)] * 9), ValueError, "got -1"),
     ],
 )

@@ -15,6 +15,8 @@ import torch
 from compare import cotangent
 from test_export import Everything, targets
 from test_registration import PRIVATE_FORWARDS
+from test_serving import Step, assert_steps_as_eager_does
+from test_serving import exported as exported_step
 
 FOLDERS = sorted((Path(__file__).parent / "saved").iterdir())
 FORMS = ("exported", "decomposed")
@@ -60,21 +62,33 @@ def test_together_they_use_every_op_that_a_program_can_name():
     assert used == {entry.name for entry in table.OPS} | set(PRIVATE_FORWARDS)
 
 
-def save(folder):
-    folder.mkdir()
-    module = Everything(table.samples(kinds=("base",)) + table.samples(table.one_per_private_op(), ("rich",)))
-    exported, inputs = module.export(), module.inputs(16)
-    torch.save((inputs, module(*inputs)), folder / "values.pt")
+@pytest.mark.parametrize(
+    "path", [p for f in FOLDERS for p in f.glob("*_step.pt2")], ids=lambda p: f"{p.parent.name}-{p.stem}"
+)
+def test_a_saved_step_still_writes_its_cache(path):
+    assert_steps_as_eager_does(torch.export.load(path).module(), "cpu")
+
+
+def save_both_forms(exported, folder, suffix=""):
     for form, program in zip(FORMS, (exported, exported.run_decompositions()), strict=True):
         program.example_inputs = None
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # it holds this machine's paths
-        torch.export.save(program, path := folder / f"{form}.pt2")
+        torch.export.save(program, path := folder / f"{form}{suffix}.pt2")
         with zipfile.ZipFile(path) as archive:
             members = {name: archive.read(name) for name in archive.namelist()}
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             for name, data in members.items():
                 archive.writestr(name, data)
+
+
+def save(folder):
+    folder.mkdir()
+    module = Everything(table.samples(kinds=("base",)) + table.samples(table.one_per_private_op(), ("rich",)))
+    exported, inputs = module.export(), module.inputs(16)
+    torch.save((inputs, module(*inputs)), folder / "values.pt")
+    save_both_forms(exported, folder)
+    save_both_forms(exported_step(Step(), "cpu"), folder, "_step")
 
 
 if __name__ == "__main__":

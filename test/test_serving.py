@@ -99,7 +99,31 @@ def test_the_check_for_copies_finds_one(device, tmp_path):
     assert copies_the_cache(packaged(torch.export.export(Copying(), (kv,)), tmp_path / "copying.pt2"))
 
 
-def test_views_of_one_cache_may_be_separate_inputs(device):
+class Layers(torch.nn.Module):
+    """Two layers of one pool. Where each starts depends on the number of pages."""
+
+    def forward(self, pool, *others):
+        return Step("akv")(pool[1], *others) + Step("kva")(pool[2], *others)
+
+
+def pooled(pages, device, new=(3, 4)):
+    pool = torch.randn(3, pages, 2, PAGE_SIZE, 2, 16, generator=torch.Generator().manual_seed(0))
+    return pool.to(device), *inputs([4, 5], new, device)[1:]
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_compiled_layers_write_their_own_parts_of_a_pool(dynamic, device):
+    layers, step = [torch.compile(module, fullgraph=True, dynamic=dynamic) for module in (Layers(), Step())]
+    for pages in (PAGES, PAGES + 5):
+        given, want = pooled(pages, device), pooled(pages, device)
+        torch.testing.assert_close(layers(*given), Layers()(*want))
+        assert_same(given, want)
+    for layer in (2, 0):
+        torch.testing.assert_close(step(given[0][layer], *given[1:]), Step()(want[0][layer], *want[1:]))
+        assert_same(given, want)
+
+
+def test_two_fixed_views_of_one_cache_may_be_separate_inputs(device):
     def append(k_cache, v_cache, k, v, *where):
         ops.append_to_cache(k_cache, k, *where)
         ops.append_to_cache(v_cache, v, *where)
@@ -121,9 +145,10 @@ WITHOUT_THE_PACKAGE = """
 import sys, torch
 import torch._inductor.codecache  # torch 2.11's loader uses it without importing it
 sys.modules["torchnorm_ops"] = None
-given, want, out = torch.load(sys.argv[2])
-torch.testing.assert_close(torch._inductor.aoti_load_package(sys.argv[1])(*given), out, rtol=1e-4, atol=1e-4)
-torch.testing.assert_close(given, want, rtol=0, atol=0)
+model = torch._inductor.aoti_load_package(sys.argv[1])
+for given, want, out in torch.load(sys.argv[2]):
+    torch.testing.assert_close(model(*given), out, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(given, want, rtol=0, atol=0)
 """
 
 
@@ -132,7 +157,20 @@ def test_a_package_writes_the_cache_in_place(device, tmp_path):
     package = tmp_path / "step.pt2"
     assert not copies_the_cache(packaged(exported(Step(), device), package))
     given, want = [inputs([17, 3, 40, 8, 1], [1, 9, 0, 2, 4], device) for _ in range(2)]
-    torch.save((given, want, Step()(*want)), tmp_path / "data.pt")
+    torch.save([(given, want, Step()(*want))], tmp_path / "data.pt")
+    python("-c", WITHOUT_THE_PACKAGE, package, tmp_path / "data.pt", cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_a_package_takes_any_number_of_pages_and_no_rows(device, tmp_path):
+    def without_rows(pool, q, k, v, *others):
+        return pool, *[tensor[:0].clone() for tensor in (q, k, v)], *others
+
+    shapes = ({1: Dim.DYNAMIC}, *[{0: Dim.DYNAMIC}] * 3, None, None, None, None)
+    program = torch.export.export(Layers(), pooled(PAGES, device), dynamic_shapes=(shapes[0], shapes[1:]))
+    packaged(program, package := tmp_path / "layers.pt2")
+    cases = [lambda: pooled(PAGES + 5, device), lambda: without_rows(*pooled(PAGES, device, new=(0, 0)))]
+    torch.save([(make(), want := make(), Layers()(*want)) for make in cases], tmp_path / "data.pt")
     python("-c", WITHOUT_THE_PACKAGE, package, tmp_path / "data.pt", cwd=tmp_path)
 
 

@@ -4,6 +4,7 @@ The compiler's modules are imported where they are needed: loading them takes se
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -250,6 +251,18 @@ def building_aot_package() -> bool:
     from torch._inductor.virtualized import V
 
     return V.aot_compilation is True
+
+
+@functools.cache
+def teach_inductor_storage_offsets() -> None:
+    """It takes a view's symbolic offset for 0, and would write to the wrong part of the view's base."""
+    from torch._inductor.lowering import register_lowering
+    from torch._inductor.virtualized import V
+
+    @register_lowering(torch.ops.aten.sym_storage_offset.default, type_promotion_kind=None)
+    def storage_offset(view: Any) -> Any:
+        offset = V.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
 
 
 def traced_node(tensor: Tensor) -> torch.fx.Node | None:

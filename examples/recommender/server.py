@@ -43,6 +43,12 @@ def in_cuda_graphs(function: Callable[[Step], Tensor], device: torch.device) -> 
     return replay
 
 
+def _check(name: str, values: Sequence[int], limit: int) -> None:
+    for value in values:
+        if not (isinstance(value, int) and 0 <= value < limit):
+            raise ValueError(f"{name} must be whole numbers from 0 to {limit - 1}, got {value!r}")
+
+
 class Server:
     """It keeps every history on the host, from which it computes an evicted user's tokens again."""
 
@@ -64,9 +70,8 @@ class Server:
         history = [*self._histories.get(request.user, ()), *request.ratings]
         if not history:
             raise ValueError(f"user {request.user} needs at least one rating")
-        for item in (*(rating.item for rating in request.ratings), *request.candidates):
-            if not 0 <= item < self._items:
-                raise ValueError(f"items must be from 0 to {self._items - 1}, got {item}")
+        _check("items", [*(rating.item for rating in request.ratings), *request.candidates], self._items)
+        _check("times", [*(rating.time for rating in request.ratings), request.time], 2**63)
         # The last rating's query time is the request's, and shapes its keys. So it waits for the next rating.
         lease = self.allocator.reserve(request.user, len(history) - 1)
         step = self._step(request, history[lease.cached :], lease.pages, lease.cached)

@@ -45,6 +45,7 @@ class InPlaceOp(kernel_op.KernelOp[Arguments, Results]):
     def _in_its_place(self, a: Arguments) -> Callable[[Arguments], Results] | None:
         if onnx.is_exporting():
             onnx.check_exportable(a)
+        internals.teach_inductor_storage_offsets()
         return (
             self._trace if internals.export_keeps_custom_ops() or internals.building_aot_package() else None
         )

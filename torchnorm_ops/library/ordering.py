@@ -26,6 +26,6 @@ def after_readers(cache: Tensor) -> Tensor | None:
     """A tensor that depends on all that has read the cache since it was last written."""
     if not internals.is_functionalized(cache) or not (readers := _readers_of(cache)):
         return None
-    first, *others = {id(result): result for result in readers}.values()
+    columns = [result.detach()[:, 0, 0] for result in {id(result): result for result in readers}.values()]
     readers.clear()
-    return (torch.cat([result.flatten()[:1] for result in (first, *others)]) if others else first).detach()
+    return torch.cat(columns) if len(columns) > 1 else columns[0]

@@ -64,6 +64,6 @@ def write_without_reading_values(a: Append) -> None:
     kept &= (page >= 0) & (page < count)
     source = torch.where(kept, row, torch.where(kept, row, row[-1]).min())
     pages, slots = [torch.where(kept, place, 0)[source] for place in (page, index % size)]
-    if a.after is not None:
-        pages = torch.where(a.after.flatten()[:1].any(), pages, pages)
+    if a.after is not None:  # changes nothing, but makes the write depend on it
+        pages = torch.where(a.after.any(), pages, pages)
     _put_through_base(a.cache, pages, slots, torch.cat([a.values.detach(), a.cache[0, :1]])[source])

@@ -154,30 +154,27 @@ def attention_plan(
     real = sequence < batch
     start = clamp(tl.load(offsets_ptr + sequence), tokens)
     end = tl.where(real, clamp(tl.load(offsets_ptr + sequence + 1, real, other=0), tokens), tokens)
-    length = tl.maximum(end - start, 0)
-    # With a paged cache, the length so far is of the new tokens, and only those can be targets.
-    targets = 0 if targets_ptr is None else clamp(tl.load(targets_ptr + sequence, real, other=0), length)
+    rows = tl.maximum(end - start, 0)  # of k
+    targets = 0 if targets_ptr is None else clamp(tl.load(targets_ptr + sequence, real, other=0), rows)
 
     rotation = tl.zeros((SLOTS,), tl.int64)
     if cache_lengths_ptr is not None:
         capacity = tl.minimum(tl.cast(table_width, tl.int64) * page_size, MOST_CACHED)
         cached = clamp(tl.load(cache_lengths_ptr + sequence, real, other=0), capacity)
         first_key = cached + (slot - sequence - start // BLOCK) * BLOCK
-        length = tl.where((first_key >= cached) & (first_key < cached + length), cached + length, 0)
+        length = tl.where((first_key >= cached) & (first_key < cached + rows), cached + rows, 0)
         start -= cached
         query_start, first_query = start, first_key
     elif delta is None:
         if context is not None:
-            rotation = tl.where(length - targets >= context, rotation + context, 0)
-        tiles, tile = tl.cdiv(length, BLOCK), slot - sequence - start // BLOCK
+            rotation = tl.where(rows - targets >= context, rotation + context, 0)
+        tiles, tile = tl.cdiv(rows, BLOCK), slot - sequence - start // BLOCK
         query_start, first_key = start, (tiles - 1 - tile) * BLOCK
         # Shifted so that the part-empty tile is the sequence's first, whose queries see the fewest keys.
-        first_query = first_key + tl.minimum(
-            tl.cdiv(length + rotation, STEP) * STEP - tiles * BLOCK, rotation
-        )
-        length = tl.where((tile >= 0) & (tile < tiles), length, 0)
+        first_query = first_key + tl.minimum(tl.cdiv(rows + rotation, STEP) * STEP - tiles * BLOCK, rotation)
+        length = tl.where((tile >= 0) & (tile < tiles), rows, 0)
     else:
-        query_start = (sequence + 1).to(tl.int64) * delta - length
+        length, query_start = rows, (sequence + 1).to(tl.int64) * delta - rows
         first_key = length - delta + slot % tl.cdiv(delta, BLOCK) * BLOCK
         first_query = first_key
 
@@ -251,13 +248,15 @@ class Planner:
         """Where every row of k is a query, and no tile is split."""
         return a.k.shape[0] // self._block + a.seq_offsets.shape[0]
 
+    def _spare_slots(self, slots: int) -> int:
+        """0 for no tiles, or for more than one program sees, which fill the GPU. A symbol gets no guard."""
+        return self.most_parts * clamp_size(slots, 0, 1) * clamp_size(_SLOTS_A_PROGRAM + 1 - slots, 0, 1)
+
     def plan(self, a: Forward, empty: Empty, taken: Tensor | None = None) -> Plan:
         tokens, batch = a.k.shape[0], a.seq_offsets.shape[0] - 1
         delta: Any = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
         slots = self.slots(a) if delta is None else batch * ceil_div(delta, self._block)
-        # None for no tiles, or for more than one program sees. Those fill the GPU as they are.
-        most = self.most_parts
-        spare = most and most * clamp_size(slots, 0, 1) * clamp_size(_SLOTS_A_PROGRAM + 1 - slots, 0, 1)
+        spare = self._spare_slots(slots) if self.most_parts else 0
         plan = empty((slots + spare, FIELDS.value), torch.int64)
         arguments = dict(
             offsets_ptr=contiguous(a.seq_offsets),
@@ -275,7 +274,7 @@ class Planner:
             arguments.update(cache_lengths_ptr=lengths, table_width=width, page_size=a.k_cache.shape[1])
         while self._to_compile:
             self._to_compile.pop().compile(**arguments)
-        are_few = most and type(slots) is int and slots <= _FEW_SLOTS
-        grid = (ceil_div(slots, _SLOTS_A_PROGRAM), clamp_size(spare, 1, most))
+        are_few = self.most_parts and type(slots) is int and slots <= _FEW_SLOTS
+        grid = (ceil_div(slots, _SLOTS_A_PROGRAM), clamp_size(spare, 1, self.most_parts))
         self._launchers[_FEW_SLOTS if are_few else _SLOTS_A_PROGRAM].launch(grid, **arguments)
         return Plan(plan, spare)

@@ -7,7 +7,7 @@ from triton import next_power_of_2
 from ..runtime.device import Device
 from ..runtime.launcher import Grid, clamp
 
-SPLIT_CLASSES = ("few queries", "many queries")  # these take the place of a class of lengths
+SPLIT_CLASSES = ("few queries", "many queries")  # of a sequence, in a forward whose keys may be split
 TABLE_ROW_BYTES = 256  # of a head, that the kernel for the tables' gradients takes at once
 
 
@@ -17,7 +17,7 @@ class Call(NamedTuple):
     has_bias: bool
     has_ranges: bool
     is_paged: bool
-    lengths: str
+    lengths: str  # a `length_class`, or one of SPLIT_CLASSES
 
 
 class Tiling(NamedTuple):
