@@ -66,15 +66,16 @@ TRACED = []  # for each traced launch: its launcher, its tensors' and integers' 
 
 
 @torch.library.custom_op("normops_test::launch", mutates_args=())
-def launch_op(index: int, inputs: list[Tensor], outputs: list[Tensor], integers: list[int]) -> list[Tensor]:
+def launch_op(index: int, tensors: list[Tensor], inputs: int, integers: list[int]) -> list[Tensor]:
+    """So many of the tensors are inputs, and it returns what the others become."""
     launcher, names, absent = TRACED[index]
-    outputs, grid = [tensor.clone() for tensor in outputs], tuple(integers[:2])
-    arguments = dict(zip(names, [*inputs, *outputs, *integers[2:]], strict=True))
+    outputs, grid = [tensor.clone() for tensor in tensors[inputs:]], tuple(integers[:2])
+    arguments = dict(zip(names, [*tensors[:inputs], *outputs, *integers[2:]], strict=True))
     launcher.launch_through_triton(grid, **arguments, **absent)
     return outputs
 
 
-launch_op.register_fake(lambda index, inputs, outputs, integers: [torch.empty_like(t) for t in outputs])
+launch_op.register_fake(lambda index, tensors, inputs, _: [torch.empty_like(t) for t in tensors[inputs:]])
 
 
 @contextlib.contextmanager
@@ -103,7 +104,7 @@ def as_custom_ops():
         integers = {name: value for name, value in arguments.items() if name not in tensors | absent}
         TRACED.append((launcher, [*inputs, *outputs, *integers], absent))
         written = launch_op(
-            len(TRACED) - 1, [*inputs.values()], [*outputs.values()], [*grid, *integers.values()]
+            len(TRACED) - 1, [*inputs.values(), *outputs.values()], len(inputs), [*grid, *integers.values()]
         )
         for output, value in zip(outputs.values(), written, strict=True):
             output.copy_(value)

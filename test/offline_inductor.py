@@ -1,6 +1,7 @@
 """The CUDA path under `torch.compile`, for an absent H100. test_offline.py runs this."""
 
 import contextlib
+import operator
 import runpy
 import tempfile
 from pathlib import Path
@@ -37,6 +38,14 @@ def inductors_copy(kernel):
         return runpy.run_path(path)[kernel.fn.__name__]
 
 
+def first_version(node):
+    """Of a tensor that earlier kernels may have written too."""
+    while node.target is operator.getitem:
+        launch, name = node.args
+        node = launch.kwargs["kwargs"][name]
+    return node
+
+
 def check_graph(graph, _):
     nodes = graph.graph.nodes
     assert not [node for node in nodes if str(node.target).startswith("normops.")], (
@@ -46,7 +55,7 @@ def check_graph(graph, _):
         node.kwargs["kwargs"][name] for node in nodes for name in node.kwargs.get("tensors_to_clone", ())
     ]
     # An input that Inductor takes to be written is copied, or breaks the graph.
-    assert {node.target for node in written} == {torch.ops.aten.empty.memory_format}, written
+    assert {first_version(node).target for node in written} == {torch.ops.aten.empty.memory_format}, written
     return make_boxed_func(graph.forward)
 
 

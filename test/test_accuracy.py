@@ -26,7 +26,7 @@ ops = torch.ops.normops
 
 def test_the_table_has_every_public_op():
     public = {name for name in table.registered_names() if not name.startswith("_")}
-    assert public == {entry.name for entry in OPS}
+    assert public == {entry.name for entry in (*OPS, table.APPEND)}
 
 
 @each()

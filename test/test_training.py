@@ -29,7 +29,8 @@ def test_autocast_leaves_the_norms_alone(sample, dtype, device):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_autocast_runs_products_in_its_dtype(sample, dtype, compiled, device):
     halved = sample(dtype=dtype, device=device)
-    arguments = map_floats(torch.Tensor.float, halved)
+    caches = {name: value for name, value in halved.items() if name.endswith("_cache")}  # are never cast
+    arguments = map_floats(torch.Tensor.float, halved) | caches
     module = Wrapped(sample.op, arguments)
     function = module.through(
         torch.compile(module, fullgraph=True, backend="aot_eager") if compiled else module
