@@ -119,7 +119,8 @@ def launches_with_a_dynamic_stride():
             q = torch.empty_strided((3, 2, 64), (stride, 64, 1), dtype=k.dtype)
             with torch._dynamo.config.patch(error_on_recompile=True):
                 function(q, k, torch.arange(4))
-            assert launches[-1].arguments["q_stride"] == stride
+            _, forward, _ = launches[-3:]
+            assert forward.arguments["q_stride"] == stride
     return launches
 
 

@@ -43,21 +43,10 @@ def from_cells(cells_ptr, difference, PTX: tl.constexpr):
 
 
 @triton.jit
-def fetch_times(pointers, PTX: tl.constexpr):
-    if PTX:  # Triton would pipeline its own load, with a copy for each thread
-        times = tl.inline_asm_elementwise(
-            "ld.global.nc.b64 $0, [$1];", "=l,l", [pointers.to(tl.int64)], tl.int64, is_pure=True, pack=1
-        )
-    else:
-        times = tl.load(pointers)
-    return times
-
-
-@triton.jit
 def time_at(times_ptr, index, length, PTX: tl.constexpr):
     """An index outside the sequence reads its nearest token's."""
     index = tl.maximum(tl.minimum(index, length - 1), 0)
-    if PTX:  # as `fetch_times`, with the address in one instruction
+    if PTX:  # Triton would pipeline its own load, with a copy for each thread
         times = tl.inline_asm_elementwise(
             "{ .reg .b64 address; mad.wide.u32 address, $2, 8, $1; ld.global.nc.b64 $0, [address]; }",
             "=l,l,r",

@@ -220,10 +220,10 @@ def attention_forward(
                         else:
                             at = places_of(pages, j, tl.arange(0, STEP)[:, None], PAGE_SIZE, STEP)
                             k = load_paged_tile(
-                                k_cache, head + n, at, k_rows, j, length, A, loop == CACHED_LOOP
+                                k_cache, head + n, at, k_rows, j, length, A, loop == CACHED_LOOP, PTX
                             )
                             v = load_paged_tile(
-                                v_cache, head + n, at, v_rows, j, length, V, loop == CACHED_LOOP
+                                v_cache, head + n, at, v_rows, j, length, V, loop == CACHED_LOOP, PTX
                             )
                         scores = tl.dot(q[n], k.T, input_precision=PRECISION)
                         weights, _ = masked_silu(

@@ -12,7 +12,6 @@ from ... import internals
 from ...meta.hstu.attention import Forward
 from ...meta.hstu.paged import CACHES, Attend
 from ..runtime.layout import contiguous
-from .buckets import fetch_times
 from .jagged import cells_of, padded
 
 # The page size, then every stride of each cache. All are compiled in, since a cache outlives many calls.
@@ -76,30 +75,53 @@ def places_of(pages, first, offset, PAGE_SIZE: tl.constexpr, STEP: tl.constexpr)
 
 @triton.jit
 def load_paged_tile(
-    cache, head, places, new_rows, first, length, SIZE: tl.constexpr, ALL_CACHED: tl.constexpr
+    cache,
+    head,
+    places,
+    new_rows,
+    first,
+    length,
+    SIZE: tl.constexpr,
+    ALL_CACHED: tl.constexpr,
+    PTX: tl.constexpr,
 ):
-    """As `load_tile` does."""
+    """As `load_tile` does. Triton 3.6 for AMD cannot choose between two tensors' pointers."""
     row, column = cells_of(places.is_cached.shape[0], padded(SIZE))
-    cached = (
-        cache.pointer + head.to(tl.int64) * cache.head + (places.page * cache.page + places.slot * cache.slot)
-    )
-    spread = column.to(tl.int64) * cache.column
+    start = cache.pointer + head.to(tl.int64) * cache.head
+    start += places.page * cache.page + places.slot * cache.slot
+    down, across = places.offset * cache.slot, column.to(tl.int64) * cache.column
     if ALL_CACHED:
-        pointers, inside = cached + (places.offset * cache.slot + spread), places.has_page
+        tile = tl.load(start + (down + across), places.has_page & (column < SIZE), other=0.0)
     else:
         new = new_rows.pointer + first.to(tl.int64) * new_rows.stride + row.to(tl.int64) * new_rows.stride
-        pointers = tl.where(places.is_cached, cached + places.offset * cache.slot, new)
-        pointers += tl.where(places.is_cached, spread, column)
-        inside = tl.where(places.is_cached, places.has_page, row < length - first)
-    return tl.load(pointers, inside & (column < SIZE), other=0.0)
+        inside = tl.where(places.is_cached, places.has_page, row < length - first) & (column < SIZE)
+        if PTX:
+            rows = tl.where(places.is_cached, start + down, new)
+            tile = tl.load(rows + tl.where(places.is_cached, across, column), inside, other=0.0)
+        else:
+            old = tl.load(start + (down + across), inside & places.is_cached, other=0.0)
+            tile = tl.where(
+                places.is_cached, old, tl.load(new + column, inside & ~places.is_cached, other=0.0)
+            )
+    return tile
 
 
 @triton.jit
 def paged_times(cache, places, new_ptr, index, cached, length, PTX: tl.constexpr):
     """A token that is not there reads the nearest new token's."""
     old = cache.pointer + (places.page * cache.page + places.slot * cache.slot) + places.offset * cache.slot
-    new = new_ptr + tl.maximum(tl.minimum(index, length - 1), cached)
-    return fetch_times(tl.where(places.is_cached & places.has_page, old, new), PTX)
+    new, is_old = (
+        new_ptr + tl.maximum(tl.minimum(index, length - 1), cached),
+        places.is_cached & places.has_page,
+    )
+    if PTX:  # for the reason in `time_at`
+        addresses = tl.where(is_old, old, new).to(tl.int64)
+        times = tl.inline_asm_elementwise(
+            "ld.global.nc.b64 $0, [$1];", "=l,l", [addresses], tl.int64, is_pure=True, pack=1
+        )
+    else:
+        times = tl.where(is_old, tl.load(old, is_old, other=0), tl.load(new))
+    return times
 
 
 def page_layout(a: Attend) -> tuple[int, ...]:
