@@ -67,6 +67,15 @@ def test_the_parts_of_cached_queries_cover_each_pair_once(new, sizes, small_part
     assert_counts_the_pairs(whole, rows, call(DELTA.op, arguments)[0])
 
 
+@pytest.mark.parametrize("parts", [18, 19, 37])
+def test_any_number_of_parts_adds_up(parts, kernels, monkeypatch, poisoned):
+    monkeypatch.setattr(tiling, "splitting", lambda *_: tiling.Splitting(wave=99, fewest_keys=1))
+    whole = countable(batch([64 * parts], kernels.device, sizes=(16, 40)))
+    arguments, rows = as_delta(whole, 9)
+    assert parts_of(DELTA, arguments)[0] >= parts
+    assert_counts_the_pairs(whole, rows, call(DELTA.op, arguments)[0])
+
+
 def test_parts_follow_the_lengths_and_not_the_shapes(small_parts, kernels):
     """A CUDA graph that was sized for many users gives a lone one all the programs."""
     whole = batch([2048, 1024, 8, 1024], kernels.device)

@@ -198,51 +198,56 @@ def attention_forward(
             for loop in tl.static_range(
                 CACHED_LOOP if HAS_CACHED_LOOP and attempt == 0 else 0, lookups(time_ptr)
             ):
-                for step in tl.range(
-                    after_cached if HAS_CACHED_LOOP and attempt == 0 and loop == 0 else first_step,
-                    after_cached if loop == CACHED_LOOP else steps_with(loop, steps, cells_ptr),
-                    num_stages=1 if attempt or loop > 0 else None,
-                    disable_licm=attempt + loop > 0,
-                ):
-                    j, times = streamed_at(step, schedule, ranges, STEP), None
-                    if time_cache_ptr is not None:
-                        places = places_of(pages, j, column, PAGE_SIZE, STEP)
-                        times = paged_times(time_cache, places, new_times, j + column, cached, length, PTX)
-                    offset = (
-                        half_bias(bias, first, j, row, column, rule, loop, PTX, times) if BIASED else None
-                    )
-                    for n in tl.static_range(SHARE):
-                        k_rows = head_rows(k_ptr, start, head + n, k_gap, k_stride, K_STRIDE, A)
-                        v_rows = head_rows(v_ptr, start, head + n, v_gap, v_stride, V_STRIDE, V)
-                        if PAGE_SIZE is None:
-                            k = load_tile(k_rows, j, length, STEP, A)
-                            v = load_tile(v_rows, j, length, STEP, V)
-                        else:
-                            at = places_of(pages, j, tl.arange(0, STEP)[:, None], PAGE_SIZE, STEP)
-                            k = load_paged_tile(
-                                k_cache, head + n, at, k_rows, j, length, A, loop == CACHED_LOOP, PTX
+                low = after_cached if HAS_CACHED_LOOP and attempt == 0 and loop == 0 else first_step
+                high = after_cached if loop == CACHED_LOOP else steps_with(loop, steps, cells_ptr)
+                if not HAS_CACHED_LOOP or low < high:  # even an empty loop starts its pipeline
+                    for step in tl.range(
+                        low,
+                        high,
+                        num_stages=1 if attempt or loop > 0 else None,
+                        disable_licm=attempt + loop > 0,
+                    ):
+                        j, times = streamed_at(step, schedule, ranges, STEP), None
+                        if time_cache_ptr is not None:
+                            places = places_of(pages, j, column, PAGE_SIZE, STEP)
+                            times = paged_times(
+                                time_cache, places, new_times, j + column, cached, length, PTX
                             )
-                            v = load_paged_tile(
-                                v_cache, head + n, at, v_rows, j, length, V, loop == CACHED_LOOP, PTX
-                            )
-                        scores = tl.dot(q[n], k.T, input_precision=PRECISION)
-                        weights, _ = masked_silu(
-                            scores,
-                            half_alpha,
-                            offset,
-                            first,
-                            j,
-                            (row, column),
-                            rule,
-                            ranges,
-                            step,
-                            TRANSPOSED=False,
-                            CAUSAL=CAUSAL,
-                            RANGES=RANGES,
-                            APPROXIMATE=APPROXIMATE,
+                        offset = (
+                            half_bias(bias, first, j, row, column, rule, loop, PTX, times) if BIASED else None
                         )
-                        weights = (weights * shrink[n]).to(v.dtype)
-                        out = with_item(out, n, tl.dot(weights, v, out[n], input_precision=PRECISION))
+                        for n in tl.static_range(SHARE):
+                            k_rows = head_rows(k_ptr, start, head + n, k_gap, k_stride, K_STRIDE, A)
+                            v_rows = head_rows(v_ptr, start, head + n, v_gap, v_stride, V_STRIDE, V)
+                            if PAGE_SIZE is None:
+                                k = load_tile(k_rows, j, length, STEP, A)
+                                v = load_tile(v_rows, j, length, STEP, V)
+                            else:
+                                at = places_of(pages, j, tl.arange(0, STEP)[:, None], PAGE_SIZE, STEP)
+                                k = load_paged_tile(
+                                    k_cache, head + n, at, k_rows, j, length, A, loop == CACHED_LOOP, PTX
+                                )
+                                v = load_paged_tile(
+                                    v_cache, head + n, at, v_rows, j, length, V, loop == CACHED_LOOP, PTX
+                                )
+                            scores = tl.dot(q[n], k.T, input_precision=PRECISION)
+                            weights, _ = masked_silu(
+                                scores,
+                                half_alpha,
+                                offset,
+                                first,
+                                j,
+                                (row, column),
+                                rule,
+                                ranges,
+                                step,
+                                TRANSPOSED=False,
+                                CAUSAL=CAUSAL,
+                                RANGES=RANGES,
+                                APPROXIMATE=APPROXIMATE,
+                            )
+                            weights = (weights * shrink[n]).to(v.dtype)
+                            out = with_item(out, n, tl.dot(weights, v, out[n], input_precision=PRECISION))
             for n in tl.static_range(SHARE):
                 out = with_item(out, n, out[n] / shrink[n])
     for n in tl.static_range(SHARE):

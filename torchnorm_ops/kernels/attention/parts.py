@@ -19,14 +19,42 @@ from .jagged import head_rows, padded, rows_type, store_tile
 from .plan import FIELDS, FIRST_QUERY, LENGTH, PART, PARTS, QUERY_START, ROTATION, Plan
 from .strides import Heads
 
-ELEMENTS = tl.constexpr(512)  # of a tile, that are added up at once
-AT_ONCE = tl.constexpr(18)  # parts whose loads are in flight together
+FEW_PARTS, MANY_PARTS = tl.constexpr(18), tl.constexpr(36)
 _HELPERS = 4  # programs for each head of each part
 
 
 @triton.jit
 def part_rows(parts_ptr, slot, head, HEADS: tl.constexpr, BLOCK: tl.constexpr, V: tl.constexpr):
     return rows_type()(parts_ptr + (slot * HEADS + head) * (BLOCK * V), tl.cast(V, tl.int64))
+
+
+@triton.jit
+def add_rows(
+    source,
+    out_rows,
+    first,
+    length,
+    rotation,
+    parts,
+    turn,
+    turns,
+    HEADS: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+):
+    """A turn is about ELEMENTS of the tile. The loads of AT_ONCE parts are in flight together."""
+    ROWS: tl.constexpr = min(max(ELEMENTS // padded(V), 1), BLOCK)
+    rows = tl.minimum(length + rotation - first, BLOCK)
+    for first_row in range(turn * ROWS, rows, turns * ROWS):
+        row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, padded(V))[None, :]
+        sums = tl.zeros((ROWS, padded(V)), tl.float32)
+        for group in range(0, parts, AT_ONCE):
+            for n in tl.static_range(AT_ONCE):
+                pointers = source + (group + n) * (HEADS * BLOCK * V) + (row * V + column)
+                sums += tl.load(pointers, (group + n < parts) & (row < rows) & (column < V), other=0.0)
+        store_tile(out_rows, first + first_row, length, sums, V, rotation)
 
 
 @triton.jit
@@ -53,18 +81,17 @@ def attention_add_parts(
         wait_for_last_kernel(OVERLAP)  # the plan was whole before this kernel could start
     if is_idle:
         return
-    ROWS: tl.constexpr = min(ELEMENTS // padded(V), BLOCK)
     out_rows = head_rows(out_ptr, q_start, head, out_gap, out_stride, OUT_STRIDE, V)
-    first_part = part_rows(parts_ptr, slot - part, head, HEADS, BLOCK, V).pointer
-    rows, helpers = tl.minimum(length + rotation - first, BLOCK), tl.num_programs(1)
-    for first_row in range((part * helpers + tl.program_id(1)) * ROWS, rows, parts * helpers * ROWS):
-        row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, padded(V))[None, :]
-        sums = tl.zeros((ROWS, padded(V)), tl.float32)
-        for group in range(0, parts, AT_ONCE):
-            for n in tl.static_range(AT_ONCE):
-                pointers = first_part + (group + n) * (HEADS * BLOCK * V) + (row * V + column)
-                sums += tl.load(pointers, (group + n < parts) & (row < rows) & (column < V), other=0.0)
-        store_tile(out_rows, first + first_row, length, sums, V, rotation)
+    source = part_rows(parts_ptr, slot - part, head, HEADS, BLOCK, V).pointer
+    turn, turns = part * tl.num_programs(1) + tl.program_id(1), parts * tl.num_programs(1)
+    if parts <= FEW_PARTS:
+        add_rows(
+            source, out_rows, first, length, rotation, parts, turn, turns, HEADS, V, BLOCK, FEW_PARTS, 512
+        )
+    else:  # there are programs to spare, and each round of loads takes the L2 cache's latency
+        add_rows(
+            source, out_rows, first, length, rotation, parts, turn, turns, HEADS, V, BLOCK, MANY_PARTS, 128
+        )
 
 
 class PartSums:

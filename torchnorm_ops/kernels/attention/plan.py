@@ -217,7 +217,8 @@ class Planner:
     def __init__(
         self, a: Forward, device: Device, *, block: int, step: int, splitting: Splitting | None = None
     ) -> None:
-        self._block, self.most_parts = block, splitting.waves * splitting.wave if splitting else 0
+        self._block, self._splitting = block, splitting
+        self.most_parts = splitting.waves * splitting.wave if splitting else 0
         sizes, is_paged = rule_sizes(a), isinstance(a, Attend)
         rotates = a.causal and a.key_ranges is None and not has_bias(a) and not is_serving(a)
         constants: dict[str, Any] = dict(
@@ -248,15 +249,21 @@ class Planner:
         """Where every row of k is a query, and no tile is split."""
         return a.k.shape[0] // self._block + a.seq_offsets.shape[0]
 
-    def _spare_slots(self, slots: int) -> int:
-        """0 for no tiles, or for more than one program sees, which fill the GPU. A symbol gets no guard."""
-        return self.most_parts * clamp_size(slots, 0, 1) * clamp_size(_SLOTS_A_PROGRAM + 1 - slots, 0, 1)
+    def _spare_slots(self, slots: int, has_padding: bool) -> int:
+        """A wave at most for each tile, since idle slots take time too. A symbol gets no guard.
+
+        There are none if one program cannot see all the slots, which then fill the GPU as they are.
+        """
+        if self._splitting is None:
+            return 0
+        waves = clamp_size(slots - int(has_padding), 0, self._splitting.waves)
+        return self._splitting.wave * waves * clamp_size(_SLOTS_A_PROGRAM + 1 - slots, 0, 1)
 
     def plan(self, a: Forward, empty: Empty, taken: Tensor | None = None) -> Plan:
         tokens, batch = a.k.shape[0], a.seq_offsets.shape[0] - 1
         delta: Any = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
         slots = self.slots(a) if delta is None else batch * ceil_div(delta, self._block)
-        spare = self._spare_slots(slots) if self.most_parts else 0
+        spare = self._spare_slots(slots, has_padding=delta is None)
         plan = empty((slots + spare, FIELDS.value), torch.int64)
         arguments = dict(
             offsets_ptr=contiguous(a.seq_offsets),
