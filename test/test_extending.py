@@ -43,7 +43,7 @@ def apply_diff(diff, root):
 
 
 def extended_copy(root):
-    for folder in ("torchnorm_ops", "test"):
+    for folder in ("torchnorm_ops", "test", "examples"):
         shutil.copytree(ROOT / folder, root / folder, ignore=shutil.ignore_patterns("__pycache__"))
     page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     apply_diff("".join(re.findall(r"^```diff\n(.*?)^```", page, re.M | re.S)), root)

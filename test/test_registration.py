@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchnorm_ops import internals
 
 ops = torch.ops.normops
-# No saved program names these. The first decomposes to ATen ops, and only private ops call the others.
-PIECES = ("_append_to_cache", "_norm_and_skip", "_product_and_silu", "_silu")
+# No saved program names these. The first two decompose to ATen ops, and only private ops call the others.
+PIECES = ("_append_to_cache", "_append_to_cache_view", "_norm_and_skip", "_product_and_silu", "_silu")
 PRIVATE_FORWARDS = sorted(
     n for n in registered_names() if n.startswith("_") and not n.endswith("_backward") and n not in PIECES
 )

@@ -1,26 +1,38 @@
 """A private op that writes to one of its arguments, in any dtype, and has no results and no gradient."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
+from inspect import Parameter
 from typing import Any
 
 import torch
 
 from .. import internals
-from ..meta.common import Mutated
-from . import kernel_op, onnx
+from ..meta.common import Mutated, SymInt
+from . import kernel_op, onnx, schema
 from .private import Arguments, Results
+
+_VIEW = [
+    Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
+    for name, kind in (("shape", Sequence[SymInt]), ("strides", Sequence[SymInt]), ("offset", SymInt))
+]
 
 
 class InPlaceOp(kernel_op.KernelOp[Arguments, Results]):
     """Inductor calls the op, since it would copy a view that a traced kernel writes to.
 
-    Packages and decomposed programs, which must do without the op, get the function `traced`.
+    For a view it calls a twin, which takes the base and makes the view itself. Left to do that, torch 2.11
+    counts the base's own offset twice. Packages and decomposed programs get the function `traced`.
     """
 
     def __init__(self, *args: Any, traced: Callable[[Arguments], None], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._traced = traced
         (self._written,) = [p.name for p in self.parameters if p.annotation is Mutated]
+        twin_name = f"{self.name}_view"
+        self._twin = schema.define(twin_name, [*_VIEW, *self.parameters], returns="()")
+        schema.LIBRARY.impl(twin_name, self._execute_on_view, "CompositeExplicitAutograd")
+        torch.library.register_fake(self._twin, lambda *args, **kwargs: None, lib=schema.LIBRARY)
 
     def reference(self, a: Arguments) -> Results:
         results = self.fake(a)
@@ -37,20 +49,35 @@ class InPlaceOp(kernel_op.KernelOp[Arguments, Results]):
         if written.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(f"{self._written} must not require a gradient, since none passes through it")
         results = run(a)
-        torch.autograd.graph.increment_version(
-            written
-        )  # so that autograd notices, if it has saved the tensor
+        torch.autograd.graph.increment_version(written)  # in case autograd has saved it
         return results
 
     def _in_its_place(self, a: Arguments) -> Callable[[Arguments], Results] | None:
         if onnx.is_exporting():
             onnx.check_exportable(a)
         internals.teach_inductor_storage_offsets()
-        return (
-            self._trace if internals.export_keeps_custom_ops() or internals.building_aot_package() else None
-        )
+        if internals.export_keeps_custom_ops() or internals.building_aot_package():
+            return self._trace_formula
+        base = internals.base_of(view := getattr(a, self._written))
+        return None if base is None or base.dtype != view.dtype else self._trace_twin
 
-    def _trace(self, a: Arguments) -> Results:
+    def _trace_formula(self, a: Arguments) -> Results:
         results = self.fake(a)
         self._traced(a)
         return results
+
+    def _trace_twin(self, a: Arguments) -> Results:
+        results, view = self.fake(a), getattr(a, self._written)
+        base: Any = internals.base_of(view)
+        given = [base if name == self._written else getattr(a, name) for name in self.names]
+        self._twin(view.shape, view.stride(), view.storage_offset() - base.storage_offset(), *given)
+        return results
+
+    @internals.not_a_compile_target
+    def _execute_on_view(
+        self, shape: Sequence[int], strides: Sequence[int], offset: int, *args: Any, **kwargs: Any
+    ) -> None:
+        a: Any = self.bind(*args, **kwargs)
+        base = getattr(a, self._written)
+        view = base.as_strided(shape, strides, base.storage_offset() + offset)
+        self.execute(dataclasses.replace(a, **{self._written: view}))
