@@ -1,0 +1,47 @@
+"""The ops as one would write them without this package, with the options that the examples use.
+
+Passed to a model in place of `torch.ops.normops`, this module makes its plain-PyTorch twin.
+"""
+
+from .hstu import hstu_compute_output, hstu_layer, hstu_mha, hstu_preprocess_and_attention
+from .rows import (
+    dropout_add_layer_norm,
+    dropout_add_layer_norm_parallel_residual,
+    dropout_add_layer_norm_subset,
+    group_norm_mul_dropout,
+    layer_norm,
+    layer_norm_mul_dropout,
+    rms_norm,
+    swish_layer_norm,
+)
+from .transformer import (
+    add_modulated_layer_norm,
+    add_modulated_rms_norm,
+    gated_rms_norm,
+    modulated_layer_norm,
+    modulated_rms_norm,
+    rms_norm_rope,
+    sandwich_rms_norm,
+)
+
+__all__ = [
+    "add_modulated_layer_norm",
+    "add_modulated_rms_norm",
+    "dropout_add_layer_norm",
+    "dropout_add_layer_norm_parallel_residual",
+    "dropout_add_layer_norm_subset",
+    "gated_rms_norm",
+    "group_norm_mul_dropout",
+    "hstu_compute_output",
+    "hstu_layer",
+    "hstu_mha",
+    "hstu_preprocess_and_attention",
+    "layer_norm",
+    "layer_norm_mul_dropout",
+    "modulated_layer_norm",
+    "modulated_rms_norm",
+    "rms_norm",
+    "rms_norm_rope",
+    "sandwich_rms_norm",
+    "swish_layer_norm",
+]
