@@ -101,10 +101,16 @@ def case(
     return Case(f"{family} {rows}×{width} {dtype}", lambda: FAMILIES[family](randn, rows, width), **options)
 
 
+def many_rows(width: int, dtype: str) -> int:
+    """Enough for 268 MB a tensor, or a little less."""
+    return 2**28 // DTYPES[dtype].itemsize // width // 1024 * 1024
+
+
 def across_widths(family: str, width: int, dtype: str) -> Case:
-    rows = 2**28 // DTYPES[dtype].itemsize // width // 1024 * 1024  # 268 MB a tensor, or a little less
-    peers = ("compiled", *(["Liger"] if family in PLAIN else [])) if family in ONE_OF_EACH else ()
-    return case(family, rows, width, dtype, peers=peers, series=(f"{family} {dtype}", width))
+    peers = ("compiled", *(["Liger"] if family in PLAIN else []))
+    return case(
+        family, many_rows(width, dtype), width, dtype, peers=peers, series=(f"{family} {dtype}", width)
+    )
 
 
 def with_new_row_counts(family: str) -> Case:

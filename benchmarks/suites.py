@@ -1,4 +1,4 @@
-"""Every case by suite, and compiling them ahead of the timed run."""
+"""Every case by suite, every family of row ops, and compiling them ahead of the timed run."""
 
 import contextlib
 import multiprocessing
@@ -9,10 +9,11 @@ import torch
 import torch._inductor.config
 from tqdm import tqdm
 
-from . import case, hstu_cases, layer_cases, model_cases, row_cases, serving_cases
+from . import case, hstu_cases, layer_cases, model_cases, row_cases, serving_cases, transformer_cases
 
+FAMILIES = row_cases.FAMILIES | transformer_cases.FAMILIES
 SUITES: dict[str, list[case.Case]] = {}
-for module in (row_cases, hstu_cases, serving_cases, layer_cases, model_cases):
+for module in (row_cases, transformer_cases, hstu_cases, serving_cases, layer_cases, model_cases):
     for name, cases in module.SUITES.items():
         SUITES.setdefault(name, []).extend(cases)
 

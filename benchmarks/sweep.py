@@ -23,12 +23,14 @@ from triton.runtime.errors import OutOfResources
 from torchnorm_ops.kernels.rows import h100, tiling
 from torchnorm_ops.kernels.rows.tiling import Tiling
 from torchnorm_ops.library.kernel_op import KernelOp
-from torchnorm_ops.ops import gated, norm, residual
+from torchnorm_ops.ops import gated, gated_rms, modulated, norm, residual, rotary, sandwich
 
 from . import case, measure, row_cases
 from .report import DIRECTIONS
+from .suites import FAMILIES
 
-OPS = [op for module in (gated, norm, residual) for op in vars(module).values() if isinstance(op, KernelOp)]
+ROW_MODULES = (gated, gated_rms, modulated, norm, residual, rotary, sandwich)
+OPS = [op for module in ROW_MODULES for op in vars(module).values() if isinstance(op, KernelOp)]
 BANDS = ((64, 8192), (8224, 16384), (16416, 65536))
 Record = dict[str, Any]
 
@@ -37,6 +39,10 @@ class Point(NamedTuple):
     family: str
     width: int
     dtype: str
+
+    def workload(self, rows: int) -> case.Workload:
+        randn = functools.partial(torch.randn, dtype=row_cases.DTYPES[self.dtype], device="cuda")
+        return FAMILIES[self.family](randn, rows, self.width)
 
 
 class Trial(NamedTuple):
@@ -83,7 +89,7 @@ def neighbours(shipped: Tiling, direction: str, width: int) -> dict[str, Tiling]
 
 def compile_trials(point: Point, rivals: bool) -> list[Trial]:
     """Checks the shipped tilings against float64 on a few rows, and leaves every kernel in Triton's cache."""
-    workload = row_cases.case(point.family, 32, point.width, point.dtype).make()
+    workload = point.workload(rows=32)
     torch.autograd.set_multithreading_enabled(False)
     case.error_against_float64(workload)
     trials = []
@@ -106,7 +112,7 @@ def compile_trials(point: Point, rivals: bool) -> list[Trial]:
 
 
 def time_trials(point: Point, trials: list[Trial], bandwidth: float) -> Iterator[Record]:
-    workload = row_cases.across_widths(*point).make()
+    workload = point.workload(rows=row_cases.many_rows(point.width, point.dtype))
     forward, both = case.prepare(workload, "normops")
     floors = dict(zip(DIRECTIONS, workload.bytes_moved or (), strict=True))
     forward_time = 0.0
@@ -178,7 +184,7 @@ def parse_flags() -> argparse.Namespace:
         "--out", type=Path, default=Path("benchmark-results", time.strftime("%Y%m%d-%H%M%S.jsonl"))
     )
     args = parser.parse_args()
-    args.families = [family for family in row_cases.FAMILIES if args.match in family]
+    args.families = [family for family in FAMILIES if args.match in family]
     if not args.families:
         parser.error(f"no op has {args.match!r} in its name")
     if bad := [width for width in args.widths if not 0 < width <= BANDS[-1][1] or width % 4]:

@@ -19,6 +19,7 @@ import triton
 from launches import recorded_launches
 
 from benchmarks import row_cases
+from benchmarks.suites import FAMILIES
 from torchnorm_ops.kernels.rows.tiling import SM_REGISTERS, WARP_COLUMNS
 from torchnorm_ops.kernels.runtime.launcher import ceil_div
 
@@ -30,13 +31,11 @@ MOST_SPILLED_BYTES = 128  # for a thread; that much stays in the L1 cache
 def launches_of(family, width, dtype):
     """With enough rows to fill a backward grid. Nothing runs, so their memory is never touched."""
     rows = max(2**23 // width // 1024, 1) * 1024
-    workload = row_cases.FAMILIES[family](
-        functools.partial(torch.empty, dtype=row_cases.DTYPES[dtype]), rows, width
-    )
+    workload = FAMILIES[family](functools.partial(torch.empty, dtype=row_cases.DTYPES[dtype]), rows, width)
     inputs = [tensor.requires_grad_() for tensor in workload.inputs]
     with recorded_launches(start=False) as launches:
         results = workload.call(torch.ops.normops, *inputs)
-        results = [r for r in (results if isinstance(results, tuple) else [results]) if r is not None]
+        results = [r for r in (results if isinstance(results, (tuple, list)) else [results]) if r is not None]
         torch.autograd.grad(results, inputs, [torch.empty_like(result) for result in results])
     return [launch for launch in launches if launch.name != "add_up_kernel"]
 
@@ -95,6 +94,6 @@ if __name__ == "__main__":
     widths = [*map(int, given)] or range(64, 65537, 32)
     job = functools.partial(check, dtype=dtype, widths=widths)
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        found = [fault for faults_of_one in pool.map(job, row_cases.FAMILIES) for fault in faults_of_one]
-    print(f"checked {len(row_cases.FAMILIES) * len(widths)} cases")
+        found = [fault for faults_of_one in pool.map(job, FAMILIES) for fault in faults_of_one]
+    print(f"checked {len(FAMILIES) * len(widths)} cases")
     sys.exit("\n".join(found) or None)

@@ -1,12 +1,13 @@
 """The benchmark command. Its figures are not asserted: tests share the machine."""
 
+import functools
 import json
 
 import pytest
 import torch
 from programs import ROOT, python
 
-from benchmarks import case, report, sweep
+from benchmarks import case, report, sweep, transformer_cases
 from benchmarks.__main__ import main
 
 
@@ -34,6 +35,40 @@ def test_every_call_takes_the_next_row_count():
     workload = case.Workload(lambda ops, x, weight: ops.rms_norm(x, weight), inputs, row_counts=[3, 9, 5])
     forward, both = case.prepare(workload, "normops")
     assert [len(results[0]) for results in (forward(), both(), forward())] == [9, 5, 3]
+
+
+def assert_it_can_be_timed(workload):
+    """It passes the command's own check, and its peer computes the same."""
+    assert case.error_against_float64(workload) > 0
+    ours, peers = [case.prepare(workload, contender)[1]() for contender in ("normops", "eager")]
+    for got, want in zip(peers, ours, strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        assert (got - want).norm() <= 2 * torch.finfo(torch.bfloat16).eps * want.norm()
+
+
+@pytest.mark.parametrize("full_size", transformer_cases.SUITES["transformer"], ids=lambda found: found.name)
+def test_the_transformer_cases_on_a_few_rows(full_size, device):
+    few = dict(rows=8, batch=2, length=4)
+    arguments = {name: few.get(name, value) for name, value in full_size.make.keywords.items()}
+    randn = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    assert_it_can_be_timed(full_size.make.func(randn, **arguments))
+
+
+@pytest.mark.parametrize("family", transformer_cases.FAMILIES)
+def test_the_transformer_families_at_an_odd_multiple_of_32(family, device):
+    randn = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    workload = transformer_cases.FAMILIES[family](randn, 32, 96)
+    assert workload.inputs[0].numel() == 32 * 96
+    assert_it_can_be_timed(workload)
+
+
+def test_the_floors_of_the_main_transformer_cases():
+    """In microseconds, at 3.02 TB/s."""
+    randn = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta")
+    makers = [found.make for found in transformer_cases.SUITES["transformer"][:7]]
+    moved = [make.func(randn, **make.keywords).bytes_moved for make in makers]
+    floors = [(round(forward / 3.02e6), round(backward / 3.02e6)) for forward, backward in moved]
+    assert floors == [(133, 200), (267, 400), (200, 300), (267, 444), (267, 444), (222, 333), (333, 500)]
 
 
 def test_the_plots_are_drawn_from_json(tmp_path):

@@ -38,4 +38,4 @@ def test_inductor_traces_every_kernel_and_its_copies_compile():
 
 def test_a_sample_of_widths_keeps_to_its_registers():
     """One width pads its tile the most, and the other needs chunks or a pair of programs."""
-    assert python("test/spills.py", "bf16", 1056, 14368, CUDA_VISIBLE_DEVICES="") == "checked 22 cases\n"
+    assert python("test/spills.py", "bf16", 1056, 14368, CUDA_VISIBLE_DEVICES="") == "checked 46 cases\n"
