@@ -1,13 +1,24 @@
-"""Swapping the norms of Hugging Face models."""
+"""Swapping the norms of Hugging Face models, and of modules made to fool the probes."""
 
 import copy
+import importlib
+import pickle
+import random
+import runpy
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrize, prune
+from torch.overrides import TorchFunctionMode
 
-from examples import huggingface
+from examples import huggingface, modules
+from examples.huggingface import swap_and_report, swap_norms
+
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+WIDTH = 32
 
 
 def randomized(module):
@@ -16,51 +27,523 @@ def randomized(module):
     return module
 
 
+def with_swapped_copy(original, norms=1):
+    swapped = copy.deepcopy(original)
+    assert swap_norms(swapped) == norms
+    return original, swapped
+
+
+class OpCalls(TorchFunctionMode):
+    """Counts the calls of our ops, since a swapped norm that ran its old code would pass any comparison."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += str(function).startswith("normops.")
+        return function(*args, **kwargs or {})
+
+
+def fused(module, *args, calls=1, **kwargs):
+    with OpCalls() as seen:
+        out = module(*args, **kwargs)
+    assert seen.count == calls
+    return out
+
+
+def error(got, want):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    return (got.double() - want.double()).norm() / want.double().norm()
+
+
+# Whole models
+
 TINY = dict(vocab_size=50, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2)
-MODELS = {
+TINY |= dict(pad_token_id=0, bos_token_id=1, eos_token_id=2)
+HEADS = TINY | dict(num_key_value_heads=1, head_dim=16)
+# Every token takes every expert, or a last bit could change the route.
+EXPERTS = dict(num_experts_per_tok=2, experts_implementation="eager")
+VISION = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2)
+IMAGE_TOKEN = 50
+
+# The sizes, and the number of norms.
+LANGUAGE_MODELS = {
     "GPT2LMHeadModel": (dict(vocab_size=50, n_embd=32, n_layer=2, n_head=2), 5),
     "T5ForConditionalGeneration": (
         dict(vocab_size=50, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=2),
         12,
     ),
+    "BertForMaskedLM": (TINY, 6),
     "LlamaForCausalLM": (TINY, 5),
-    "GemmaForCausalLM": (TINY | dict(num_key_value_heads=1, head_dim=16), 5),
+    "GemmaForCausalLM": (HEADS, 5),
+    "Qwen3ForCausalLM": (HEADS, 9),
+    "Olmo2ForCausalLM": (TINY, 9),
+    "GptOssForCausalLM": (HEADS | EXPERTS | dict(num_local_experts=2), 5),
+    "Mamba2ForCausalLM": (
+        dict(vocab_size=50, hidden_size=32, num_hidden_layers=2, num_heads=4, head_dim=16)
+        | dict(n_groups=2, state_size=8, chunk_size=4),
+        5,
+    ),
+    "Qwen3NextForCausalLM": (
+        HEADS
+        | EXPERTS
+        | dict(layer_types=["linear_attention", "full_attention"], num_experts=2)
+        | dict(moe_intermediate_size=16, shared_expert_intermediate_size=16)
+        | dict(
+            linear_key_head_dim=8, linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=2
+        ),
+        8,
+    ),
+    "DeepseekV3ForCausalLM": (
+        TINY
+        | EXPERTS
+        | dict(n_routed_experts=2, n_group=1, topk_group=1, first_k_dense_replace=1, moe_intermediate_size=16)
+        | dict(num_key_value_heads=2, q_lora_rank=24, kv_lora_rank=16)
+        | dict(qk_rope_head_dim=8, qk_nope_head_dim=8, v_head_dim=8),
+        9,
+    ),
+    "Gemma3ForConditionalGeneration": (
+        dict(text_config=HEADS | dict(vocab_size=51), vision_config=VISION | dict(image_size=8, patch_size=2))
+        | dict(mm_tokens_per_image=4, image_token_index=IMAGE_TOKEN),
+        18,
+    ),
 }
+DIFFUSION_MODELS = {
+    "DiTTransformer2DModel": (
+        dict(
+            num_attention_heads=2, attention_head_dim=16, num_layers=2, sample_size=8, num_embeds_ada_norm=10
+        ),
+        5,
+    ),
+    "FluxTransformer2DModel": (
+        dict(num_attention_heads=2, attention_head_dim=16, num_layers=1, num_single_layers=1, in_channels=4)
+        | dict(joint_attention_dim=8, pooled_projection_dim=8, axes_dims_rope=(4, 6, 6)),
+        12,
+    ),
+}
+MODELS = LANGUAGE_MODELS | DIFFUSION_MODELS
+
+
+def tiny(name):
+    sizes = copy.deepcopy(MODELS[name][0])
+    if name in DIFFUSION_MODELS:
+        import diffusers
+
+        model = getattr(diffusers, name)(**sizes)
+    else:
+        import transformers
+
+        kind = getattr(transformers, name)
+        model = kind(kind.config_class(**sizes))
+    for module in model.modules():
+        if "Norm" in type(module).__name__ and not list(module.children()):
+            randomized(module)
+    for parameter in model.parameters():
+        if not parameter.any():  # such as Gemma 3's projection of the image, which would hide the image
+            nn.init.normal_(parameter, std=0.02)
+    return model.eval()
+
+
+def inputs_for(name):
+    tokens, steps = torch.randint(3, 50, (2, 9)), torch.tensor([3, 7])
+    if name == "DiTTransformer2DModel":
+        return dict(hidden_states=torch.randn(2, 4, 8, 8), timestep=steps, class_labels=steps)
+    if name == "FluxTransformer2DModel":
+        image = dict(hidden_states=torch.randn(2, 9, 4), img_ids=torch.rand(9, 3), timestep=steps / 8)
+        text = dict(encoder_hidden_states=torch.randn(2, 5, 8), txt_ids=torch.zeros(5, 3))
+        return image | text | dict(pooled_projections=torch.randn(2, 8))
+    if name == "Gemma3ForConditionalGeneration":
+        tokens[:, 1:5] = IMAGE_TOKEN
+        return dict(input_ids=tokens, pixel_values=torch.randn(2, 3, 8, 8))
+    return dict(input_ids=tokens) | (dict(decoder_input_ids=tokens) if name.startswith("T5") else {})
+
+
+def result_and_gradients(model, inputs):
+    like = next(model.parameters())
+    out = model(
+        **{name: x.to(like) if x.is_floating_point() else x.to(like.device) for name, x in inputs.items()}
+    )[0]
+    dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out)
+    grads = torch.autograd.grad(out, list(model.parameters()), dout, materialize_grads=True)
+    return out, torch.cat([grad.flatten() for grad in grads])
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_swapping_a_hugging_face_models_norms(name, dtype, device):
-    import transformers
-
-    kind, (sizes, norms) = getattr(transformers, name), MODELS[name]
-    original, tokens = (
-        kind(kind.config_class(**sizes)).to(device, dtype).eval(),
-        torch.randint(50, (2, 9), device=device),
-    )
-    for module in original.modules():
-        if "Norm" in type(module).__name__:
-            randomized(module)
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_every_norm_of_a_model_is_swapped(name, dtype, device):
+    original, inputs = tiny(name).to(device, dtype), inputs_for(name)
     swapped = copy.deepcopy(original)
-    assert huggingface.swap_norms(swapped) == norms
-    assert list(swapped.state_dict()) == list(original.state_dict())
+    parameters, report = list(swapped.parameters()), swap_and_report(swapped)
+    assert (len(report.swapped), report.left) == (MODELS[name][1], {})
+    assert list(map(id, swapped.parameters())) == list(map(id, parameters))
+    torch.testing.assert_close(swapped.state_dict(), original.state_dict(), rtol=0, atol=0)
 
-    def logits_and_gradients(model):
-        logits = huggingface.logits(model, tokens)
-        grads = torch.autograd.grad(F.cross_entropy(logits.mT, tokens), list(model.parameters()))
-        return logits, torch.cat([grad.flatten() for grad in grads])
+    norm_calls = []
+    for norm in report.swapped:
+        swapped.get_submodule(norm).register_forward_hook(lambda *_: norm_calls.append(1))
+    with OpCalls() as op_calls:
+        ours = result_and_gradients(swapped, inputs)
+    assert op_calls.count == len(norm_calls) > 0
 
-    exact = logits_and_gradients(copy.deepcopy(original).double())
-    for got, eager, want in zip(
-        logits_and_gradients(swapped), logits_and_gradients(original), exact, strict=True
-    ):
+    theirs = result_and_gradients(original, inputs)
+    exact = result_and_gradients(original.double(), inputs)
+    for got, eager, want in zip(ours, theirs, exact, strict=True):
+        assert got.dtype == eager.dtype
         assert (got - want).norm() <= 2 * (eager - want).norm() + 1e-6 * want.norm()
 
 
-def test_t5_rounds_to_its_weights_dtype_and_not_to_that_of_x(device):
-    from transformers.models.t5.modeling_t5 import T5LayerNorm
+# Real norms, one at a time
 
-    original, x = randomized(T5LayerNorm(32)).to(device), torch.randn(4, 32, device=device)
+
+def their(path, *args, **kwargs):
+    """Builds a norm of transformers, named as `family.Class`, or one of diffusers."""
+    family, _, name = path.rpartition(".")
+    source = f"transformers.models.{family}.modeling_{family}" if family else "diffusers.models.normalization"
+    return lambda: randomized(getattr(importlib.import_module(source), name)(*args, **kwargs))
+
+
+NORMS = {
+    "Llama": their("llama.LlamaRMSNorm", WIDTH),
+    "OLMo 2": their("olmo2.Olmo2RMSNorm", WIDTH),
+    "gpt-oss": their("gpt_oss.GptOssRMSNorm", WIDTH),
+    "Gemma": their("gemma.GemmaRMSNorm", WIDTH),
+    "Qwen3-Next": their("qwen3_next.Qwen3NextRMSNorm", WIDTH),
+    "T5": their("t5.T5LayerNorm", WIDTH),
+    "Mamba2": their("mamba2.Mamba2RMSNormGated", WIDTH, group_size=8),
+    "Nemotron": their("nemotron.NemotronLayerNorm1P", WIDTH),
+    "OLMo": their("olmo.OlmoLayerNorm", WIDTH),
+    "RMS with a bias": their("RMSNorm", WIDTH, 1e-6, bias=True),
+    "RMS without a weight": their("RMSNorm", WIDTH, 1e-6, elementwise_affine=False),
+    "nn.LayerNorm": lambda: randomized(nn.LayerNorm(WIDTH, eps=1e-12)),
+    "nn.RMSNorm": lambda: randomized(nn.RMSNorm(WIDTH)),
+    "two dimensions": lambda: randomized(nn.LayerNorm((8, WIDTH), bias=False)),
+    "two dimensions without a weight": lambda: nn.LayerNorm((8, WIDTH), elementwise_affine=False),
+}
+
+
+@pytest.mark.parametrize("name", ["Llama", "OLMo 2", "gpt-oss", "Gemma", "Qwen3-Next", "T5", "Mamba2"])
+def test_rounding_and_dtype_are_the_originals_even_after_a_cast(name, device):
+    """The wrong order of rounding changes a quarter of the values."""
+    for x_dtype, weight_dtype in [(BF16, BF16), (F16, F16), (BF16, F32), (F32, F16), (F32, BF16)]:
+        original, swapped = (norm.to(device, weight_dtype) for norm in with_swapped_copy(NORMS[name]()))
+        x = torch.randn(8, 8, WIDTH, device=device, dtype=x_dtype)
+        got, want = fused(swapped, x), original(x)
+        assert got.dtype == want.dtype
+        assert (~torch.isclose(got, want, rtol=1e-5, atol=0)).float().mean() < 0.01
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_holds_on_small_rows_and_under_autocast(name, device):
+    original, swapped = (norm.to(device) for norm in with_swapped_copy(NORMS[name]()))
+    x = torch.randn(4, 8, WIDTH, device=device)
+    for scale in (1, 1e-3, 1e-6):
+        assert error(fused(swapped, x * scale), original(x * scale)) < 1e-6
+    with torch.autocast(device, BF16):
+        for dtype in (F32, BF16):
+            assert error(fused(swapped, x.to(dtype)), original(x.to(dtype))) < 2**-7
+
+
+@pytest.mark.parametrize(
+    ("build", "formula"),
+    [
+        (NORMS["Mamba2"], "RMS norm, eps 1e-06, groups of 8, silu gate before it"),
+        (their("qwen3_next.Qwen3NextRMSNormGated", WIDTH), "RMS norm, eps 1e-06, silu gate after it"),
+        (their("kimi_linear.KimiLinearRMSNormGated", WIDTH), "RMS norm, eps 1e-06, sigmoid gate after it"),
+    ],
+    ids=["Mamba2", "Qwen3-Next", "Kimi Linear"],
+)
+def test_a_gate_goes_by_position_or_by_name(build, formula, device):
+    original = build().to(device)
+    swapped, (x, gate) = copy.deepcopy(original), torch.randn(2, 6, WIDTH, device=device)
+    assert swap_and_report(swapped).swapped == {"": formula}
+    assert error(fused(swapped, x, gate), original(x, gate)) < 1e-6
+    assert error(fused(swapped, gate=gate, hidden_states=x), original(x, gate)) < 1e-6
+    assert error(fused(swapped, x.bfloat16(), gate=gate), original(x.bfloat16(), gate)) < 2**-7
+    assert torch.equal(fused(swapped, x, gate[0], calls=0), original(x, gate[0]))  # the op does not broadcast
+    with pytest.raises(TypeError, match="hidden_states"):
+        swapped(gate=gate)
+
+
+# Modules made to fool the probes
+
+
+def rms(x, eps=1e-6):
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def module_of(forward, parameters=("weight",), **attributes):
+    """With parameters of one, which hide whether and how they are applied."""
+    module = type("SomeNorm", (nn.Module,), {"forward": forward})()
+    for name in parameters:
+        module.register_parameter(name, nn.Parameter(torch.ones(WIDTH)))
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("module", "formula"),
+    [
+        (module_of(lambda m, x: rms(x, 3e-7) * m.weight, eps=1e-5), "RMS norm, eps 3e-07"),
+        (module_of(lambda m, x: rms(x, 1e-20) * m.weight), "RMS norm, eps 1e-20"),
+        (module_of(lambda m, x: rms(x, 0) * m.weight), "RMS norm, eps 0"),
+        (module_of(lambda m, x: rms(x) * (m.g + 0.5), ["g"]), "RMS norm, eps 1e-06, weight offset 0.5"),
+        (module_of(lambda m, x: F.layer_norm(x, [WIDTH], m.b, m.a), ["a", "b"]), "layer norm, eps 1e-05"),
+        (module_of(lambda m, x: F.layer_norm(x, [WIDTH]) + m.weight), "layer norm, eps 1e-05"),
+        (
+            module_of(lambda m, x: rms(x.unflatten(-1, (2, -1))).flatten(-2) * m.weight),
+            "RMS norm, eps 1e-06, groups of 16",
+        ),
+        (module_of(lambda m, x: F.normalize(x, dim=-1, eps=0) * x.shape[-1] ** 0.5, []), "RMS norm, eps 0"),
+    ],
+)
+def test_constants_and_roles_are_measured(module, formula):
+    original, x = copy.deepcopy(module), torch.randn(3, WIDTH) * 1e-3
+    assert swap_and_report(module).swapped == {"": formula}
+    module.load_state_dict(randomized(original).state_dict())
+    assert error(fused(module, x), original(x)) < 1e-6
+
+
+class ClampedLayerNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x).clamp(-65504, 65504)
+
+
+def channels_first(x):
+    return rms(x.movedim(1, -1)).movedim(-1, 1)
+
+
+def parametrized():
+    return parametrize.register_parametrization(nn.LayerNorm(WIDTH), "weight", nn.Softplus())
+
+
+def patched():
+    norm = nn.LayerNorm(WIDTH)
+    norm.forward = torch.tanh
+    return norm
+
+
+# Each with a part of the reason that is given.
+IMPOSTORS = {
+    "eps outside the root": (
+        module_of(lambda m, x: x / (rms(x, 0).reciprocal() * x + 1e-6) * m.weight),
+        "very small",
+    ),
+    "eps as a floor": (module_of(lambda m, x: F.normalize(x, dim=-1) * WIDTH**0.5 * m.weight), "very small"),
+    "clamped result": (ClampedLayerNorm(WIDTH), "very large"),
+    "clamped input": (module_of(lambda m, x: rms(x.clamp(max=1e4)) * m.weight), "very large"),
+    "clamped gate": (module_of(lambda m, x, z: rms(x) * m.weight * F.silu(z.clamp(max=10))), "very large"),
+    "unbiased variance": (
+        module_of(lambda m, x: (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt(), []),
+        "no op",
+    ),
+    "L2": (module_of(lambda m, x: F.normalize(x, dim=-1), []), "no op"),
+    "weight first": (module_of(lambda m, x: rms(x * m.weight)), "no op"),
+    "weight squared": (module_of(lambda m, x: rms(x) * m.weight**2), "no op"),
+    "weight unused": (module_of(lambda m, x: rms(x) * m.weight.abs().sign()), "no op"),
+    "GELU gate": (module_of(lambda m, x, z: rms(x) * m.weight * F.gelu(z)), "no op"),
+    "residual": (module_of(lambda m, x, z=None: rms(x if z is None else x + z) * m.weight), "no op"),
+    "flag": (module_of(lambda m, x, flip=False: rms(-x if flip else x), []), "its arguments"),
+    "pair": (module_of(lambda m, x: (rms(x), x), []), "not a tensor"),
+    "detached scale": (module_of(lambda m, x: x * (rms(x) / x).detach() * m.weight), "gradients"),
+    "detached weight": (module_of(lambda m, x: rms(x) * m.weight.detach()), "gradients"),
+    "detached result": (module_of(lambda m, x: rms(x).detach(), []), "gradients"),
+    "in place": (module_of(lambda m, x: x.copy_(rms(x)), []), "writes to its input"),
+    "training mode": (module_of(lambda m, x: F.dropout(rms(x), 0.1, m.training), []).eval(), "`training`"),
+    "rare noise": (module_of(lambda m, x: rms(x) * (torch.rand(()) > 1e-9), []), "random"),
+    "Python's noise": (module_of(lambda m, x: rms(x) * (random.random() > 1e-9), []), "random"),
+    "keeps its input": (module_of(lambda m, x: setattr(m, "last", x) or rms(x), []), "`last`"),
+    "a tensor aside": (module_of(lambda m, x: rms(x) * getattr(m, "s", 1), [], s=torch.ones(())), "`s`"),
+    "by rank": (module_of(lambda m, x: channels_first(x) if x.ndim == 4 else rms(x), []), "input's shape"),
+    "by size": (
+        module_of(lambda m, x: channels_first(x) if x.shape[1] == m.size else rms(x), [], size=96),
+        "shape",
+    ),
+    "by width": (module_of(lambda m, x: rms(x) * (x.shape[-1] / 24), []), "input's shape"),
+    "channels first": (module_of(lambda m, x: channels_first(x), []), "another dimension"),
+    "one group": (nn.GroupNorm(1, WIDTH), "another dimension"),
+    "one group without a weight": (nn.GroupNorm(1, WIDTH, affine=False), "another dimension"),
+    "batch norm": (nn.BatchNorm1d(WIDTH).eval(), "`training`"),
+    "lazy": (nn.LazyBatchNorm1d(), "no shape yet"),
+    "a weight for each head": (
+        module_of(lambda m, x: rms(x) * m.w, [], w=nn.Parameter(torch.ones(2, 8))),
+        "parameters",
+    ),
+    "with a child": (module_of(lambda m, x: m.act(rms(x) * m.weight), act=nn.Identity()), "other modules"),
+    "parametrized": (parametrized(), "parametrized"),
+    "pruned": (prune.identity(nn.LayerNorm(WIDTH), "weight"), "`weight`"),
+    "patched": (patched(), "replaced"),
+}
+
+
+@pytest.mark.parametrize("name", IMPOSTORS)
+def test_an_impostor_is_left_with_a_reason(name):
+    module, reason = IMPOSTORS[name]
+    kind, attributes = type(module), set(vars(module))
+    report = swap_and_report(nn.Sequential(module))
+    assert not report.swapped and reason in report.left["0"]
+    assert (type(module), set(vars(module))) == (kind, attributes)
+
+
+def test_the_count_is_returned_and_what_was_left_is_logged(caplog):
+    others = nn.Linear(8, 8), nn.GELU(), nn.Softmax(-1), nn.Identity(), nn.PReLU(), modules.LayerNorm(8)
+    count = swap_norms(nn.Sequential(nn.GroupNorm(2, 8), nn.GroupNorm(4, 8), nn.LayerNorm(8), *others))
+    assert type(count) is int and count == 1
+    assert caplog.messages == [
+        "swap_norms left 2, such as '0': it works along another dimension than the last"
+    ]
+
+
+def test_a_call_that_no_probe_covered_runs_the_original(device):
+    original, swapped = with_swapped_copy(randomized(nn.LayerNorm(WIDTH, device=device)))
+    x = torch.randn(3, WIDTH, device=device)
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        swapped(x[:, :5])
+    assert torch.equal(fused(swapped.double(), x.double(), calls=0), original.double()(x.double()))
+    swapped.float().eps = original.float().eps = 0.5
+    assert torch.equal(fused(swapped, x, calls=0), original(x))
+    assert swapped.to("meta")(x.to("meta")).shape == x.shape
+
+
+def test_a_formula_that_changes_with_the_precision_is_fused_only_where_it_holds():
+    def forward(module, x):
+        out = rms(x.float(), eps=1e-3 if x.dtype == F16 else 1e-6)
+        return out if torch.is_autocast_enabled("cpu") else out.to(x.dtype)
+
+    (original, swapped), x = with_swapped_copy(module_of(forward, [])), torch.randn(3, WIDTH) * 1e-2
+    assert torch.equal(fused(swapped, x.half(), calls=0), original(x.half()))
+    assert fused(swapped, x.bfloat16()).dtype == BF16
+    with torch.autocast("cpu"):
+        assert fused(swapped, x.bfloat16()).dtype == F32
+
+
+# What survives
+
+
+def test_probing_leaves_no_trace(device):
+    noisy = module_of(lambda m, x: rms(x) + torch.rand(()) * random.random(), [])
+    gated = their("qwen3_next.Qwen3NextRMSNormGated", WIDTH)()  # builds its activation on each call
+    model, fired = nn.ModuleList([nn.LayerNorm(WIDTH), gated, noisy]).to(device), []
+    model[0].register_forward_pre_hook(lambda *_: fired.append("module"))
+    model[0].weight.register_hook(lambda _: fired.append("gradient"))
+    states = torch.get_rng_state(), random.getstate()
+    with nn.modules.module.register_module_forward_hook(lambda *_: fired.append("global")):
+        assert (swap_norms(model), fired) == (2, [])
+        assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
+        assert all(parameter.grad is None for parameter in model.parameters())
+        fused(model[0], torch.randn(3, WIDTH, device=device)).sum().backward()
+    assert fired == ["module", "global", "gradient"]
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")],
+    ids=["no_grad", "inference_mode", "autocast", "meta"],
+)
+def test_the_callers_mode_does_not_reach_the_probes(mode):
+    norm = NORMS["Nemotron"]()
+    with mode():
+        report = swap_and_report(norm)
+    assert report.swapped == {"": "layer norm, eps 1e-05, weight offset 1"}
+
+
+def test_a_shared_norm_is_swapped_everywhere_and_once():
+    norm = nn.LayerNorm(WIDTH)
+    model, x = nn.Sequential(norm, nn.Sequential(norm)), torch.randn(3, WIDTH)
+    want, handle = model(x), norm.register_forward_hook(lambda module, args, out: -out)
+    assert swap_norms(model) == 1
+    assert swap_and_report(model) == huggingface.Report()
+    assert model[0] is model[1][0] is norm and isinstance(norm, nn.LayerNorm)
+    torch.testing.assert_close(fused(norm, x), -want, rtol=1e-4, atol=1e-4)
+    handle.remove()
+    torch.testing.assert_close(fused(model, x, calls=2), want)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["copy", "pickle"]
+)
+def test_a_clone_is_fused_and_has_its_own_weights(clone, device):
+    original, swapped = with_swapped_copy(NORMS["Llama"]().to(device))
+    cloned, x = clone(swapped), torch.randn(3, WIDTH, device=device)
+    randomized(swapped)
+    torch.testing.assert_close(fused(cloned, x), original(x))
+
+
+def test_a_model_offloaded_with_a_device_map(device, tmp_path):
+    from accelerate.hooks import remove_hook_from_module
+
+    original, tokens = tiny("LlamaForCausalLM"), torch.randint(50, (2, 9), device=device)
+    original.save_pretrained(tmp_path)
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0", "lm_head"], device)
+    places |= dict.fromkeys(["model.layers.1", "model.norm"], "disk")
+    model = type(original).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offloaded")
+    assert swap_norms(model) == 5 and swap_norms(model) == 0
+    torch.testing.assert_close(fused(model, tokens, calls=5).logits, original.to(device)(tokens).logits)
+    assert model.model.norm.weight.is_meta
+    unhooked = remove_hook_from_module(model.model.layers[0].input_layernorm)
+    fused(unhooked, torch.randn(3, WIDTH, device=device))
+
+
+def test_the_hooks_of_diffusers_keep_wrapping_the_norm():
+    from diffusers.hooks import HookRegistry, ModelHook
+
+    class Double(ModelHook):
+        def post_forward(self, module, output):
+            return 2 * output
+
+    norm, x = nn.LayerNorm(WIDTH), torch.randn(3, WIDTH)
+    for name in ("inner", "outer"):
+        HookRegistry.check_if_exists_or_initialize(norm).register_hook(Double(), name)
+    assert swap_norms(norm) == 1
+    torch.testing.assert_close(fused(norm, x), 4 * F.layer_norm(x, [WIDTH]))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_swapped_norms_compile_as_one_graph_of_our_ops(dynamic, device):
+    norms = nn.ModuleList(NORMS[name]() for name in ("Mamba2", "T5", "two dimensions")).to(device)
+    (original, swapped), graphs = with_swapped_copy(norms, norms=3), []
+
+    def chain(norms, x, gate):
+        return norms[2](norms[1](norms[0](x, gate=gate)))
+
+    def backend(graph, inputs):
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)  # may restart the trace
+        graphs.append([str(node.target) for node in graph.graph.nodes if "normops" in str(node.target)])
+        return compiled
+
+    inputs = torch.randn(2, 3, 8, WIDTH, device=device, requires_grad=True)
+    got = torch.compile(chain, backend=backend, fullgraph=True, dynamic=dynamic)(swapped, *inputs)
+    want, dout = chain(original, *inputs), torch.randn_like(got)
+    assert graphs == [["normops.gated_rms_norm", "normops.rms_norm", "normops.layer_norm"]]
+    assert error(got, want) < 1e-6
+    assert error(*(torch.autograd.grad(out, inputs, dout)[0] for out in (got, want))) < 1e-5
+
+
+def test_a_swapped_model_exports(device):
+    original, swapped = with_swapped_copy(tiny("Qwen3ForCausalLM").to(device), norms=9)
+    inputs = dict(input_ids=torch.randint(50, (2, 9), device=device), use_cache=False)
+    program = torch.export.export(swapped, (), inputs)
+    assert sum("normops" in str(node.target) for node in program.graph.nodes) == 9
+    torch.testing.assert_close(program.module()(**inputs).logits, original(**inputs).logits)
+
+
+# The command, and the replacement that goes by name
+
+
+def test_the_command_reports_on_a_folder(tmp_path, monkeypatch, capsys):
+    import transformers
+
+    tiny("Qwen3ForCausalLM").save_pretrained(tmp_path)
+    letters = {letter: number for number, letter in enumerate("abcdefghijklmnopqrstuvwxyz")}
+    transformers.Qwen2Tokenizer(vocab=letters, merges=[]).save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["huggingface", str(tmp_path)])
+    runpy.run_module("examples.huggingface", run_name="__main__")
+    count, difference, formulas = capsys.readouterr().out.splitlines()
+    assert count.endswith("swapped 9 norms") and float(difference.split()[-1]) < 1e-5
+    assert formulas == "swapped 9, such as 'model.layers.0.self_attn.q_norm': RMS norm, eps 1e-06"
+
+
+def test_t5_by_name_rounds_to_its_weights_dtype_and_not_to_that_of_x(device):
+    original, x = NORMS["T5"]().to(device), torch.randn(4, WIDTH, device=device)
     swapped = huggingface.SwappedRMSNorm(original)
     torch.testing.assert_close(swapped(x.bfloat16()), original(x.bfloat16()))
     original.half()

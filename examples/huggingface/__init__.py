@@ -1,0 +1,10 @@
+"""Swap the norms of a Hugging Face model, or of any other, for the fused ones.
+
+`swap` walks the model. `probe` finds which `formula` a module computes, by running its `stand_in`.
+"""
+
+from .by_name import RMS_NORMS, SwappedRMSNorm
+from .command import logits, main
+from .swap import Report, swap_and_report, swap_norms
+
+__all__ = ["RMS_NORMS", "Report", "SwappedRMSNorm", "logits", "main", "swap_and_report", "swap_norms"]

@@ -1,0 +1,131 @@
+"""What a norm computes, and the op that computes it too."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+import torchnorm_ops  # noqa: F401
+
+MAX_WIDTH = 2**20
+
+
+class Precision(NamedTuple):
+    """All that decides where a module rounds, and which dtype it returns."""
+
+    device_type: str
+    autocast: torch.dtype | None
+    x: torch.dtype
+    gate: torch.dtype | None
+    weight: torch.dtype | None
+    bias: torch.dtype | None
+
+
+class Rounding(NamedTuple):
+    out_dtype: torch.dtype
+    # Whose dtype the normalized value takes before the weight applies: Llama has "x", and T5 "weight".
+    before_weight: Literal["x", "weight"] | None = None
+
+
+@dataclass(frozen=True)
+class Formula:
+    center: bool = False
+    eps: float = 1.0
+    weight_offset: float = 0.0
+    dimensions: int = 1  # how many of the last ones are normalized together
+    group_size: int = -1
+    activation: str | None = None  # the gate's
+    norm_before_gate: bool = True
+
+    def __call__(
+        self, x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, rounding: Rounding
+    ) -> Tensor:
+        if self.dimensions == 1:
+            return self._on_rows(x, gate, weight, bias, rounding)
+        gate, weight, bias = (
+            None if tensor is None else tensor.flatten(-self.dimensions) for tensor in (gate, weight, bias)
+        )
+        return self._on_rows(x.flatten(-self.dimensions), gate, weight, bias, rounding).view(x.shape)
+
+    def _on_rows(
+        self, x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, rounding: Rounding
+    ) -> Tensor:
+        ops = torch.ops.normops
+        if rounding.before_weight == "weight" and weight is not None:
+            # The ops round only to the dtype of x on their way, so this takes a second pass.
+            return self._on_rows(x, gate, None, None, Rounding(weight.dtype)) * weight
+        options: dict[str, Any] = {"weight_offset": self.weight_offset, "out_dtype": rounding.out_dtype}
+        if self.center:
+            return ops.layer_norm(x, weight, bias, self.eps, **options)
+        options["round_before_weight"] = rounding.before_weight == "x"
+        if bias is not None:  # `rms_norm` takes none
+            return ops.dropout_add_rms_norm(x, None, weight, bias, 0.0, self.eps, **options)[0]
+        if gate is None and self.group_size == -1:
+            return ops.rms_norm(x, weight, self.eps, **options)
+        return ops.gated_rms_norm(
+            x,
+            gate,
+            weight,
+            self.eps,
+            group_size=self.group_size,
+            norm_before_gate=self.norm_before_gate,
+            activation=self.activation or "silu",
+            **options,
+        )
+
+    def __str__(self) -> str:
+        parts = ["layer norm" if self.center else "RMS norm", f"eps {self.eps:g}"]
+        if self.weight_offset:
+            parts.append(f"weight offset {self.weight_offset:g}")
+        if self.dimensions > 1:
+            parts.append(f"over {self.dimensions} dimensions")
+        if self.group_size != -1:
+            parts.append(f"groups of {self.group_size}")
+        if self.activation:
+            parts.append(f"{self.activation} gate {'after' if self.norm_before_gate else 'before'} it")
+        return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class Match:
+    """A module's formula, and the calls for which the probes have shown it to hold."""
+
+    formula: Formula
+    arguments: tuple[str, ...]  # the module's names for x, and for the gate if it takes one
+    weight_name: str | None
+    bias_name: str | None
+    shape: tuple[int, ...]  # that x ends in; empty if any width serves
+    ranks: tuple[int, ...]
+    settings: tuple[tuple[str, Any], ...]  # the attributes that the module read, with their values
+    roundings: dict[Precision, Rounding]
+
+    def run(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """The module's result, or None for a call that the probes did not cover."""
+        by_keyword = self.arguments[len(args) :]
+        if len(args) > len(self.arguments) or any(name not in by_keyword for name in kwargs):
+            return None
+        values: list[Any] = [*args, *(kwargs.get(name) for name in by_keyword), None]
+        x, gate = values[:2]
+        if not self._covers(x) or not (gate is None or (self._covers(gate) and gate.shape == x.shape)):
+            return None
+        if any(getattr(module, name) != value for name, value in self.settings):
+            return None
+        # Read on every call, since offloading and sharding replace the parameters.
+        weight = getattr(module, self.weight_name) if self.weight_name else None
+        bias = getattr(module, self.bias_name) if self.bias_name else None
+        device_type = x.device.type
+        autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+        precision = Precision(device_type, autocast, x.dtype, _dtype(gate), _dtype(weight), _dtype(bias))
+        rounding = self.roundings.get(precision)
+        return None if rounding is None else self.formula(x, gate, weight, bias, rounding)
+
+    def _covers(self, x: Any) -> bool:
+        is_dense = isinstance(x, Tensor) and not x.is_nested and (x.is_cuda or x.is_cpu)
+        if not is_dense or x.ndim not in self.ranks:
+            return False
+        return x.shape[-len(self.shape) :] == self.shape if self.shape else 0 < x.shape[-1] <= MAX_WIDTH
+
+
+def _dtype(tensor: Tensor | None) -> torch.dtype | None:
+    return None if tensor is None else tensor.dtype
