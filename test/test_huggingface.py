@@ -288,6 +288,7 @@ def module_of(forward, parameters=("weight",), **attributes):
         (module_of(lambda m, x: rms(x, 0) * m.weight), "RMS norm, eps 0"),
         (module_of(lambda m, x: rms(x) * (m.g + 0.5), ["g"]), "RMS norm, eps 1e-06, weight offset 0.5"),
         (module_of(lambda m, x: F.layer_norm(x, [WIDTH], m.b, m.a), ["a", "b"]), "layer norm, eps 1e-05"),
+        (module_of(lambda m, x: F.layer_norm(x, m.sizes), [], sizes=[WIDTH]), "layer norm, eps 1e-05"),
         (module_of(lambda m, x: F.layer_norm(x, [WIDTH]) + m.weight), "layer norm, eps 1e-05"),
         (
             module_of(lambda m, x: rms(x.unflatten(-1, (2, -1))).flatten(-2) * m.weight),

@@ -109,7 +109,7 @@ class Match:
         x, gate = values[:2]
         if not self._covers(x) or not (gate is None or (self._covers(gate) and gate.shape == x.shape)):
             return None
-        if any(getattr(module, name) != value for name, value in self.settings):
+        if any(frozen(getattr(module, name)) != value for name, value in self.settings):
             return None
         # Read on every call, since offloading and sharding replace the parameters.
         weight = getattr(module, self.weight_name) if self.weight_name else None
@@ -125,6 +125,10 @@ class Match:
         if not is_dense or x.ndim not in self.ranks:
             return False
         return x.shape[-len(self.shape) :] == self.shape if self.shape else 0 < x.shape[-1] <= MAX_WIDTH
+
+
+def frozen(setting: Any) -> Any:
+    return tuple(setting) if isinstance(setting, list) else setting
 
 
 def _dtype(tensor: Tensor | None) -> torch.dtype | None:

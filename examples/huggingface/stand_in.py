@@ -13,6 +13,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from .formula import frozen
+
 
 class Mismatch(Exception):
     """Says why a module is left as it is."""
@@ -44,7 +46,7 @@ class Blueprint:
             if name in module._parameters and value is not None:
                 parameters.append((name, tuple(value.shape)))
             elif name != "training" and _is_plain(value):
-                settings.append((name, tuple(value) if isinstance(value, list) else value))
+                settings.append((name, frozen(value)))
             else:
                 withheld.add(name)
         return cls(type(module), tuple(parameters), tuple(settings), frozenset(withheld))
