@@ -5,6 +5,7 @@ from types import FunctionType
 import torch
 
 FLOAT32_EPS = torch.finfo(torch.float32).eps
+NO_GRADIENT = ("rowscale", "cos", "sin")
 
 
 def is_float(value):
@@ -29,7 +30,13 @@ def map_floats(function, arguments):
 
 
 def differentiable_names(arguments):
-    return [name for name, value in arguments.items() if is_float(value) and name != "rowscale"]
+    return [name for name, value in arguments.items() if is_float(value) and name not in NO_GRADIENT]
+
+
+def trained(arguments, requires_grad=True):
+    """With leaves for all that can have a gradient."""
+    names = differentiable_names(arguments)
+    return arguments | {name: arguments[name].requires_grad_(requires_grad) for name in names}
 
 
 def cotangent(result, index=0):

@@ -87,8 +87,8 @@ layer_norm_mul_dropout = norm_mul_dropout
 group_norm_mul_dropout = functools.partial(norm_mul_dropout, group_norm=True)
 
 
-def layer_norm(x, weight=None, bias=None, eps=1e-5):
-    return _affine(_norm(x, eps), weight, bias)
+def layer_norm(x, weight=None, bias=None, eps=1e-5, weight_offset=0.0, out_dtype=None):
+    return _affine(_norm(x, eps), weight, bias, weight_offset).to(out_dtype or x.dtype)
 
 
 def swish_layer_norm(x, weight=None, bias=None, eps=1e-5):
@@ -128,6 +128,8 @@ def _dropout_add_norm(
     weight_offset=0.0,
     out_dtype=None,
     seed=None,
+    round_sum=False,
+    round_before_weight=False,
 ):
     factor = rowscale_const if x0_subset is not None else 1.0
     if rowscale is not None:
@@ -168,6 +170,8 @@ def _parallel(
     weight_offset=0.0,
     out_dtype=None,
     seed=None,
+    round_sum=False,
+    round_before_weight=False,
 ):
     total = _drop(x0, dropout_p, seed)
     total = total if x1 is None else total + _drop(x1, dropout_p, seed, 1)
@@ -186,6 +190,64 @@ dropout_add_layer_norm = dropout_add_layer_norm_subset = functools.partial(_drop
 dropout_add_rms_norm = dropout_add_rms_norm_subset = functools.partial(_dropout_add_norm, True)
 dropout_add_layer_norm_parallel_residual = functools.partial(_parallel, False)
 dropout_add_rms_norm_parallel_residual = functools.partial(_parallel, True)
+
+
+def _add_modulated(rms, x, residual, gate, scale, shift, weight=None, bias=None, eps=1e-6, out_dtype=None):
+    total = _affine(x, gate, residual).to(residual.dtype)
+    return _modulated(rms, total.to(x.dtype), scale, shift, weight, bias, eps, out_dtype), total
+
+
+def _modulated(rms, x, scale, shift, weight=None, bias=None, eps=1e-6, out_dtype=None):
+    return _affine(_affine(_norm(x, eps, rms), weight, bias), scale, shift, 1.0).to(out_dtype or x.dtype)
+
+
+modulated_layer_norm, modulated_rms_norm = [functools.partial(_modulated, rms) for rms in (False, True)]
+add_modulated_layer_norm = functools.partial(_add_modulated, False)
+add_modulated_rms_norm = functools.partial(_add_modulated, True)
+
+
+def gated_rms_norm(
+    x,
+    gate,
+    weight=None,
+    eps=1e-5,
+    group_size=-1,
+    norm_before_gate=True,
+    activation="silu",
+    weight_offset=0.0,
+    round_before_weight=False,
+    out_dtype=None,
+):
+    factor = 1 if gate is None else getattr(F, activation)(gate.to(x.dtype))
+    z = x if norm_before_gate else x * factor
+    groups = z.unflatten(-1, (-1, z.shape[-1] if group_size == -1 else group_size))
+    y = _affine(_norm(groups, eps, rms=True).flatten(-2), weight, None, weight_offset)
+    return (y * factor if norm_before_gate else y).to(out_dtype or x.dtype)
+
+
+def rms_norm_rope(
+    x,
+    weight,
+    cos,
+    sin,
+    eps=1e-6,
+    interleaved=False,
+    across_heads=False,
+    weight_offset=0.0,
+    round_before_weight=False,
+):
+    n = F.rms_norm(x, x.shape[-2 if across_heads else -1 :], eps=eps)
+    n = _affine(n, weight if weight is None else weight.reshape(-1, x.shape[-1]), None, weight_offset)
+    size, column = cos.shape[-1], torch.arange(cos.shape[-1], device=x.device)
+    partner = column ^ 1 if interleaved else column.roll(size // 2)
+    turned = torch.where(partner > column, -n[..., partner], n[..., partner])
+    cos, sin = [table.detach().to(x.dtype)[..., None, :] for table in (cos, sin)]
+    return torch.cat([n[..., :size] * cos + turned * sin, n[..., size:]], -1)
+
+
+def sandwich_rms_norm(x, residual, weight0, weight1, eps=1e-6, weight_offset=0.0, round_before_weight=False):
+    total = (residual + rms_norm(x, weight0, eps, weight_offset=weight_offset)).to(residual.dtype)
+    return rms_norm(total.to(x.dtype), weight1, eps, weight_offset=weight_offset), total
 
 
 def positions(n, targets, context):

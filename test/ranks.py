@@ -16,7 +16,7 @@ from examples import gpt, training
 from examples.recommender import fit, ratings
 from examples.recommender import model as recommender
 
-ROW_TENSORS = ("x", "u", "x0", "x1", "residual", "rowscale", "attn")
+ROW_TENSORS = ("x", "u", "x0", "x1", "residual", "rowscale", "attn", "gate", "scale", "shift")
 CHECKS = []
 
 
@@ -38,6 +38,10 @@ def distribute(arguments, mesh, placements, names):
             return DTensor.from_local(tensor / mesh.size(), mesh, wanted)
         if name == "rowscale" and wanted == [Shard(tensor.dim())]:
             wanted = [Replicate()]
+        if name in ("gate", "scale", "shift") and name in names:  # split with x, unless they broadcast there
+            wanted = [
+                p if tensor.shape[p.dim] == arguments["x"].shape[p.dim] else Replicate() for p in wanted
+            ]
         return distribute_tensor(tensor, mesh, wanted, src_data_rank=None)
 
     return {name: place(name, value) if is_float(value) else value for name, value in arguments.items()}
@@ -81,7 +85,7 @@ BY_ROWS = [e for e in table.OPS if not any(word in e.name for word in (*UNSPLIT,
 def row_shards_need_no_communication(world):
     for sample in table.samples(BY_ROWS):
         arguments = sample(device=world.device)
-        for dim in range(next(iter(arguments.values())).dim() - 1):
+        for dim in range(next(iter(arguments.values())).dim() - 1 - arguments.get("across_heads", 0)):
             compare(sample, arguments, line(world), [Shard(dim)])
 
 
@@ -113,6 +117,13 @@ def other_placements_are_redistributed(world):
         first = differentiable_names(arguments)[:1]
         for placement in (Shard(0), Shard(arguments[first[0]].dim() - 1), Partial()):
             compare(sample, arguments, line(world), [placement], first, local=False)
+
+
+@check
+def a_weight_for_each_head_shards_with_the_heads(world):
+    sample = table.Sample(table.entry("rms_norm_rope"), ("head_weights",))
+    compare(sample, sample((), device=world.device), line(world), [Shard(0)], ("x", "weight"))
+    compare(sample, sample(device=world.device), line(world), [Shard(2)])
 
 
 @check

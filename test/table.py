@@ -172,6 +172,36 @@ def parallel(d):
     )
 
 
+def by_sample(d):
+    """A modulator that the rows of each sample share, or all rows if there are no samples."""
+    return d.randn(*(size if dim == 0 < len(d.lead) - 1 else 1 for dim, size in enumerate(d.lead)), d.width)
+
+
+def modulated(d):
+    return dict(x=d.rows(), scale=by_sample(d), shift=by_sample(d))
+
+
+def add_modulated(d):
+    return modulated(d) | dict(residual=d.rows(), gate=by_sample(d))
+
+
+def gated_rms(d):
+    return dict(x=d.rows(), gate=d.rows(), weight=d.vector())
+
+
+def tables(d, pairs):
+    """For each position, but not each sample. They are no rotation, so that no symmetry can hide a fault."""
+    return dict(cos=d.randn(*d.lead[-1:], 2 * pairs), sin=d.randn(*d.lead[-1:], 2 * pairs))
+
+
+def rotary(d):
+    return dict(x=d.randn(*d.lead, 2, d.width, mean=0.5), weight=d.vector(), **tables(d, d.width // 2))
+
+
+def sandwich(d):
+    return dict(x=d.rows(), residual=d.rows(), weight0=d.vector(), weight1=d.vector())
+
+
 def longest(arguments):
     return arguments["seq_offsets"].diff().max().item() + 1
 
@@ -307,6 +337,22 @@ GATE = on(concat_u=True, concat_x=True, silu_u=True, training=False, weight=None
 }
 CONCAT = on(concat_ux=True)
 ADD = on(prenorm=True, return_dropout_mask=True, weight_offset=1.0, dropout_p=0.0, residual=None)
+ROUNDING = {"rounding": lambda d: dict(round_sum=True, round_before_weight=True)}
+MODULATED = on(scale=None, shift=None, out_dtype=torch.float32) | {
+    "own_scale": lambda d: dict(scale=d.rows()),
+    "own_shift": lambda d: dict(shift=d.rows()),
+    "weight": lambda d: dict(weight=d.vector()),
+    "bias": lambda d: dict(bias=d.vector()),
+}
+ADD_MODULATED = MODULATED | on(gate=None) | {"own_gate": lambda d: dict(gate=d.rows())}
+WEIGHTING = on(weight_offset=1.0, round_before_weight=True)
+GATED_RMS = on(
+    gate=None, weight=None, norm_before_gate=False, activation="sigmoid", out_dtype=torch.float32
+) | {"groups": lambda d: dict(group_size=d.width // d.heads)}
+ROTARY = on(weight=None, interleaved=True, across_heads=True) | {
+    "head_weights": lambda d: dict(weight=d.randn(2, d.width, mean=1.0, std=0.5)),
+    "partial": lambda d: tables(d, d.width // 3),
+}
 FP32 = on(out_dtype=torch.float32, residual_in_fp32=True)
 LAYERSCALE = on(weight=None, bias=None) | {"layerscale": lambda d: dict(layerscale=d.vector())}
 ROWSCALE = {"rowscale": lambda d: dict(rowscale=d.randn(*d.lead, mean=1.0))}
@@ -346,11 +392,15 @@ def before_the_weight(name, arguments):
 
 
 def in_the_saved_sum(name, arguments):
-    return arguments.get("prenorm", False) and name.startswith("d")
+    return arguments.get("round_sum", False) or (arguments.get("prenorm", False) and name.startswith("d"))
+
+
+def after_the_sum(name, arguments):
+    return name != "result 1"
 
 
 def dropout_add(norm, form, base, flags, rich=(), **options):
-    flags, rich = ADD | FP32 | flags, (*RICH_ADD, *rich)
+    flags, rich = ADD | FP32 | ROUNDING | flags, (*RICH_ADD, *rich)
     return Entry(
         f"dropout_add_{norm}_norm{form}", base, flags, rich, rounds_inside=in_the_saved_sum, **options
     )
@@ -376,7 +426,12 @@ ROW_OPS = [
         ("group",),
         twin=True,
     ),
-    Entry("layer_norm", plain, on(weight=None, bias=None, eps=0.5), ("weight", "bias")),
+    Entry(
+        "layer_norm",
+        plain,
+        on(weight=None, bias=None, eps=0.5, weight_offset=1.0, out_dtype=torch.float32),
+        ("weight", "bias"),
+    ),
     Entry("swish_layer_norm", plain, on(weight=None, bias=None, eps=0.5), ("weight",)),
     Entry(
         "rms_norm",
@@ -393,6 +448,48 @@ ROW_OPS = [
     dropout_add("rms", *BASIC, twin=True),
     dropout_add("rms", *SUBSET),
     dropout_add("rms", *PARALLEL, twin=True),
+    Entry("modulated_layer_norm", modulated, MODULATED, ("weight", "bias"), twin=True),
+    Entry("modulated_rms_norm", modulated, MODULATED, ("own_scale", "weight")),
+    Entry(
+        "add_modulated_layer_norm",
+        add_modulated,
+        ADD_MODULATED,
+        ("own_shift", "weight", "bias"),
+        private_op="_modulated_norm",
+        rounds_inside=after_the_sum,
+    ),
+    Entry(
+        "add_modulated_rms_norm",
+        add_modulated,
+        ADD_MODULATED,
+        ("own_gate", "own_scale", "own_shift"),
+        twin=True,
+        rounds_inside=after_the_sum,
+    ),
+    Entry(
+        "gated_rms_norm",
+        gated_rms,
+        GATED_RMS | WEIGHTING,
+        ("groups", "norm_before_gate", "weight_offset"),
+        private_op="_gated_rms_norm",
+        rounds_inside=before_the_weight,
+    ),
+    Entry(
+        "rms_norm_rope",
+        rotary,
+        ROTARY | WEIGHTING,
+        ("across_heads", "head_weights", "partial", "weight_offset"),
+        private_op="_rotary_norm",
+        rounds_inside=before_the_weight,
+    ),
+    Entry(
+        "sandwich_rms_norm",
+        sandwich,
+        on(weight0=None, weight1=None) | WEIGHTING,
+        (*WEIGHTING,),
+        private_op="_sandwich_norm",
+        rounds_inside=everywhere,
+    ),
 ]
 HSTU_OPS = [
     Entry(

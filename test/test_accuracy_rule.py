@@ -6,6 +6,9 @@ import torch
 from compare import assert_accurate, map_floats, run
 from table import ROW_OPS, each
 
+# The rule must leave the others room for their inner roundings. test_rounding.py holds them to the bit.
+ROUND_ONCE = [entry for entry in ROW_OPS if not entry.rounds_inside("result 0", {})]
+
 
 def assert_rejected(sample, arguments, name, corrupt, reason):
     got = run(sample, arguments)
@@ -14,12 +17,12 @@ def assert_rejected(sample, arguments, name, corrupt, reason):
         assert_accurate(sample, arguments, got | {name: corrupt(got[name])})
 
 
-@each(ROW_OPS, ("base",))
+@each(ROUND_ONCE, ("base",))
 def test_a_result_that_is_slightly_off(sample):
     assert_rejected(sample, sample(dtype=torch.bfloat16), "result 0", lambda y: y * 1.015, ".*off by")
 
 
-@each(ROW_OPS, ("base",))
+@each(ROUND_ONCE, ("base",))
 def test_a_result_whose_smallest_tenth_is_zero(sample):
     def zeroed(y):
         return y * (y.abs() > y[y != 0].abs().float().quantile(0.1))
@@ -27,7 +30,7 @@ def test_a_result_whose_smallest_tenth_is_zero(sample):
     assert_rejected(sample, sample(dtype=torch.bfloat16), "result 0", zeroed, ".*off by")
 
 
-@each([entry for entry in ROW_OPS if entry.takes("weight")], ("base",))
+@each([entry for entry in ROUND_ONCE if {"weight", "weight0"} & table.Sample(entry)().keys()], ("base",))
 def test_a_float32_gradient_that_went_through_float16(sample):
     arguments = map_floats(lambda tensor: tensor.half() if tensor.dim() > 1 else tensor, sample())
     name = "dweight0" if "weight0" in arguments else "dweight"

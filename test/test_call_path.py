@@ -6,7 +6,7 @@ import weakref
 import pytest
 import table
 import torch
-from compare import assert_accurate, assert_same, call, map_floats, resolve, run
+from compare import assert_accurate, assert_same, call, resolve, run, trained
 from table import KERNEL_OPS, each, each_rich, forms
 from test_errors import faked, message
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -113,7 +113,7 @@ def test_a_seed_from_another_device_is_refused_after_a_good_one(kernels):
 
 @each_rich(forms())
 def test_what_is_prepared_holds_no_tensor(sample, kernels):
-    arguments = map_floats(torch.Tensor.requires_grad_, sample(device=kernels.device))
+    arguments = trained(sample(device=kernels.device))
     with torch.autograd.set_multithreading_enabled(False):  # autograd's own thread lets go of a graph late
         got = run(sample, arguments)
     storages = [
@@ -147,7 +147,7 @@ def test_saved_tensors_may_come_back_in_another_layout(sample, lay_out, kernels)
 
 @each_rich([entry for entry in table.DIFFERENTIABLE if entry.name != "hstu_layer"])
 def test_a_hook_after_backward_can_read_what_was_saved(sample, device):
-    first, *_ = call(sample.op, map_floats(torch.Tensor.requires_grad_, sample(device=device)))
+    first, *_ = call(sample.op, trained(sample(device=device)))
     nodes, read = [first.grad_fn], []
     for node in nodes:
         nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]

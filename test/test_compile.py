@@ -3,7 +3,7 @@
 import pytest
 import table
 import torch
-from compare import Wrapped, assert_accurate, assert_same, map_floats, resolve, run
+from compare import Wrapped, assert_accurate, assert_same, resolve, run, trained
 from table import RANDOM, ROW_OPS, each, each_rich, forms, one_per_private_op
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
@@ -61,7 +61,7 @@ def assert_runs_eagerly_after_a_graph_break_in_a_loop(op, **arguments):
 @each_rich()
 def test_a_graph_break_does_not_lead_dynamo_into_an_op(sample, backend):
     arguments = resolve(sample(device=backend.device))
-    arguments = map_floats(lambda tensor: tensor.requires_grad_(sample.differentiable), arguments)
+    arguments = trained(arguments, sample.differentiable)
     assert_runs_eagerly_after_a_graph_break_in_a_loop(sample.op, **arguments)
 
 

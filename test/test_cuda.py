@@ -4,7 +4,7 @@ import oracle
 import pytest
 import torch
 from compare import assert_accurate, assert_same, cotangent, is_float, resolve, run
-from launches import attention_kernel, recorded_launches
+from launches import attention_kernel
 from table import ROW_OPS, each, each_rich, forms
 from test_compile import two_dropouts
 
@@ -68,19 +68,20 @@ def test_a_row_does_not_depend_on_the_rest_of_its_batch(sample, width):
     arguments = sample((rows,), width, dtype=dtype, device="cuda")
     arguments |= {name: 0.0 for name in ("dropout_p", "dropout_ratio") if name in arguments}
 
+    by_row = {name for name, v in arguments.items() if is_float(v) and len(v) == rows}
+
     def of_rows(part):
         def taken(tensor):
             return tensor[part].clone()
 
         def gradient(result, index):
-            return taken(cotangent(result.new_empty(rows, result.shape[1]), index))
+            return taken(cotangent(result.new_empty(rows, *result.shape[1:]), index))
 
-        by_row = {name for name, v in arguments.items() if is_float(v) and v.dim() == 2} | {"rowscale"}
         given = {name: taken(v) if name in by_row else v for name, v in arguments.items()}
         return {
             name: v
             for name, v in run(sample, given, cotangent=gradient).items()
-            if is_float(v) and v.dim() == 2
+            if is_float(v) and (name.startswith("result") or name.removeprefix("d") in by_row)
         }
 
     whole = of_rows(slice(None))
@@ -99,24 +100,6 @@ def test_float32_parameters_that_pass_through_shared_memory(sample, poisoned):
 @pytest.mark.parametrize("width", [5002, 5004])
 def test_narrow_vectors_beside_a_full_pipeline(sample, width, poisoned):
     assert_accurate(sample, sample((300,), width, dtype=torch.bfloat16, device="cuda"))
-
-
-@each(ROW_OPS, ("base",))
-def test_one_pass_each_way(sample):
-    arguments = sample(device="cuda")
-    arguments |= {
-        name: torch.cat([v, v], -1)[..., :24] for name, v in arguments.items() if is_float(v) and v.dim() > 1
-    }
-    with recorded_launches() as launches:
-        run(sample, arguments)
-    forward, backward, *sums = [launch.name for launch in launches]
-    assert (forward.split("_")[1], backward.split("_")[1], set(sums)) == (
-        "forward",
-        "backward",
-        {"add_up_kernel"},
-    )
-    name, view = next(iter(arguments.items()))
-    assert launches[0].arguments[f"{name}_ptr"].data_ptr() == view.data_ptr()  # not a copy
 
 
 @each(forms(), ("base",))

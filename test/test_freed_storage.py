@@ -3,7 +3,7 @@
 import pytest
 import table
 import torch
-from compare import Wrapped, assert_same, call, differentiable_names, map_floats, resolve
+from compare import Wrapped, assert_same, call, differentiable_names, resolve, trained
 from table import DIFFERENTIABLE, HSTU_OPS, ROW_OPS, each, each_rich, forms, one_per_private_op
 from test_compile import decomposed
 from test_errors import message
@@ -73,7 +73,7 @@ def test_a_transform_and_a_decomposed_export(device):
 @each_rich(one_per_private_op(DIFFERENTIABLE))
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_backward_raises_until_the_storage_is_back(sample, create_graph, backend):
-    arguments = map_floats(torch.Tensor.requires_grad_, resolve(sample((2, 3), device=backend.device)))
+    arguments = trained(resolve(sample((2, 3), device=backend.device)))
     inputs = [arguments[name] for name in differentiable_names(arguments)]
     result = call(sample.op, arguments)[0]
     arguments["incoming"] = incoming = torch.ones_like(result)
@@ -83,7 +83,7 @@ def test_backward_raises_until_the_storage_is_back(sample, create_graph, backend
         return torch.autograd.grad(result, inputs, incoming, **options)
 
     want = backward()
-    unsaved = ("residual", "x") if sample.name.startswith(("dropout_add", "hstu_compute")) else ()
+    unsaved = ("residual", "x") if sample.name.startswith("hstu_compute") else ("residual",)
     for name in [name for name, value in arguments.items() if torch.is_tensor(value) and name not in unsaved]:
         storage = arguments[name].untyped_storage()
         contents = storage.clone()

@@ -3,7 +3,17 @@
 import pytest
 import table
 import torch
-from compare import assert_accurate, assert_same, call, cotangent, is_float, map_floats, run
+from compare import (
+    assert_accurate,
+    assert_same,
+    call,
+    cotangent,
+    differentiable_names,
+    is_float,
+    map_floats,
+    run,
+    trained,
+)
 from table import DIFFERENTIABLE, ROW_OPS, each, each_rich, forms
 
 ops = torch.ops.normops
@@ -16,6 +26,16 @@ def as_plain_norm(name, x, heads=1, eps=1e-5, weight=None):
     if "mul" in name:
         group = {"num_heads": heads} if "group" in name else {}
         return op(x, torch.ones_like(x), weight, bias, eps, 0.0, False, **group), bias
+    if "add_modulated" in name:
+        return op(x, torch.zeros_like(x), None, None, bias, weight, None, eps)[0], bias
+    if "modulated" in name:
+        return op(x, None, bias, weight, None, eps), bias
+    if "gated" in name:
+        return op(x, torch.full_like(x, 99), weight, eps, activation="sigmoid") + bias, bias
+    if "rope" in name:
+        return op(x[:, None], weight, x.new_ones(2), x.new_zeros(2), eps)[:, 0] + bias, bias
+    if "sandwich" in name:
+        return op(x, torch.zeros_like(x), None, weight, eps)[0] + bias, bias
     if "parallel" in name:
         return op(x, None, None, weight, bias, None, None, 0.0, eps)[0], bias
     if "subset" in name:
@@ -118,7 +138,7 @@ def test_sums_over_many_rows_are_float32(sample, device):
         (32768,), 128 if "num_heads" not in sample() else 96, dtype=torch.bfloat16, device=device
     )
     got, want = run(sample, arguments), run(sample, map_floats(torch.Tensor.double, arguments))
-    for name in (name for name in got if name.startswith(("dweight", "dbias"))):
+    for name in (name for name in got if name.startswith(("dweight", "dbias", "dscale", "dshift"))):
         assert (got[name] - want[name]).abs().max() <= torch.finfo(torch.bfloat16).eps * want[
             name
         ].abs().max()
@@ -163,15 +183,14 @@ def test_the_widest_row(sample, device):
 @each(DIFFERENTIABLE)
 def test_an_empty_batch_gives_zero_gradients(sample, backend, poisoned):
     arguments = sample((3, 0), 42, device=backend.device)
-    leaves = map_floats(lambda tensor: tensor.requires_grad_(), arguments)
+    leaves = trained(arguments)
     results = [result for result in call(sample.op, leaves) if is_float(result)]
     assert [result.shape for result in results] == [
         r.shape for r in call(sample.oracle, leaves) if is_float(r)
     ]
     sum(result.sum() for result in results).backward()
-    for name, leaf in leaves.items():
-        if is_float(leaf) and name != "rowscale":
-            assert_same(leaf.grad, torch.zeros_like(leaf))
+    for name in differentiable_names(leaves):
+        assert_same(leaves[name].grad, torch.zeros_like(leaves[name]))
 
 
 def every_other(tensor):
@@ -228,7 +247,10 @@ def test_offsets_beyond_32_bits(sample, backend):
     spread = {
         name: far_apart(value, buffer, 64 * index)
         for index, (name, value) in enumerate(arguments.items())
-        if name in ("x", "u", "x0", "x1", "residual", "q", "k", "v", "attn") and len(value) == 3
+        if name not in ("weight", "bias", "rowscale")
+        and is_float(value)
+        and value.dim() > 1
+        and len(value) == 3
     }
 
     def spread_cotangent(result, index):
@@ -298,7 +320,7 @@ def test_the_result_can_be_written_in_place(sample, backend):
     assert_same(run(sample, arguments, doubled(sample.op)), want)
 
 
-@each_rich([entry for entry in DIFFERENTIABLE if "prenorm" in entry.flags or "uvqk_bias" in entry.flags])
+@each_rich([entry for entry in DIFFERENTIABLE if entry.takes("residual") or "uvqk_bias" in entry.flags])
 def test_a_loss_on_any_one_result(sample, backend, poisoned):
     arguments = sample(device=backend.device)
     for used, result in enumerate(call(sample.op, arguments)):

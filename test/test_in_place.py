@@ -14,7 +14,7 @@ OVERWRITTEN = "modified by an inplace operation"
 def read_by_backward(sample, arguments):
     """The positions of those results."""
     names = [result.name for result in sample.op.default._schema.returns]
-    saved = {"residual_out"} if arguments.get("prenorm") else set()
+    saved = {"residual_out"}
     if arguments.get("prefill") and not (
         arguments["recompute_uvqk_in_backward"] or arguments.get("silu_qkv")
     ):
@@ -61,7 +61,13 @@ def test_a_decomposed_export(sample, device):
 
 
 @pytest.mark.parametrize(
-    ("name", "flag"), [("dropout_add_rms_norm", "prenorm"), ("hstu_preprocess_and_attention", "prefill")]
+    ("name", "flag"),
+    [
+        ("dropout_add_rms_norm", "prenorm"),
+        ("add_modulated_layer_norm", "weight"),
+        ("sandwich_rms_norm", "weight_offset"),
+        ("hstu_preprocess_and_attention", "prefill"),
+    ],
 )
 def test_a_result_that_backward_reads_is_guarded(name, flag, backend):
     sample = table.Sample(table.entry(name), (flag,))

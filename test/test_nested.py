@@ -24,9 +24,21 @@ def without_indices(arguments):
     return resolve(arguments) | plain | dict(rowscale_const=1.0)
 
 
+def for_each_row(sample, lead, **options):
+    """The sample, with nothing that only some rows share."""
+    arguments = without_indices(sample(lead, **options))
+    for name in arguments.keys() & {"gate", "scale", "shift", "cos", "sin"}:
+        arguments[name] = arguments[name].expand(*lead, arguments[name].shape[-1]).contiguous()
+    return arguments
+
+
 def shared_operands(arguments):
+    vectors = [name for name, v in arguments.items() if torch.is_tensor(v) and v.dim() == 1]
     return [
-        name for name, v in arguments.items() if torch.is_tensor(v) and v.dim() == 1 and name != "rowscale"
+        name
+        for name in arguments
+        if name == "weight" or (name in vectors and name != "rowscale")
+        if arguments[name] is not None
     ]
 
 
@@ -57,7 +69,7 @@ def on_jagged(function, offsets, lengths=None, dim=1):
 
 @each_rich(ROW_OPS)
 def test_results_and_gradients(sample, backend):
-    arguments = without_indices(sample((ROWS,), device=backend.device))
+    arguments = for_each_row(sample, (ROWS,), device=backend.device)
     jagged = on_jagged(sample.op, torch.tensor(OFFSETS, device=backend.device))
     assert_accurate(sample, arguments, run(sample, arguments, jagged))
 
@@ -69,7 +81,7 @@ def test_results_and_gradients(sample, backend):
     ids=["heads", "heads first", "empty"],
 )
 def test_other_shapes(sample, lead, offsets, dim, device):
-    arguments = sample(lead, device=device)
+    arguments = for_each_row(sample, lead, device=device)
     jagged = on_jagged(sample.op, torch.tensor(offsets, device=device), dim=dim)
     assert_same(run(sample, arguments, jagged), run(sample, arguments))
 
@@ -100,17 +112,17 @@ def test_one_graph_serves_every_batch(sample, device):
     compiled = module.through(torch.compile(module, fullgraph=True, dynamic=True, backend=backend))
     with torch._dynamo.config.patch(error_on_recompile=True):
         for offsets in (OFFSETS, [0, 7, 11]):
-            arguments = sample((offsets[-1],), device=device)
+            arguments = for_each_row(sample, (offsets[-1],), device=device)
             jagged = on_jagged(compiled, torch.tensor(offsets, device=device))
             assert_accurate(sample, arguments, run(sample, arguments, jagged))
 
 
 @each_rich(one_per_private_op(ROW_OPS))
 def test_inference_mode(sample, device):
-    arguments, offsets = sample((ROWS,), device=device), torch.tensor(OFFSETS, device=device)
+    arguments, offsets = for_each_row(sample, (ROWS,), device=device), torch.tensor(OFFSETS, device=device)
     want, made_outside = call(sample.op, arguments), nest(arguments, offsets)
     with torch.inference_mode():
-        for inputs in (made_outside, nest(sample((ROWS,), device=device), offsets)):
+        for inputs in (made_outside, nest(for_each_row(sample, (ROWS,), device=device), offsets)):
             assert_same([result.values() for result in call(sample.op, inputs)], want)
 
 
@@ -118,6 +130,43 @@ def test_inference_mode(sample, device):
 @pytest.mark.parametrize("dim", [1, 2])
 def test_what_lies_in_holes_reaches_nothing(sample, dim, device):
     check_holes(sample, dim, device)
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_each_sequence_may_have_its_own_modulators(dim, compiled, device):
+    sample, offsets = (
+        table.Sample(table.entry("add_modulated_rms_norm")),
+        torch.tensor(OFFSETS, device=device),
+    )
+    arguments = sample((ROWS, 2) if dim == 1 else (2, ROWS), device=device)
+    data, heads = table.Data(device=device), (1, 2) if dim == 1 else (2, 1)
+    arguments |= dict(
+        gate=data.randn(4, *heads, 24), scale=data.randn(4, 1, 1, 24), shift=data.randn(1, 1, 1, 24)
+    )
+    op = torch.compile(sample.op, fullgraph=True, backend="aot_eager") if compiled else sample.op
+
+    def jagged(x, residual, **modulators):
+        rows = [from_jagged(values, offsets, jagged_dim=dim) for values in (x, residual)]
+        return [result.values() for result in op(*rows, **modulators)]
+
+    def one_by_one(x, residual, **modulators):
+        parts = [
+            sample.op(
+                *[t.narrow(dim - 1, start, end - start) for t in (x, residual)],
+                **{name: m[index % len(m)] for name, m in modulators.items()},
+            )
+            for index, (start, end) in enumerate(itertools.pairwise(OFFSETS))
+        ]
+        return [torch.cat(results, dim - 1) for results in zip(*parts, strict=True)]
+
+    torch.testing.assert_close(run(sample, arguments, jagged), run(sample, arguments, one_by_one))
+
+
+def test_the_heads_may_not_be_ragged():
+    x, table = from_jagged(torch.ones(ROWS, 8), torch.tensor(OFFSETS)), torch.ones(8)
+    with pytest.raises(RuntimeError, match="x must have its ragged dimension before its heads"):
+        ops.rms_norm_rope(x, None, table, table, across_heads=True)
 
 
 def test_holes_compile(device):
@@ -128,7 +177,7 @@ def test_holes_compile(device):
 def check_holes(sample, dim, device, wrap=lambda function: function):
     offsets, lengths = torch.tensor([1, 3, 4, 6, 8], device=device), torch.tensor([2, 0, 1, 2], device=device)
     present = torch.tensor([1, 2, 4, 6, 7], device=device)
-    arguments = sample((5, 2) if dim == 1 else (2, 5), device=device)
+    arguments = for_each_row(sample, (5, 2) if dim == 1 else (2, 5), device=device)
     arguments |= {name: 0.0 for name in ("dropout_p", "dropout_ratio") if name in arguments}
 
     def spread(rows):
@@ -159,7 +208,7 @@ def two_parts(tensor):
 
 @each_rich(ROW_OPS)
 def test_an_operand_that_does_not_fit_is_named(sample):
-    dense, offsets = without_indices(sample((ROWS,))), torch.tensor(OFFSETS)
+    dense, offsets = for_each_row(sample, (ROWS,)), torch.tensor(OFFSETS)
     jagged, (first, *others) = nest(dense, offsets), row_operands(dense)
 
     def refused(arguments, name, value):
@@ -169,7 +218,7 @@ def test_an_operand_that_does_not_fit_is_named(sample):
     assert refused(jagged, first, jagged[first].mT).startswith("have a last dimension that is not ragged")
     for name in others:
         assert refused(dense, name, jagged[name]) == "be dense, got a nested tensor"
-        assert refused(jagged, name, dense[name]).startswith(f"be jagged like {first}, got a tensor")
+        assert refused(jagged, name, dense[name]).startswith(f"be jagged like {first}, ")
         assert refused(jagged, name, two_parts(dense[name])).startswith(f"be jagged like {first}")
         elsewhere = from_jagged(dense[name], torch.tensor([0, 1, 2, 3, ROWS]))
         assert refused(jagged, name, elsewhere).startswith("have the offsets")

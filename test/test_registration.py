@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import table
 import torch
-from compare import Wrapped, call, map_floats, resolve, run
+from compare import Wrapped, call, map_floats, resolve, run, trained
 from expecttest import assert_expected_inline
 from snapshot import assert_snapshot
 from table import OPS, each, each_rich, forms, one_per_private_op, registered_names
@@ -52,9 +52,7 @@ def awkward(sample, device):
 
 @each_rich()
 def test_opcheck_public(sample, device):
-    arguments = map_floats(lambda t: t.requires_grad_(sample.differentiable), awkward(sample, device))
-    if "rowscale" in arguments:
-        arguments["rowscale"] = arguments["rowscale"].detach()
+    arguments = trained(awkward(sample, device), sample.differentiable)
     torch.library.opcheck(sample.op.default, (), arguments)
 
 

@@ -27,11 +27,21 @@ def load(folder, form):
     return torch.export.load(folder / f"{form}.pt2")
 
 
-def gradients(program, inputs, trained):
-    """A program takes a tuple of inputs for each public op that it calls. `trained` says which take part."""
+def trains(call):
+    return table.entry(call.target.overloadpacket.__name__).differentiable
+
+
+def gradients(program, inputs, calls):
+    """A program takes a tuple of inputs for each public op that it calls."""
+    tables = {str(node) for call in calls if "rope" in str(call.target) for node in call.args[2:4]}
     inputs = [
-        tuple(t.detach().requires_grad_(trains and t.is_floating_point()) for t in tensors)
-        for tensors, trains in zip(inputs, trained, strict=True)
+        tuple(
+            t.detach().requires_grad_(
+                trains(call) and t.is_floating_point() and f"inputs_{i}_{j}" not in tables
+            )
+            for j, t in enumerate(tensors)
+        )
+        for i, (tensors, call) in enumerate(zip(inputs, calls, strict=True))
     ]
     results = [result for results in program.module()(*inputs) for result in results if result.requires_grad]
     torch.autograd.backward(results, [cotangent(result) for result in results])
@@ -46,15 +56,10 @@ def test_they_load_give_their_values_and_train(folder):
         torch.testing.assert_close(program.module()(*inputs), want, rtol=1e-5, atol=1e-5)
 
     # The exported form calls today's public ops, whose gradients the oracle has checked.
-    calls = [
-        str(node.target).split(".")
-        for node in exported.graph.nodes
-        if str(node.target).startswith("normops.")
-    ]
-    trained = [table.entry(name).differentiable for _, name, *_ in calls]
-    found = gradients(decomposed, inputs, trained)
-    assert [grads[0] is not None for grads in found] == trained
-    torch.testing.assert_close(found, gradients(exported, inputs, trained), rtol=1e-5, atol=1e-5)
+    calls = [node for node in exported.graph.nodes if str(node.target).startswith("normops.")]
+    found = gradients(decomposed, inputs, calls)
+    assert [grads[0] is not None for grads in found] == list(map(trains, calls))
+    torch.testing.assert_close(found, gradients(exported, inputs, calls), rtol=1e-5, atol=1e-5)
 
 
 def test_together_they_use_every_op_that_a_program_can_name():

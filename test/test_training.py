@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from compare import Wrapped, assert_accurate, assert_same, call, is_float, map_floats, resolve, run
+from compare import Wrapped, assert_accurate, assert_same, call, is_float, map_floats, resolve, run, trained
 from table import DIFFERENTIABLE, HSTU_OPS, ROW_OPS, each, each_rich, entry, forms, one_per_private_op
 from test_compile import assert_backward_uses_the_forwards_masks, two_dropouts
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -74,7 +74,7 @@ def test_checkpointing_equals_the_plain_run(sample, kind, device):
         arguments = resolve(sample(device=device))
         arguments |= dict(seed=None) if "seed" in arguments else {}
         module = Wrapped(sample.op, arguments)
-        inputs = module.inputs(map_floats(torch.Tensor.requires_grad_, arguments))
+        inputs = module.inputs(trained(arguments))
         torch.manual_seed(1)
         sum(result.square().sum() for result in wrap(module, *inputs) if is_float(result)).backward()
         return [tensor.grad for tensor in inputs]

@@ -132,8 +132,13 @@ class KernelOp(PrivateOp[Arguments, Results]):
     def _trace_kernels(self, a: Arguments) -> Results:
         """Both stages, with nothing cached. Of the signature, only the widths can be symbolic."""
         results = self.fake(a)
-        tensors = [getattr(a, p.name) for p in self.parameters if schema.has_width(p)]
-        with internals.fixed_sizes(t.shape[-1] for t in tensors if t is not None and t.dim()):
+        widths = [
+            size
+            for p in self.parameters
+            if (count := schema.fixed_dimensions(p)) and (tensor := getattr(a, p.name)) is not None
+            for size in tensor.shape[-count:]
+        ]
+        with internals.fixed_sizes(widths):
             launch = self._prepare(a)
         launch(a, results, empty_on(self.first_input(a).device))
         return results

@@ -7,22 +7,26 @@ import torch
 from torch import Tensor
 
 from .. import internals
-from ..meta.checks import check_dense
+from ..meta.checks import broadcasts, check_dense, check_operand, require
+from ..meta.modulated import MODULATORS
+from ..reference.rows import arithmetic_dtype
 from .schema import NAMESPACE
 
 internals.exempt_from_jagged_overrides(NAMESPACE)
 
 
 def _is_shared(name: str, tensor: Tensor) -> bool:
-    """Whether all rows share it, as they do any vector but `rowscale`."""
-    return name != "rowscale" and tensor.dim() - tensor.is_nested == 1
+    """Whether all rows share it, as they do a weight, and any vector but `rowscale`."""
+    return name == "weight" or (name != "rowscale" and tensor.dim() - tensor.is_nested == 1)
 
 
-def _check_first(name: str, x: Tensor) -> None:
+def _check_first(name: str, x: Tensor, has_heads: bool) -> None:
     if x.layout != torch.jagged:
         raise RuntimeError(f"{name} must have the layout torch.jagged if it is nested, got {x.layout}")
     if internals.ragged_dim(x) == x.dim() - 1:
         raise RuntimeError(f"{name} must have a last dimension that is not ragged, got {list(x.shape)}")
+    if has_heads and internals.ragged_dim(x) == x.dim() - 2:
+        raise RuntimeError(f"{name} must have its ragged dimension before its heads, got {list(x.shape)}")
 
 
 def _check_structure(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
@@ -35,6 +39,23 @@ def _check_structure(name: str, tensor: Tensor, first_name: str, first: Tensor) 
             f"{name} must have the offsets and the ragged dimension of {first_name}, {list(first.shape)}, "
             f"got {list(tensor.shape)}"
         )
+
+
+def _for_each_token(name: str, modulator: Tensor, jagged: Any) -> Tensor:
+    """From a dense modulator that has a value for each sequence. Its gradient is summed unrounded."""
+    dim, batch = internals.ragged_dim(jagged), jagged.shape[0]
+    check_operand(name, modulator, jagged.device)
+    require(
+        modulator.dim() == jagged.dim()
+        and broadcasts((modulator.shape[0], modulator.shape[dim]), (batch, 1)),
+        lambda: (
+            f"{name} must be jagged like x, or broadcast to {list(jagged.shape)}, got {list(modulator.shape)}"
+        ),
+    )
+    tokens = torch.arange(jagged.values().shape[dim - 1], device=jagged.device)
+    sequences = torch.searchsorted(jagged.offsets()[1:-1], tokens, right=True)
+    modulator = modulator.to(arithmetic_dtype(jagged.dtype)).squeeze(dim)
+    return modulator.expand(batch, *modulator.shape[1:])[sequences].movedim(0, dim - 1)
 
 
 def _without_holes(jagged: Any) -> Callable[[Tensor], Tensor]:
@@ -52,13 +73,15 @@ def run_on_values(row_op: Callable[..., Any], arguments: Mapping[str, Any]) -> A
     """Call the op, whose first argument is nested."""
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     first_name, first = next(iter(tensors.items()))
-    _check_first(first_name, first)
+    _check_first(first_name, first, has_heads="cos" in arguments)
     if indices := [name for name in tensors if name.endswith("_subset")]:
         raise RuntimeError(f"{indices[0]} must be None when {first_name} is nested, got a tensor")
     clear, values = _without_holes(first), {}
     for name, tensor in tensors.items():
         if _is_shared(name, tensor):
             check_dense(name, tensor)
+        elif "scale" in arguments and name in MODULATORS and not tensor.is_nested:
+            values[name] = _for_each_token(name, tensor, first)
         else:
             _check_structure(name, tensor, first_name, first)
             values[name] = clear(tensor.values())

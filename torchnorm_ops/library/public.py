@@ -1,5 +1,6 @@
 """Public ops: thin compositions of private ones, which PyTorch traces and differentiates through."""
 
+import functools
 from collections.abc import Callable, Sequence
 from inspect import Parameter
 from typing import Any, TypeVar
@@ -61,6 +62,17 @@ def public_op(name: str, returns: str = "Tensor") -> Callable[[Composite], Compo
             LIBRARY.impl(name, kernel, key)
         LIBRARY.impl(name, nested_kernel, "CompositeImplicitAutogradNestedTensor")
         jit_trace.register(overload, name, parameters, returns)
+        return composite
+
+    return register
+
+
+def layer_and_rms_ops(name: str, returns: str = "Tensor") -> Callable[[Composite], Composite]:
+    """Register a function once for each value of its first parameter, `center`. The name has a `{}`."""
+
+    def register(composite: Composite) -> Composite:
+        for norm, center in (("layer", True), ("rms", False)):
+            public_op(name.format(norm), returns)(functools.partial(composite, center))
         return composite
 
     return register

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..meta.common import Mutated, Needs, PerRow, SymInt
+from ..meta.common import ByHead, Mutated, Needs, PerRow, SymInt
 
 NAMESPACE = "normops"
 LIBRARY = torch.library.Library(NAMESPACE, "DEF")
@@ -15,6 +15,7 @@ LIBRARY = torch.library.Library(NAMESPACE, "DEF")
 SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
+    ByHead: "Tensor",
     PerRow: "Tensor",
     PerRow | None: "Tensor?",
     Mutated: "Tensor(a!)",
@@ -45,8 +46,9 @@ def is_symbolic(parameter: inspect.Parameter) -> bool:
     return SCHEMA_TYPES[parameter.annotation].startswith("SymInt")
 
 
-def has_width(parameter: inspect.Parameter) -> bool:
-    return parameter.annotation in (Tensor, Tensor | None)
+def fixed_dimensions(parameter: inspect.Parameter) -> int:
+    """How many of a tensor's last sizes are part of a call's signature."""
+    return {Tensor: 1, Tensor | None: 1, ByHead: 2}.get(parameter.annotation, 0)
 
 
 def returns_of(results: type) -> str:

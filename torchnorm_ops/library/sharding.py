@@ -18,14 +18,18 @@ from .. import fields
 class Rule:
     """Which arguments are split alike, and along which dimensions they may be.
 
-    The first one's placements decide. All other arguments, and other placements, are replicated.
+    The first one's placements decide. Whatever does not match them is replicated.
     """
 
     arguments: tuple[str, ...]
     allows: Callable[[Any, int], bool]  # given the op's arguments and a dimension
     statistics: tuple[str, ...] = ()  # results that only the local backward reads, and that come back as None
-    caches: tuple[str, ...] = ()  # arguments that are split alike too, but have one more leading dimension
+    # Given the op's arguments, another one's name and a dimension: which of its own is split alike, if any.
+    matching: Callable[[Any, str, int], int | None] = lambda a, name, dim: None
     written: str | None = None  # the one that the op writes, and that must therefore be split already
+
+    def dimension_of(self, a: Any, name: str, dim: int) -> int | None:
+        return dim if name in self.arguments else self.matching(a, name, dim)
 
 
 def by_rows(*arguments: str, statistics: tuple[str, ...] = ()) -> Rule:
@@ -68,23 +72,25 @@ def run_on_shards(op: Callable[[Any], Any], fake: Callable[[Any], Any], rule: Ru
         placement if rule and type(placement) is Shard and rule.allows(a, placement.dim) else Replicate()
         for placement in getattr(first_input, "placements", replicated)
     ]
-    summed = [Partial() if placement.is_shard() else placement for placement in split]
     for name, tensor in tensors.items():
-        follows_rows = rule is not None and name in (*rule.arguments, *rule.caches)
+        dims = [rule.dimension_of(a, name, p.dim) if rule and isinstance(p, Shard) else None for p in split]
+        wanted = [Replicate() if dim is None else Shard(dim) for dim in dims]
         if not isinstance(tensor, DTensor):  # a plain tensor is taken to be the same on every rank
-            if not follows_rows and not tensor.requires_grad:
+            if wanted == replicated and not tensor.requires_grad:
                 continue
             tensor = DTensor.from_local(tensor, mesh, replicated, run_check=False)
         if tensor.device_mesh != mesh:
             raise RuntimeError(f"{name} must be on {mesh} like the other inputs, got {tensor.device_mesh}")
-        wanted = split if follows_rows else replicated
-        if rule is not None and name in rule.caches:
-            wanted = [Shard(p.dim + 1) if isinstance(p, Shard) else p for p in split]
         if list(tensor.placements) != wanted:  # even a no-op would all-reduce a parameter's gradient
             if rule is not None and name == rule.written:
                 raise RuntimeError(f"{name} must have the placements {wanted}, got {list(tensor.placements)}")
             tensor = tensor.redistribute(mesh, wanted)
-        local[name] = tensor.to_local(grad_placements=wanted if follows_rows else summed)
+        # What all shards use gets a part of its gradient from each.
+        summed = [
+            Partial() if p.is_shard() and not own.is_shard() else own
+            for p, own in zip(split, wanted, strict=True)
+        ]
+        local[name] = tensor.to_local(grad_placements=summed)
     if "seed" in tensors and split != replicated:
         local["row_ids"] = _row_ids(first_input.shape, mesh, split, first_input.device)
 

@@ -32,7 +32,7 @@ def _part(parameter: Parameter) -> str:
         return f"a.{name}"
     if name == "seed":
         return "a.seed is not None and (a.seed.dtype, a.seed.device)"
-    width = "shape and shape[-1]" if schema.has_width(parameter) else "None"
+    width = ("None", "shape and shape[-1]", "shape[-2:]")[schema.fixed_dimensions(parameter)]
     layout = f"len(shape := {name}.shape), {width}, {name}.is_contiguous()"
     return f"{name} is not None and ({name}.dtype, {name}.device, {layout})"
 

@@ -86,6 +86,15 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     require(matches, lambda: f"{name} must have shape {list(shape)}, got {list(actual)}")
 
 
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    """A condition for `require`."""
+    fits = len(shape) <= len(to)
+    for size, wanted in zip(reversed(shape), reversed(to), strict=False):
+        if not internals.surely(size == 1):
+            fits &= size == wanted
+    return fits
+
+
 def check_vectors(size: int, device: torch.device, **vectors: Tensor | None) -> None:
     """Check optional parameters of shape `[size]`."""
     for name, vector in vectors.items():

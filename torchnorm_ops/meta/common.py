@@ -11,6 +11,8 @@ SymInt = Annotated[int, "SymInt"]  # an int that may stay symbolic under compile
 PerRow = Annotated[Tensor, "PerRow"]  # has a value for each row or sequence, so its last size is no width
 Mutated = Annotated[Tensor, "Mutated"]  # is written in place, and has no width either
 
+ByHead = Annotated[Tensor, "ByHead"]  # its number of heads is part of the signature, like its width
+
 Needs = Annotated[Any, "Needs"]  # a backward op's `Gradients`, with True for each that is wanted
 Empty = Callable[[Sequence[int], torch.dtype], Tensor]  # allocates a contiguous tensor on the call's device
 # Takes an op's arguments, results to fill, and a source of scratch.

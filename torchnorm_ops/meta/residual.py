@@ -52,6 +52,8 @@ class Forward:
     residual_in_fp32: bool = False
     prenorm: bool = False
     return_masks: bool = False
+    round_sum: bool = False
+    round_before_weight: bool = False
 
 
 class Results(NamedTuple):
@@ -90,6 +92,12 @@ class Gradients(NamedTuple):
     layerscale: Tensor | None
 
 
+def total_dtype(a: Forward) -> torch.dtype:
+    if a.residual is not None:
+        return a.residual.dtype
+    return torch.float32 if a.residual_in_fp32 else a.x0.dtype
+
+
 def check(a: Forward) -> None:
     width, device = check_rows("x0", a.x0), a.x0.device
     check_operand("x1", a.x1, device, (a.x0.dtype,))
@@ -123,14 +131,13 @@ def allocate(a: Forward, empty: Empty) -> Results:
         check_shape("x1", a.x1, x0_shape)
     if a.rowscale is not None:
         check_shape("rowscale", a.rowscale, x0_shape[:-1])
-    out_dtype, total_dtype = a.out_dtype or a.x0.dtype, torch.float32 if a.residual_in_fp32 else a.x0.dtype
     if a.residual is not None:
         check_shape("residual", a.residual, total_shape)
-        total_dtype = a.residual.dtype
+    out_dtype = a.out_dtype or a.x0.dtype
     return Results(
         out=empty(out_shape, out_dtype),
         out1=None if a.weight1 is None else empty(out_shape, out_dtype),
-        total=empty(total_shape, total_dtype) if a.prenorm else None,
+        total=empty(total_shape, total_dtype(a)) if a.prenorm else None,
         mask0=empty(x0_shape, torch.uint8) if a.return_masks else None,
         mask1=empty(x0_shape, torch.uint8) if a.return_masks and a.x1 is not None else None,
         stats=empty_stats(empty, math.prod(total_shape[:-1]), a.center),

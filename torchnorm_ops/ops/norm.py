@@ -43,10 +43,16 @@ register_gradient(norm, norm_backward)
 
 @public_op("layer_norm")
 def layer_norm(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """LN(x)·weight + bias, where LN(x) = (x − mean(x)) / sqrt(var(x) + eps) over the last dimension."""
-    return norm(meta.Forward(x, weight, bias, eps=eps)).y
+    """LN(x)·(weight + weight_offset) + bias, where LN(x) = (x − mean(x)) / sqrt(var(x) + eps) in each row."""
+    return norm(meta.Forward(x, weight, bias, eps=eps, weight_offset=weight_offset, out_dtype=out_dtype)).y
 
 
 @public_op("swish_layer_norm")

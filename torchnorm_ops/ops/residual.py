@@ -1,8 +1,7 @@
 """Dropout, add, norm: the basic, subset and parallel forms, each with layer norm and with RMS norm."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from .. import fields
 from ..library.autograd import register_gradient
 from ..library.kernel_op import KernelOp
-from ..library.public import Composite, public_op
+from ..library.public import layer_and_rms_ops
 from ..library.seed import draw_seed
 from ..library.sharding import Rule
 from ..meta import residual as meta
@@ -82,18 +81,7 @@ def _flatten(name: str, tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 1 else _reshape(name, tensor, (-1,))
 
 
-def _layer_and_rms(suffix: str, returns: str) -> Callable[[Composite], Composite]:
-    """Register a function once for each value of its first parameter, `center`."""
-
-    def register(composite: Composite) -> Composite:
-        for norm, center in (("layer", True), ("rms", False)):
-            public_op(f"dropout_add_{norm}_norm{suffix}", returns)(functools.partial(composite, center))
-        return composite
-
-    return register
-
-
-@_layer_and_rms("", "(Tensor out, Tensor? residual_out, Tensor? mask)")
+@layer_and_rms_ops("dropout_add_{}_norm", "(Tensor out, Tensor? residual_out, Tensor? mask)")
 def basic(
     center: bool,
     /,
@@ -112,11 +100,15 @@ def basic(
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
     seed: SymInt | None = None,
+    round_sum: bool = False,
+    round_before_weight: bool = False,
 ) -> tuple[Tensor | None, ...]:
     """Returns out, s if `prenorm`, and the mask if asked for. The norm is LN or RMS.
 
     s   = drop(x0·rowscale)·layerscale + residual
     out = norm(s)·(weight + weight_offset) + bias
+
+    `round_sum` normalizes s as it would be returned. `round_before_weight` rounds norm(s) to x0's dtype.
     """
     check_probability("dropout_p", dropout_p)
     if rowscale is not None:
@@ -142,6 +134,8 @@ def basic(
         residual_in_fp32=residual_in_fp32,
         prenorm=prenorm,
         return_masks=return_dropout_mask,
+        round_sum=round_sum,
+        round_before_weight=round_before_weight,
     )
     results = dropout_add_norm(a)
     return results.out, results.total, results.mask0
@@ -160,7 +154,7 @@ def _shape_like(name: str, rows: int, x0: Tensor) -> tuple[int, ...]:
     return x0.shape if empty else (rows // inner, *x0.shape[1:])
 
 
-@_layer_and_rms("_subset", "(Tensor out, Tensor? residual_out, Tensor? mask)")
+@layer_and_rms_ops("dropout_add_{}_norm_subset", "(Tensor out, Tensor? residual_out, Tensor? mask)")
 def subset(
     center: bool,
     /,
@@ -182,6 +176,8 @@ def subset(
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
     seed: SymInt | None = None,
+    round_sum: bool = False,
+    round_before_weight: bool = False,
 ) -> tuple[Tensor | None, ...]:
     """The basic form where x0 and out hold only some rows. The indices count from 1, and 0 means none.
 
@@ -204,6 +200,8 @@ def subset(
             weight_offset=weight_offset,
             out_dtype=out_dtype,
             seed=seed,
+            round_sum=round_sum,
+            round_before_weight=round_before_weight,
         )
     if x0_subset is None or out_subset is None:
         given = "out_subset" if x0_subset is None else "x0_subset"
@@ -234,14 +232,17 @@ def subset(
         residual_in_fp32=residual_in_fp32,
         prenorm=prenorm,
         return_masks=return_dropout_mask,
+        round_sum=round_sum,
+        round_before_weight=round_before_weight,
     )
     results = dropout_add_norm(a)
     shaped = ((results.out, out_shape), (results.total, total_shape), (results.mask0, x0.shape))
     return tuple(None if result is None else result.view(shape) for result, shape in shaped)
 
 
-@_layer_and_rms(
-    "_parallel_residual", "(Tensor out0, Tensor? out1, Tensor? residual_out, Tensor? mask0, Tensor? mask1)"
+@layer_and_rms_ops(
+    "dropout_add_{}_norm_parallel_residual",
+    "(Tensor out0, Tensor? out1, Tensor? residual_out, Tensor? mask0, Tensor? mask1)",
 )
 def parallel(
     center: bool,
@@ -262,6 +263,8 @@ def parallel(
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
     seed: SymInt | None = None,
+    round_sum: bool = False,
+    round_before_weight: bool = False,
 ) -> tuple[Tensor | None, ...]:
     """Two branches with a mask each, and two results of one norm. Without weight1, out1 is None.
 
@@ -288,6 +291,8 @@ def parallel(
         residual_in_fp32=residual_in_fp32,
         prenorm=prenorm,
         return_masks=return_dropout_mask,
+        round_sum=round_sum,
+        round_before_weight=round_before_weight,
     )
     results = dropout_add_norm(a)
     mask1 = torch.ones_like(results.mask0) if results.mask0 is not None and x1 is None else results.mask1

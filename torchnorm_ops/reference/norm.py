@@ -9,6 +9,7 @@ from .rows import (
     affine,
     affine_grads,
     arithmetic_dtype,
+    rounded,
     standardize,
     standardize_grad,
     sum_rows,
@@ -16,10 +17,7 @@ from .rows import (
 
 
 def _as_weighted(a: Forward, xhat: Tensor) -> Tensor:
-    if not a.round_before_weight:
-        return xhat
-    # Rounds the value but not its gradient.
-    return xhat + (xhat.to(a.x.dtype) - xhat).detach()
+    return rounded(xhat, a.x.dtype if a.round_before_weight else None)
 
 
 def results(a: Forward) -> Results:

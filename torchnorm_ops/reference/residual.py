@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .. import internals
-from ..meta.residual import X0_STREAM, X1_STREAM, Backward, Forward, Gradients, Results
+from ..meta.residual import X0_STREAM, X1_STREAM, Backward, Forward, Gradients, Results, total_dtype
 from .mask import Dropout
-from .rows import affine, affine_grads, arithmetic_dtype, standardize, standardize_grad
+from .rows import affine, affine_grads, arithmetic_dtype, rounded, standardize, standardize_grad
 
 
 def _check_subset(name: str, subset: Tensor | None, rows: int) -> None:
@@ -49,6 +49,14 @@ def _sum(a: Forward, drop0: Dropout, drop1: Dropout, dtype: torch.dtype) -> Tens
     return total if a.residual is None else total + a.residual.to(dtype)
 
 
+def _as_normalized(a: Forward, total: Tensor) -> Tensor:
+    return rounded(total, total_dtype(a) if a.round_sum else None)
+
+
+def _as_weighted(a: Forward, xhat: Tensor) -> Tensor:
+    return rounded(xhat, a.x0.dtype if a.round_before_weight else None)
+
+
 def _dropouts(a: Forward, like: Tensor, second: bool) -> tuple[Dropout, Dropout]:
     seed1 = a.seed if second else None
     return Dropout(like, a.seed, a.row_ids, a.p, X0_STREAM), Dropout(like, seed1, a.row_ids, a.p, X1_STREAM)
@@ -59,11 +67,13 @@ def results(a: Forward) -> Results:
     _check_subset("out_subset", a.out_subset, a.out_numrows)
     drops = _dropouts(a, a.x0, second=a.x1 is not None)
     total = _sum(a, *drops, arithmetic_dtype(a.x0.dtype))
-    xhat, stats = standardize(_compact(total, a.out_subset, a.out_numrows), a.eps, a.center)
+    normalized = _compact(_as_normalized(a, total), a.out_subset, a.out_numrows)
+    xhat, stats = standardize(normalized, a.eps, a.center)
+    weighted = _as_weighted(a, xhat)
     mask0, mask1 = [drop.keep() if a.return_masks else None for drop in drops]
     return Results(
-        out=affine(xhat, a.weight, a.bias, a.weight_offset),
-        out1=None if a.weight1 is None else affine(xhat, a.weight1, a.bias1, a.weight_offset),
+        out=affine(weighted, a.weight, a.bias, a.weight_offset),
+        out1=None if a.weight1 is None else affine(weighted, a.weight1, a.bias1, a.weight_offset),
         total=total.clone() if a.prenorm and total is a.x0 else total,
         mask0=mask0,
         mask1=mask1,
@@ -75,17 +85,18 @@ def gradients(a: Backward) -> Gradients:
     dtype = arithmetic_dtype(a.x0.dtype)
     like_x0 = a.stats.new_empty(()).expand(a.x0_shape)
     drop0, drop1 = _dropouts(a, like_x0, second=a.needs.x1 or a.x1 is not None)
-    total = _sum(a, drop0, drop1, dtype) if a.total is None else a.total.to(dtype)
+    total = _as_normalized(a, _sum(a, drop0, drop1, dtype)) if a.total is None else a.total.to(dtype)
     xhat, stats = standardize(_compact(total, a.out_subset, a.out_numrows), a.eps, a.center)
+    weighted = _as_weighted(a, xhat)
 
     dout = torch.zeros_like(xhat) if a.dout is None else a.dout.to(dtype)
     dxhat = affine(dout, a.weight, offset=a.weight_offset)
-    dweight, dbias = affine_grads(dout, xhat, total.shape[-1:], a.needs.weight, a.needs.bias)
+    dweight, dbias = affine_grads(dout, weighted, total.shape[-1:], a.needs.weight, a.needs.bias)
     dweight1 = dbias1 = None
     if a.weight1 is not None:
         dout1 = torch.zeros_like(xhat) if a.dout1 is None else a.dout1.to(dtype)
         dxhat = dxhat + affine(dout1, a.weight1, offset=a.weight_offset)
-        dweight1, dbias1 = affine_grads(dout1, xhat, total.shape[-1:], a.needs.weight1, a.needs.bias1)
+        dweight1, dbias1 = affine_grads(dout1, weighted, total.shape[-1:], a.needs.weight1, a.needs.bias1)
     dtotal = _spread(standardize_grad(dxhat, xhat, stats, a.center), a.out_subset)
     if a.dtotal is not None:
         dtotal = dtotal + a.dtotal.to(dtype)

@@ -16,6 +16,13 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def rounded(z: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Rounds the value to that dtype, if there is one, but not its gradient."""
+    if dtype is None or dtype.itemsize >= z.dtype.itemsize:
+        return z
+    return z + (z.to(dtype) - z).detach()
+
+
 def multiply_into(scratch: Tensor, factor: Tensor) -> Tensor:
     """The product, in the memory of `scratch` if it may be."""
     writable = not torch.is_grad_enabled() and internals.only_values_matter(scratch, factor)
@@ -52,7 +59,7 @@ def affine(z: Tensor, weight: Tensor | None, bias: Tensor | None = None, offset:
     """z·(weight + offset) + bias. Without the bias, it is its own gradient."""
     if weight is None:
         return z if bias is None else z + bias.to(z.dtype)
-    weight = weight.to(z.dtype) + offset
+    weight = weight.to(z.dtype) + offset if offset else weight.to(z.dtype)
     return z * weight if bias is None else torch.addcmul(bias.to(z.dtype), z, weight)
 
 

@@ -17,7 +17,7 @@ from .activations import activate, activate_grad
 from .dropout import drop, keep_mask, load_seed, logical_rows
 from .forward_loop import normalize_rows
 from .launch import dropout_arguments, prepare_row_backward, prepare_row_forward
-from .partial_sums import store_partial
+from .partial_sums import store_partial, store_partial_by_head
 from .standardize import gradient_sums, restandardize, standardize_grad
 from .tile import load, load_parameter, row_sum, store, tile_columns, tile_rows, trim
 from .wide import in_pass_order, own_chunk
@@ -54,15 +54,6 @@ def store_affine_partial(pointer, sums, row, column, HEADS: tl.constexpr, WIDTH:
     elif pointer is not None:
         pointer += tl.program_id(1) * tl.num_programs(0) * row.shape[0]
         tl.store(pointer + row, row_sum(trim(sums, column, WIDTH)))
-
-
-@triton.jit
-def store_column_partial(pointer, sums, row, column, HEADS: tl.constexpr, WIDTH: tl.constexpr):
-    """In the group form a tile's rows are of different heads, so each is stored."""
-    if HEADS is None:
-        store_partial(pointer, sums, WIDTH)
-    else:
-        store(pointer, row, column, column < WIDTH, WIDTH, sums)
 
 
 @triton.jit
@@ -295,7 +286,7 @@ def gated_backward(
         store(dx_ptr, token, x_column, mask, X_WIDTH, dx, dx_gap)
     store_affine_partial(dweight_ptr, dweight, first_row, column, HEADS, WIDTH)
     store_affine_partial(dbias_ptr, dbias, first_row, column, HEADS, WIDTH)
-    store_column_partial(du_sums_ptr, du_sums, first_row, column, HEADS, WIDTH)
+    store_partial_by_head(du_sums_ptr, du_sums, HEADS is not None, WIDTH)
 
 
 def _blocks(a: meta.Forward) -> int:

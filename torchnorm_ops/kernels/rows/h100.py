@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .work import Traffic, Work
 
-LEAN, AFFINE, RESIDUAL, SUBSET, ACTIVATED, GATED, HEAVY = ALL = tuple(Work)
+LEAN, AFFINE, RESIDUAL, SUBSET, ACTIVATED, ROTARY, GATED, HEAVY = ALL = tuple(Work)
 
 
 class Setting(NamedTuple):

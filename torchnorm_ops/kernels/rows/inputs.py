@@ -1,10 +1,14 @@
 """Matching an op's arguments to a row kernel's parameters, by name and once for a signature.
 
 `x_ptr` takes the argument `x`. If the kernel also has `x_gap`, it streams x, and reads it in place whatever
-its row stride. Any other tensor is made contiguous.
+its row stride. With `x_2d_gap` it can skip another gap after each matrix of x, such as a token's heads, and
+with `x_3d_gap` after each stack of those. Any other tensor is made contiguous.
+
+Kernels take gaps in place of strides. Triton only learns whether an integer divides by 16, so a stride of
+3,000 would hide the alignment that a gap of 0 and a constant width reveal.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -22,44 +26,37 @@ class Inputs(NamedTuple):
     streamed: list[Tensor]  # in the call that this was made from
 
 
-def _as_rows(tensor: Tensor) -> tuple[Tensor, int]:
-    """A tensor whose rows are dense and evenly spaced, copied if need be, and the gap between them.
-
-    Kernels take the gap in place of the stride. Triton only learns whether an integer divides by 16,
-    so a stride of 3,000 would hide the alignment that a gap of 0 and a constant width reveal.
-    """
-    stride = layout.row_stride(tensor)
-    return (layout.contiguous(tensor), 0) if stride is None else (tensor, stride - tensor.shape[-1])
-
-
-def match_inputs(kernel: Any, a: Any, sizes: Sizes) -> Inputs:
+def match_inputs(kernel: Any, a: Any, sizes: Sizes, cached: Sequence[str] = ()) -> Inputs:
     parameters = triton_internals.parameter_names(kernel)
     pointed_to = [name.removesuffix("_ptr") for name in parameters if name.endswith("_ptr")]
     tensors = {name: getattr(a, name) for name in pointed_to if name in a.__dataclass_fields__}
-    streamed = [name for name in tensors if f"{name}_gap" in parameters]
+    gaps = {
+        name: [gap for gap in (f"{name}_gap", f"{name}_2d_gap", f"{name}_3d_gap") if gap in parameters]
+        for name in tensors
+    }
     present = [name for name, tensor in tensors.items() if tensor is not None]
     strided = [name for name in present if not layout.is_contiguous(tensors[name])]
-    gapped = [name for name in strided if name in streamed]
+    given_gaps = {name: gaps[name][: max(tensors[name].dim() - 1, 1)] for name in strided}
     tensors_of = fields.attributes(present)
-    to_lay_out = [(present.index(name), name in gapped) for name in strided]
+    to_lay_out = [(present.index(name), len(given_gaps[name])) for name in strided]
 
     def laid_out(a: Any) -> tuple[Any, ...]:
         values = list(tensors_of(a))
-        for place, has_gap in to_lay_out:
-            if has_gap:
-                values[place], gap = _as_rows(values[place])
-                values.append(gap)
-            else:
-                values[place] = layout.contiguous(values[place])
+        for place, count in to_lay_out:
+            found = layout.gaps(values[place], count) if count else None
+            if found is None:
+                values[place], found = layout.contiguous(values[place]), [0] * count
+            values += found
         for size in sizes.values():
             values.append(size(a))
         return tuple(values)
 
     absent_pointers = {f"{name}_ptr": None for name in tensors if name not in present}
-    fixed_gaps = {f"{name}_gap": None for name in streamed if name not in gapped}
+    varying_gaps = [gap for names in given_gaps.values() for gap in names]
+    fixed_gaps = {gap: None for names in gaps.values() for gap in names if gap not in varying_gaps}
     return Inputs(
-        names=(*(f"{name}_ptr" for name in present), *(f"{name}_gap" for name in gapped), *sizes),
+        names=(*(f"{name}_ptr" for name in present), *varying_gaps, *sizes),
         values_of=laid_out if strided or sizes else tensors_of,
         constants={**absent_pointers, **fixed_gaps},
-        streamed=[tensors[name] for name in streamed if name in present],
+        streamed=[tensors[name] for name in present if gaps[name] and name not in cached],
     )

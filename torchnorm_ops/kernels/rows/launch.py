@@ -25,6 +25,7 @@ from ..runtime.device import device_of
 from ..runtime.launcher import Launcher, ceil_div, clamp
 from ..runtime.overlap import can_overlap
 from . import tiling
+from .group_sums import empty_partials, prepare_add_up_groups
 from .inputs import Sizes, match_inputs
 from .partial_sums import prepare_add_up
 from .work import Work, traffic_of
@@ -33,6 +34,11 @@ from .work import Work, traffic_of
 def dropout_arguments(seed: Tensor | None, p: float) -> dict[str, Any]:
     threshold, scale = (None, None) if seed is None else dropout_constants(p)
     return dict(threshold=threshold or None, scale=scale)
+
+
+def rounding_to(dtype: torch.dtype, wanted: bool) -> str | None:
+    """A constant for `rounded`."""
+    return str(dtype).removeprefix("torch.") if wanted and dtype.itemsize < 4 else None
 
 
 def _launcher(
@@ -51,11 +57,17 @@ def prepare_row_forward(
     work: Work,
     constants: dict[str, Any],
     heads: int | None = None,
+    width: int | None = None,
+    cached: Sequence[str] = (),
     sizes: Sizes | None = None,
 ) -> Launch:
-    """`results` is the op's class for them. With `heads`, each row of the input is that many to normalize."""
-    input_names, inputs_of, input_constants, streamed = match_inputs(kernel, a, sizes or {})
-    device, width = device_of(streamed[0]), int(streamed[0].shape[-1]) // (heads or 1)
+    """`results` is the op's class for them.
+
+    A row is the input's last dimension, or one of its `heads` parts, unless `width` says otherwise. `cached`
+    names the inputs with gaps that many rows share, and that therefore cost no bandwidth.
+    """
+    input_names, inputs_of, input_constants, streamed = match_inputs(kernel, a, sizes or {}, cached)
+    device, width = device_of(streamed[0]), width or int(streamed[0].shape[-1]) // (heads or 1)
     tile = tiling.forward(width, work, traffic_of(streamed), device)
     constants = dict(constants, **input_constants, WIDTH=width, ROWS=tile.rows, BLOCK=tile.block)
     positional = (*input_names, "rows", *(f"{name}_ptr" for name in results._fields))
@@ -77,36 +89,53 @@ def prepare_row_backward(
     work: Work,
     constants: dict[str, Any],
     summed: Sequence[str],
+    summed_by_group: Sequence[str] = (),
     column_sums: str = "",
     gapped: Sequence[str] = (),
     reloaded: Sequence[Tensor | None] = (),
+    tables: Sequence[Tensor] = (),
     heads: int | None = None,
+    width: int | None = None,
+    parameter_size: int | None = None,
+    norms: int = 1,
+    cached: Sequence[str] = (),
     sizes: Sizes | None = None,
 ) -> Launch:
     """`summed` names the parameters. In place of their gradients, the kernel gets room for partial sums.
 
-    `reloaded` are those that it loads at every step if told to RELOAD. With `heads`, each has a value a head.
-    `column_sums` names a result with a sum for each column of the input. `gapped` names the gradients that
-    may have gaps.
+    Each has a value a column, or with `heads` a value a head, unless `parameter_size` says otherwise.
+    `summed_by_group` names the inputs whose gradients go through `group_sums.py`. `column_sums` names a
+    result with a sum for each column of the input. `gapped` names the gradients that may have gaps.
+
+    The kernel loads the `tables` at every step, and the `reloaded` too if told to RELOAD. Its reduction pass
+    leaves a pair of sums for each of its `norms`.
     """
-    input_names, inputs_of, input_constants, streamed = match_inputs(kernel, a, sizes or {})
-    device, width = device_of(streamed[0]), int(streamed[0].shape[-1]) // (heads or 1)
-    tile = tiling.backward(width, work, traffic_of(streamed, reloaded), device)
-    chunks, parameter_size = ceil_div(width, tile.block), heads or width
+    input_names, inputs_of, input_constants, streamed = match_inputs(kernel, a, sizes or {}, cached)
+    device, width = device_of(streamed[0]), width or int(streamed[0].shape[-1]) // (heads or 1)
+    tile = tiling.backward(width, work, traffic_of(streamed, reloaded, tables), device)
     # Programs come in groups of one for each head, so that a row of a tile keeps its head, and its sum.
-    group_size, partials_a_group = heads or 1, tile.rows * chunks if heads else 1
+    chunks, group_size = ceil_div(width, tile.block), heads or 1
+    if heads and not parameter_size:
+        parameter_size, partials_a_group = heads, tile.rows * chunks
+    else:
+        parameter_size = parameter_size or width
+        partials_a_group = (heads * tile.rows if heads else 1) * width // parameter_size
     rows_a_group, most_groups = tile.rows * group_size, device.sms * tile.programs // (chunks * group_size)
 
     summed = [name for name in summed if getattr(a.needs, name)]
-    written = [name for name in a.needs._fields if name not in (*summed, column_sums)]
+    by_group = [name for name in summed_by_group if getattr(a.needs, name)]
+    written = [name for name in a.needs._fields if name not in (*summed, *by_group, column_sums)]
     gapped = [name for name in gapped if getattr(a.needs, name)]
-    written_of, totals_of = [fields.of_named_tuple(type(a.needs), names) for names in (written, summed)]
-    outputs = [f"d{name}_ptr" for name in (*written, *summed)]
+    written_of, totals_of, group_totals_of = [
+        fields.of_named_tuple(type(a.needs), names) for names in (written, summed, by_group)
+    ]
+    outputs = [f"d{name}_ptr" for name in (*written, *summed, *by_group)]
     sums_columns, input_width = getattr(a.needs, column_sums, False), width * group_size
     extras = [f"d{name}_gap" for name in gapped] + [f"{column_sums}_ptr"] * sums_columns
     overlap = can_overlap(device)
     add_up = prepare_add_up(device, parameter_size, len(summed), overlap)
     add_up_columns = prepare_add_up(device, input_width, 1, overlap)
+    add_up_groups = prepare_add_up_groups(device, width, tile.rows, len(by_group), overlap)
 
     turn = tile.warps * tiling.WARP_COLUMNS if chunks == 1 else tile.block
     constants = dict(
@@ -137,14 +166,19 @@ def prepare_row_backward(
         groups = clamp(ceil_div(rows, rows_a_group), 2, most_groups)
         grid, partial_rows, sums = (groups * group_size, chunks), groups * partials_a_group, None
         if chunks > 1 and not tile.paired:
-            sums = empty((rows, chunks, 2), torch.float32)
+            sums = empty((rows, norms, chunks, 2), torch.float32)
             reduction_pass.launch(grid, *inputs, rows, sums)
         partials = [empty((partial_rows, parameter_size), torch.float32) for _ in summed]
+        group_partials = (
+            [empty_partials(totals, groups, empty) for totals in group_totals_of(grads)] if by_group else ()
+        )
         extras = [getattr(grads, name).stride(0) - input_width for name in gapped]
         if sums_columns:
             extras.append(empty((groups * (tile.rows if heads else 1), input_width), torch.float32))
-        main_pass.launch(grid, *inputs, rows, sums, *written_of(grads), *partials, *extras)
+        main_pass.launch(grid, *inputs, rows, sums, *written_of(grads), *partials, *group_partials, *extras)
         add_up(partial_rows, partials, totals_of(grads))
+        if by_group:
+            add_up_groups(rows, groups, group_partials, group_totals_of(grads))
         if sums_columns:
             add_up_columns(extras[-1].shape[0], extras[-1:], [getattr(grads, column_sums)])
 

@@ -7,15 +7,23 @@ import triton.language as tl
 
 from ...meta.common import Launch
 from ...meta.norm import Backward, Forward, Results
+from ..runtime import layout
 from ..runtime.overlap import let_next_kernel_start
 from .activations import activate, activate_grad, sigmoid, sigmoid_and_rest
 from .forward_loop import normalize_rows
-from .launch import prepare_row_backward, prepare_row_forward
+from .inputs import Sizes
+from .launch import prepare_row_backward, prepare_row_forward, rounding_to
 from .partial_sums import store_partial
 from .standardize import gradient_sums, restandardize, standardize_grad
-from .tile import load, load_parameter, store, tile_columns, tile_rows, trim
+from .tile import load, load_parameter, rounded, store, tile_columns, tile_rows, trim
 from .wide import in_pass_order, own_chunk, partners_chunk
 from .work import Work
+
+
+@triton.jit
+def past_token_gaps(x_ptr, row, heads, x_2d_gap):
+    """In a view of a packed projection, another gap follows each token's heads."""
+    return x_ptr if x_2d_gap is None else x_ptr + row // tl.maximum(heads, 1) * x_2d_gap
 
 
 @triton.jit
@@ -39,17 +47,17 @@ def write_y(
     ROUND_TO: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    if ROUND_TO is not None:
-        xhat = xhat.to(ROUND_TO).to(tl.float32)
     weight = load_parameter(weight_ptr, tile.column, tile.column < WIDTH, 1.0, weight_offset)
-    normed = xhat * weight + load_parameter(bias_ptr, tile.column, tile.column < WIDTH, 0.0)
+    normed = rounded(xhat, ROUND_TO) * weight + load_parameter(
+        bias_ptr, tile.column, tile.column < WIDTH, 0.0
+    )
     y = x * sigmoid(normed) if ACTIVATION == "swish" else activate(normed, ACTIVATION)
     store(y_ptr, tile.row, tile.column, tile.mask, WIDTH, y)
     skip = x + load_parameter(skip_bias_ptr, tile.column, tile.column < WIDTH, 0.0)
     store(skip_ptr, tile.row, tile.column, tile.mask, WIDTH, skip)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "heads"])
 def norm_forward(
     x_ptr,
     weight_ptr,
@@ -59,12 +67,14 @@ def norm_forward(
     stats_ptr,
     skip_ptr,
     rows,
+    heads,
     x_gap,
+    x_2d_gap,
     eps,
     weight_offset,
     CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    ROUND: tl.constexpr,
+    ROUND_TO: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -73,11 +83,10 @@ def norm_forward(
 
     skip = x + skip_bias
     """
-    ROUND_TO: tl.constexpr = x_ptr.dtype.element_ty if ROUND else None
     row = tile_rows(tl.program_id(0), ROWS)
     normalize_rows(
         READ=read_x,
-        read_arguments=(x_ptr, x_gap, WIDTH),
+        read_arguments=(past_token_gaps(x_ptr, row, heads, x_2d_gap), x_gap, WIDTH),
         WRITE=write_y,
         write_arguments=(
             y_ptr,
@@ -113,7 +122,7 @@ def partners_sums(
     return gradient_sums(dy * weight, xhat, row, row_mask, None, None, CENTER, WIDTH)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "heads"])
 def norm_backward(
     x_ptr,
     dy_ptr,
@@ -128,13 +137,15 @@ def norm_backward(
     sums_out_ptr,
     sums_in_ptr,
     rows,
+    heads,
     x_gap,
+    x_2d_gap,
     dy_gap,
     dskip_gap,
     weight_offset,
     CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    ROUND: tl.constexpr,
+    ROUND_TO: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -161,18 +172,19 @@ def norm_backward(
     tiles = tl.cdiv(rows, ROWS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
         row = tile_rows(in_pass_order(tile, tiles, sums_out_ptr), ROWS)
-        row_mask = row < rows
+        row_mask, x_rows_ptr = row < rows, past_token_gaps(x_ptr, row, heads, x_2d_gap)
         if PAIRED:
             other_sums = partners_sums(
-                x_ptr, x_gap, dy_ptr, dy_gap, other_weight, stats_ptr, row, row_mask, CENTER, WIDTH
+                x_rows_ptr, x_gap, dy_ptr, dy_gap, other_weight, stats_ptr, row, row_mask, CENTER, WIDTH
             )
         mask = row_mask & (column < WIDTH)
-        x, dy = load(x_ptr, row, column, mask, WIDTH, x_gap), load(dy_ptr, row, column, mask, WIDTH, dy_gap)
+        x = load(x_rows_ptr, row, column, mask, WIDTH, x_gap)
+        dy = load(dy_ptr, row, column, mask, WIDTH, dy_gap)
         if RELOAD:
             weight = load_parameter(weight_ptr, column, column < WIDTH, 1.0, weight_offset)
             bias = load_parameter(bias_ptr, column, column < WIDTH, 0.0)
         xhat, rstd = restandardize(x, row, row_mask, stats_ptr, CENTER)
-        weighted = xhat.to(x_ptr.dtype.element_ty).to(tl.float32) if ROUND else xhat
+        weighted = rounded(xhat, ROUND_TO)
         normed = weighted * weight + bias
         if ACTIVATION == "swish":
             sigma, rest = sigmoid_and_rest(normed)
@@ -206,11 +218,16 @@ def norm_backward(
 
 def _constants(a: Forward) -> dict[str, Any]:
     return dict(
+        {} if _sizes(a) else dict(heads=None),
         weight_offset=a.weight_offset or None,
         CENTER=a.center,
         ACTIVATION=a.activation,
-        ROUND=a.round_before_weight,
+        ROUND_TO=rounding_to(a.x.dtype, wanted=a.round_before_weight),
     )
+
+
+def _sizes(a: Forward) -> Sizes:
+    return {} if a.x.dim() < 3 or layout.is_contiguous(a.x) else dict(heads=lambda a: a.x.shape[-2])
 
 
 def _work(a: Forward) -> Work:
@@ -227,7 +244,7 @@ def _backward_work(a: Backward) -> Work:
 
 def prepare_forward(a: Forward, results: Any = Results) -> Launch:
     return prepare_row_forward(
-        norm_forward, a, results, work=_work(a), constants=dict(_constants(a), eps=a.eps)
+        norm_forward, a, results, work=_work(a), constants=dict(_constants(a), eps=a.eps), sizes=_sizes(a)
     )
 
 
@@ -240,4 +257,5 @@ def prepare_backward(a: Backward) -> Launch:
         summed=("weight", "bias"),
         column_sums="dskip_sums",
         reloaded=(a.weight, None if a.activation == "none" else a.bias),
+        sizes=_sizes(a),
     )

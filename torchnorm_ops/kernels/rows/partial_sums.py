@@ -9,7 +9,7 @@ from torch import Tensor
 from ..runtime.device import Device
 from ..runtime.launcher import Launcher, ceil_div, clamp
 from ..runtime.overlap import wait_for_last_kernel
-from .tile import load, store, tile_columns, trim
+from .tile import load, store, tile_columns, tile_rows, trim
 from .wide import own_chunk
 
 # Takes the rows, the partials and the totals.
@@ -26,6 +26,16 @@ def store_partial(pointer, sums, WIDTH: tl.constexpr):
     column = tile_columns(first, 1, sums.shape[1])
     row = tl.program_id(0).to(tl.int64)
     store(pointer, row, column, column < WIDTH, WIDTH, tl.sum(sums, 0, keep_dims=True))
+
+
+@triton.jit
+def store_partial_by_head(pointer, sums, BY_HEAD: tl.constexpr, WIDTH: tl.constexpr):
+    """If a tile's rows are of different heads, each is stored."""
+    if BY_HEAD:
+        column = tile_columns(own_chunk(WIDTH, sums.shape[1]), sums.shape[0], sums.shape[1])
+        store(pointer, tile_rows(tl.program_id(0), sums.shape[0]), column, column < WIDTH, WIDTH, sums)
+    else:
+        store_partial(pointer, sums, WIDTH)
 
 
 @triton.jit

@@ -14,10 +14,10 @@ from ..runtime.overlap import let_next_kernel_start
 from .dropout import drop, keep_mask, load_seed, logical_rows
 from .forward_loop import normalize_rows
 from .inputs import Sizes
-from .launch import dropout_arguments, prepare_row_backward, prepare_row_forward
+from .launch import dropout_arguments, prepare_row_backward, prepare_row_forward, rounding_to
 from .partial_sums import store_partial
 from .standardize import gradient_sums, restandardize, standardize_grad
-from .tile import load, load_parameter, store, tile_columns, tile_rows, trim
+from .tile import load, load_parameter, rounded, store, tile_columns, tile_rows, trim
 from .wide import in_pass_order, own_chunk
 from .work import Work
 
@@ -60,6 +60,7 @@ def read_total(
     mask_row,
     threshold,
     scale,
+    ROUND_SUM_TO: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     """Also writes the total and the masks."""
@@ -77,7 +78,7 @@ def read_total(
         total += drop(x1, keep, scale)
     total += residual
     store(total_ptr, row, column, tile.mask & tile.writes, WIDTH, total)
-    return total, in_row
+    return rounded(total, ROUND_SUM_TO), in_row
 
 
 @triton.jit
@@ -94,8 +95,10 @@ def write_outs(
     weight1_ptr,
     bias1_ptr,
     weight_offset,
+    ROUND_TO: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
+    xhat = rounded(xhat, ROUND_TO)
     weight = load_parameter(weight_ptr, tile.column, in_row, 1.0, weight_offset)
     out = xhat * weight + load_parameter(bias_ptr, tile.column, in_row, 0.0)
     store(out_ptr, out_row, tile.column, has_out & in_row, WIDTH, out)
@@ -137,6 +140,8 @@ def residual_forward(
     rowscale_const,
     weight_offset,
     CENTER: tl.constexpr,
+    ROUND_SUM_TO: tl.constexpr,
+    ROUND_TO: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -174,6 +179,7 @@ def residual_forward(
             mask_row,
             threshold,
             scale,
+            ROUND_SUM_TO,
             WIDTH,
         ),
         WRITE=write_outs,
@@ -187,6 +193,7 @@ def residual_forward(
             weight1_ptr,
             bias1_ptr,
             weight_offset,
+            ROUND_TO,
             WIDTH,
         ),
         row=row,
@@ -196,7 +203,7 @@ def residual_forward(
         CENTER=CENTER,
         WIDTH=WIDTH,
         BLOCK=BLOCK,
-        SAVED_AS=tl.float32 if total_ptr is None else total_ptr.dtype.element_ty,
+        SAVED_AS=tl.float32 if total_ptr is None or ROUND_SUM_TO is not None else total_ptr.dtype.element_ty,
     )
 
 
@@ -243,6 +250,8 @@ def residual_backward(
     rowscale_const,
     weight_offset,
     CENTER: tl.constexpr,
+    ROUND_SUM_TO: tl.constexpr,
+    ROUND_TO: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -287,21 +296,22 @@ def residual_backward(
             total = branch * layerscale
             if x1_ptr is not None:
                 total += drop(load(x1_ptr, row, column, mask, WIDTH, x1_gap), keep1, scale)
-            total += load(residual_ptr, row, column, mask, WIDTH, residual_gap)
+            total = rounded(total + load(residual_ptr, row, column, mask, WIDTH, residual_gap), ROUND_SUM_TO)
             if out_subset_ptr is not None:
                 total = tl.where(has_out, total, 0.0)
         xhat, rstd = restandardize(total, row, has_out, stats_ptr, CENTER)
+        weighted = rounded(xhat, ROUND_TO)
 
         if RELOAD:
             weight = load_parameter(weight_ptr, column, in_row, 1.0, weight_offset)
             weight1 = load_parameter(weight1_ptr, column, in_row, 1.0, weight_offset)
         dout = load(dout_ptr, out_row, column, has_out & in_row, WIDTH, dout_gap)
-        dweight += dout * xhat
+        dweight += dout * weighted
         dbias += dout
         dxhat = dout * weight
         if dout1_ptr is not None:
             dout1 = load(dout1_ptr, row, column, mask, WIDTH, dout1_gap)
-            dweight1 += dout1 * xhat
+            dweight1 += dout1 * weighted
             dbias1 += dout1
             dxhat += dout1 * weight1
         dxhat, xhat = trim(dxhat, column, REACH), trim(xhat, column, REACH)
@@ -330,7 +340,13 @@ def _work(a: meta.Forward) -> Work:
 
 
 def _constants(a: meta.Forward) -> dict[str, Any]:
-    constants = dict(dropout_arguments(a.seed, a.p), weight_offset=a.weight_offset or None, CENTER=a.center)
+    constants = dict(
+        dropout_arguments(a.seed, a.p),
+        weight_offset=a.weight_offset or None,
+        CENTER=a.center,
+        ROUND_SUM_TO=rounding_to(meta.total_dtype(a), wanted=a.round_sum),
+        ROUND_TO=rounding_to(a.x0.dtype, wanted=a.round_before_weight),
+    )
     if a.x0_subset is None:
         return dict(constants, rowscale_const=None, x0_rows=None, out_rows=None)
     return dict(constants, rowscale_const=a.rowscale_const)

@@ -67,19 +67,27 @@ def restandardize(z, row, row_mask, stats_ptr, CENTER: tl.constexpr):
 
 
 @triton.jit
+def pair_of_sums(first, second, row, row_mask, sums_out_ptr, sums_in_ptr, WIDTH: tl.constexpr):
+    """Of whole rows, however wide. In one reduction, whose latency every row of a program's loop pays."""
+    if sums_in_ptr is None:
+        if second is None:
+            first_sum, second_sum = row_sum(first), tl.zeros(row.shape, tl.float32)
+        else:
+            first_sum, second_sum = row_sum(tl.join(first, second)).split()
+        store_chunk_sums(sums_out_ptr, row, row_mask, first_sum, second_sum)
+    else:
+        first_sum, second_sum = load_row_sums(sums_in_ptr, row, row_mask, WIDTH, first.shape[1])
+    return first_sum, second_sum
+
+
+@triton.jit
 def gradient_sums(
     dxhat, xhat, row, row_mask, sums_out_ptr, sums_in_ptr, CENTER: tl.constexpr, WIDTH: tl.constexpr
 ):
     """Each row's Σ dxhat·xhat, and its Σ dxhat if CENTER."""
-    if sums_in_ptr is None:
-        if CENTER:  # in one reduction, whose latency every row of a program's loop pays
-            along_xhat, along_ones = row_sum(tl.join(dxhat * xhat, dxhat)).split()
-        else:
-            along_xhat, along_ones = row_sum(dxhat * xhat), tl.zeros(row.shape, tl.float32)
-        store_chunk_sums(sums_out_ptr, row, row_mask, along_xhat, along_ones)
-    else:
-        along_xhat, along_ones = load_row_sums(sums_in_ptr, row, row_mask, WIDTH, xhat.shape[1])
-    return along_xhat, along_ones
+    return pair_of_sums(
+        dxhat * xhat, dxhat if CENTER else None, row, row_mask, sums_out_ptr, sums_in_ptr, WIDTH
+    )
 
 
 @triton.jit

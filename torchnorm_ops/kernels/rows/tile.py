@@ -47,6 +47,19 @@ def widen(values):
 
 
 @triton.jit
+def rounded(values, DTYPE: tl.constexpr):
+    """To the dtype that `rounding_to` has named, if any."""
+    if DTYPE is not None:
+        values = widen(values.to(tl.bfloat16 if DTYPE == "bfloat16" else tl.float16))
+    return values
+
+
+@triton.jit
+def skip_gaps(start, count, gap):
+    return start if gap is None else start + count * gap
+
+
+@triton.jit
 def load(pointer, row, column, mask, WIDTH: tl.constexpr, gap=None):
     """Elements of a matrix of that width, with a gap after each row. Zeros if there is none."""
     if pointer is None:

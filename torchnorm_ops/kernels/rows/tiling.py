@@ -32,6 +32,7 @@ WIDEST = {
     Work.RESIDUAL: Widest(forward=32768, backward=12288),
     Work.SUBSET: Widest(forward=32768, backward=12288),
     Work.ACTIVATED: Widest(forward=32768, backward=12288),
+    Work.ROTARY: Widest(forward=16384, backward=8192),
     Work.GATED: Widest(forward=28672, backward=10240),
     Work.HEAVY: Widest(forward=20480, backward=8192),
 }
@@ -41,6 +42,7 @@ WIDEST_IN_FLOAT32 = {
     Work.RESIDUAL: Widest(forward=24576, backward=12288),
     Work.SUBSET: Widest(forward=24576, backward=10240),
     Work.ACTIVATED: Widest(forward=32768, backward=10240),
+    Work.ROTARY: Widest(forward=16384, backward=8192),
     Work.GATED: Widest(forward=20480, backward=8192),
     Work.HEAVY: Widest(forward=16384, backward=8192),
 }
@@ -86,7 +88,7 @@ def default_backward(width: int, work: Work, traffic: Traffic) -> Tiling:
         width = 2048
     block = max(next_power_of_2(width), 8)
     if width <= 512:
-        rows, warps = 1024 // block, 4
+        rows, warps = 1024 // block, 2 if work is Work.ROTARY else 4  # each side of a pair is a vector
     else:
         turns, most_warps = 2 if width <= 2048 else 3, 8 if traffic.float32_rows else 16
         rows, warps = 1, min(_warps(width, turns), most_warps)
@@ -112,7 +114,9 @@ def backward(width: int, work: Work, traffic: Traffic, device: Device) -> Tiling
     stages = changes.get("stages", 1 + clamp(ceil_div(BYTES_IN_FLIGHT, step_bytes), 2, 4))
 
     # Every stage but the first has a buffer in shared memory.
-    element_bytes = chunks_read * traffic.loaded_bytes + tiling.reload * traffic.parameter_bytes
+    element_bytes = (
+        chunks_read * traffic.loaded_bytes + traffic.table_bytes + tiling.reload * traffic.parameter_bytes
+    )
     # Loads that are not vectors of eight, as the masks are, change their layout there too.
     changes_layout = traffic.float32_rows or traffic.float32_parameters or width % 8 > 0
     room = device.shared_bytes - tiling.programs * 2048 - 4 * tiles * tiling.block * changes_layout

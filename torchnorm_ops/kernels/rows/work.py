@@ -15,6 +15,7 @@ class Work(enum.Enum):
     RESIDUAL = enum.auto()  # a sum of streams, with a bias or a mask
     SUBSET = enum.auto()  # the same, with loads that wait for an index
     ACTIVATED = enum.auto()  # a plain norm with an activation: much arithmetic for each byte
+    ROTARY = enum.auto()  # pairs of columns in each thread, and two tables
     GATED = enum.auto()  # a second operand that outlasts the row's sums
     HEAVY = enum.auto()  # several masks, or more than two parameters
 
@@ -24,16 +25,20 @@ class Traffic(NamedTuple):
 
     loaded_bytes: int
     parameter_bytes: int  # that it loads as well, if it does not keep them
+    table_bytes: int  # that it always loads as well, from a cache
     float32_rows: bool
     float32_parameters: bool
 
 
-def traffic_of(streamed: Sequence[Tensor], parameters: Sequence[Tensor | None] = ()) -> Traffic:
+def traffic_of(
+    streamed: Sequence[Tensor], parameters: Sequence[Tensor | None] = (), tables: Sequence[Tensor] = ()
+) -> Traffic:
     """A streamed tensor has one value, or several, for each element of the first."""
     width, present = int(streamed[0].shape[-1]), [tensor for tensor in parameters if tensor is not None]
     return Traffic(
         loaded_bytes=sum(tensor.element_size() * (int(tensor.shape[-1]) // width) for tensor in streamed),
         parameter_bytes=sum(tensor.element_size() for tensor in present),
+        table_bytes=sum(tensor.element_size() for tensor in tables),
         float32_rows=any(tensor.element_size() > 2 for tensor in streamed),
-        float32_parameters=any(tensor.element_size() > 2 for tensor in present),
+        float32_parameters=any(tensor.element_size() > 2 for tensor in (*present, *tables)),
     )

@@ -12,19 +12,40 @@ from torch import Tensor
 from ...internals import is_symbolic, surely
 
 
-def row_stride(tensor: Tensor) -> int | None:
-    """The distance between rows, if those are dense and evenly spaced."""
-    if tensor.dim() == 2 and not is_symbolic(tensor) and tensor.stride(1) == 1:  # the usual case, quickly
-        return tensor.stride(0)
-    (*sizes, width), (*strides, step) = tensor.shape, tensor.stride()
-    if not (surely(step == 1) or surely(width == 1)):
-        return None
+def _even_stride(sizes: list[int], strides: list[int], default: int) -> int | None:
+    """That of these dimensions taken as one, if they can be."""
     leading = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if not surely(size == 1)]
     for (_, outer), (size, inner) in itertools.pairwise(leading):
         # PyTorch writes the second form where a size might be 0.
         if not (surely(outer == inner * size) or surely(outer == inner * torch.sym_max(size, 1))):
             return None
-    return leading[-1][1] if leading else width
+    return leading[-1][1] if leading else default
+
+
+def row_stride(tensor: Tensor) -> int | None:
+    """The distance between rows, if those are dense and evenly spaced."""
+    if tensor.dim() == 2 and not is_symbolic(tensor) and tensor.stride(1) == 1:  # the usual case, quickly
+        return tensor.stride(0)
+    (*sizes, width), (*strides, step) = tensor.shape, tensor.stride()
+    return _even_stride(sizes, strides, width) if surely(step == 1) or surely(width == 1) else None
+
+
+def gaps(tensor: Tensor, count: int) -> list[int] | None:
+    """What follows each dense row, each matrix of those, and so on, if the last of them are evenly spaced."""
+    if count == 1:
+        stride = row_stride(tensor)
+        return None if stride is None else [stride - tensor.shape[-1]]
+    (*sizes, extent), (*strides, step) = tensor.shape, tensor.stride()
+    if not (surely(step == 1) or surely(extent == 1)):
+        return None
+    found = []
+    for _ in range(count - 1):
+        size, stride = sizes.pop(), strides.pop()
+        stride = extent if surely(size == 1) else stride
+        found.append(stride - extent)
+        extent = size * stride
+    stride = _even_stride(sizes, strides, extent)
+    return None if stride is None else [*found, stride - extent]
 
 
 def is_contiguous(tensor: Tensor) -> bool:

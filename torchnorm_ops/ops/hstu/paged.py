@@ -30,6 +30,11 @@ def _append_kernel() -> ModuleType:
     return append
 
 
+def _in_a_cache(a: object, name: str, dim: int) -> int | None:
+    """A cache has two dimensions in place of the tokens' one."""
+    return dim + 1 if name in ("cache", "k_cache", "v_cache") else None
+
+
 paged_attention = KernelOp(
     "_paged_hstu_attention",
     meta.Attend,
@@ -38,7 +43,7 @@ paged_attention = KernelOp(
     allocate=meta.allocate_attend,
     formula=paged.results,
     prepare=lambda a: _attention_kernels().prepare_forward(a),
-    shard=Rule(("q", "k", "v"), allows=lambda a, dim: dim == 1, caches=("k_cache", "v_cache")),  # by head
+    shard=Rule(("q", "k", "v"), allows=lambda a, dim: dim == 1, matching=_in_a_cache),  # by head
 )
 refuse_gradient(paged_attention, "paged_hstu_mha serves inference and has no backward: call it under no_grad")
 
@@ -51,7 +56,7 @@ append_tokens: InPlaceOp[meta.Append, meta.NoResults] = InPlaceOp(
     formula=append.write,
     traced=append.write_without_reading_values,
     prepare=lambda a: _append_kernel().prepare(a),
-    shard=Rule(("values",), allows=lambda a, dim: dim > 0, caches=("cache",), written="cache"),
+    shard=Rule(("values",), allows=lambda a, dim: dim > 0, matching=_in_a_cache, written="cache"),
 )
 
 

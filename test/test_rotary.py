@@ -1,0 +1,81 @@
+"""Which columns `rms_norm_rope` pairs, and which rows of its tables and its weight each head gets."""
+
+import itertools
+
+import pytest
+import table
+import torch
+from compare import assert_accurate, assert_same, run
+
+ops = torch.ops.normops
+ROPE = table.Sample(table.entry("rms_norm_rope"))
+EVERY_FORM = pytest.mark.parametrize(
+    ("interleaved", "across_heads"), [*itertools.product((False, True), repeat=2)]
+)
+
+
+def heads_of(device, tokens, heads, size, rotated, table_shape=None, **options):
+    data, table_shape = table.Data(device=device), tokens if table_shape is None else table_shape
+    tables = {name: data.randn(*table_shape, rotated) for name in ("cos", "sin")}
+    return dict(x=data.randn(*tokens, heads, size), weight=data.randn(heads, size), **tables, **options)
+
+
+@pytest.mark.parametrize(
+    ("interleaved", "want"),
+    [(False, [-3, -4, 1, 2, 5]), (True, [-2, 1, -4, 3, 5])],
+    ids=["halves", "interleaved"],
+)
+def test_a_quarter_turn(interleaved, want, backend):
+    x = torch.ones(1, 5, device=backend.device)
+    weight, cos, sin = x.cumsum(1), x.new_zeros(4), x.new_ones(4)
+    assert ops.rms_norm_rope(x, weight, cos, sin, 0.0, interleaved=interleaved).tolist() == [want]
+
+
+@EVERY_FORM
+@pytest.mark.parametrize(
+    ("heads", "size", "rotated"),
+    [(4, 128, 128), (3, 80, 32), (5, 72, 72), (3, 7, 4), (3, 10, 6), (1, 16, 2), (2, 9, 0)],
+    ids=str,
+)
+def test_head_sizes_and_partial_rotation(heads, size, rotated, interleaved, across_heads, backend, poisoned):
+    options = dict(interleaved=interleaved, across_heads=across_heads)
+    assert_accurate(ROPE, heads_of(backend.device, (37,), heads, size, rotated, **options))
+
+
+@EVERY_FORM
+def test_pairs_that_lie_in_chunks_of_a_wide_row(interleaved, across_heads, kernels, poisoned):
+    heads, size = (67, 272) if across_heads else (2, 17008)
+    options = dict(interleaved=interleaved, across_heads=across_heads)
+    assert_accurate(ROPE, heads_of(kernels.device, (2,), heads, size, size - 32, **options))
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (3, 1), *itertools.product((1, 3), repeat=3)], ids=str)
+def test_every_way_to_broadcast_the_tables(shape, backend):
+    arguments = heads_of(backend.device, (3, 3, 3), 3, 8, 8, shape)
+    assert_accurate(ROPE, arguments)
+    assert_accurate(ROPE, arguments | dict(cos=arguments["cos"].reshape(-1, 8)[0]))
+
+
+@pytest.mark.parametrize("across_heads", [False, True])
+def test_the_three_shapes_of_a_weight(across_heads, backend, poisoned):
+    arguments = heads_of(backend.device, (50,), 3, 16, 16, across_heads=across_heads)
+    by_head, flat = run(ROPE, arguments), run(ROPE, arguments | dict(weight=arguments["weight"].flatten()))
+    assert_same(flat, by_head | dict(dweight=by_head["dweight"].flatten()))
+    assert_accurate(ROPE, arguments | dict(weight=arguments["weight"][0]))
+
+
+def test_queries_and_keys_may_take_turns(backend):
+    """They differ only in their number of heads, which the kernels compile in."""
+    for heads in (4, 1, 3, 4):
+        arguments = heads_of(backend.device, (2, 5), heads, 16, 16, (5,))
+        assert_accurate(ROPE, arguments | dict(weight=arguments["weight"][0]))
+
+
+def test_the_tables_may_require_a_gradient_where_none_is_taken(device):
+    arguments = heads_of(device, (5,), 2, 8, 8)
+    want = ROPE.op(**arguments)
+    arguments["cos"].requires_grad_()
+    with torch.no_grad():
+        assert_same(ROPE.op(**arguments), want)
+    with pytest.raises(RuntimeError, match="cos must not require a gradient"):
+        ROPE.op(**arguments)

@@ -1,0 +1,319 @@
+"""RMS norm of queries or keys, followed by a rotary embedding.
+
+A token has HEADS heads of HEAD columns. A row is one head, or all of a token's. `run` is the size of the last
+dimension of the tokens, after which they may have another gap, as a broadcast table has.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ...meta import rotary as meta
+from ...meta.common import Launch
+from ..runtime.overlap import let_next_kernel_start
+from .forward_loop import normalize_rows
+from .inputs import Sizes
+from .launch import prepare_row_backward, prepare_row_forward, rounding_to
+from .pairs import load_pairs, quarter_turn, side_of_pairs, store_pairs
+from .standardize import gradient_sums, restandardize, standardize_grad
+from .tile import rounded, skip_gaps, tile_columns, tile_rows, trim
+from .wide import in_pass_order, own_chunk
+from .work import Work
+
+
+@triton.jit
+def place_of(row, run, HEADS: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr):
+    """How many heads, tokens and runs of tokens come before each row."""
+    heads = row * (WIDTH // HEAD)
+    tokens = row // (HEADS * HEAD // WIDTH)
+    return heads, tokens, tokens // tl.maximum(run, 1)
+
+
+@triton.jit
+def first_heads(pointer, gap, token_gap, run_gap, place, HEAD: tl.constexpr):
+    """Where each row starts."""
+    heads, tokens, runs = place
+    pointer = skip_gaps(pointer + heads * HEAD, heads, gap)
+    return skip_gaps(skip_gaps(pointer, tokens, token_gap), runs, run_gap)
+
+
+@triton.jit
+def table_rows(pointer, gap, run_gap, place, ROTATED: tl.constexpr):
+    _, tokens, runs = place
+    return skip_gaps(skip_gaps(pointer + tokens * ROTATED, tokens, gap), runs, run_gap)
+
+
+@triton.jit
+def load_head_weight(
+    weight_ptr,
+    weight_offset,
+    row,
+    left,
+    right,
+    INTERLEAVED: tl.constexpr,
+    WEIGHT_HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """WEIGHT_HEADS is 1 if all heads share it."""
+    if weight_ptr is None:
+        weight = 1.0
+    else:
+        first_head = (row * (WIDTH // HEAD) % WEIGHT_HEADS).to(tl.int32)
+        weight = load_pairs(
+            weight_ptr + first_head * HEAD, HEAD if WEIGHT_HEADS > 1 else 0, True, left, right, INTERLEAVED
+        )
+        if weight_offset is not None:
+            weight += tl.cast(weight_offset, tl.float32)
+    return weight
+
+
+@triton.jit
+def read_heads(
+    tile,
+    x_rows_ptr,
+    x_gap,
+    INTERLEAVED: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROTATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    ROWS: tl.constexpr = tile.column.shape[0]
+    BLOCK: tl.constexpr = tile.column.shape[1]
+    left = side_of_pairs(tile.first, False, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
+    right = side_of_pairs(tile.first, True, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
+    x = load_pairs(x_rows_ptr, skip_gaps(HEAD, 1, x_gap), tile.row_mask, left, right, INTERLEAVED)
+    return x, tile.column < WIDTH // HEAD * ROTATED
+
+
+@triton.jit
+def write_rotated(
+    tile,
+    xhat,
+    rotates,
+    y_ptr,
+    cos_rows_ptr,
+    sin_rows_ptr,
+    weight_ptr,
+    weight_offset,
+    INTERLEAVED: tl.constexpr,
+    ROUND_TO: tl.constexpr,
+    WEIGHT_HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROTATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    ROWS: tl.constexpr = xhat.shape[0]
+    BLOCK: tl.constexpr = xhat.shape[1]
+    left = side_of_pairs(tile.first, False, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
+    right = side_of_pairs(tile.first, True, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
+    cos = load_pairs(cos_rows_ptr, None, tile.row_mask, left, right, INTERLEAVED)
+    sin = load_pairs(sin_rows_ptr, None, tile.row_mask, left, right, INTERLEAVED)
+    weight = load_head_weight(
+        weight_ptr, weight_offset, tile.row, left, right, INTERLEAVED, WEIGHT_HEADS, HEAD, WIDTH
+    )
+    normed = rounded(xhat, ROUND_TO) * weight
+    y = normed * cos + quarter_turn(normed) * sin
+    if ROTATED < HEAD:
+        y = tl.where(rotates, y, normed)
+    store_pairs(y_ptr, tile.row, tile.row_mask, left, right, y, INTERLEAVED, HEAD, WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows", "run"])
+def rotary_forward(
+    x_ptr,
+    cos_ptr,
+    sin_ptr,
+    weight_ptr,
+    y_ptr,
+    stats_ptr,
+    rows,
+    run,
+    x_gap,
+    x_2d_gap,
+    x_3d_gap,
+    cos_gap,
+    cos_2d_gap,
+    sin_gap,
+    sin_2d_gap,
+    eps,
+    weight_offset,
+    INTERLEAVED: tl.constexpr,
+    ROUND_TO: tl.constexpr,
+    WEIGHT_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROTATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """With normed = xhat·weight, y = normed·cos + quarter_turn(normed)·sin where it rotates, else normed."""
+    row = tile_rows(tl.program_id(0), ROWS)
+    place = place_of(row, run, HEADS, HEAD, WIDTH)
+    normalize_rows(
+        READ=read_heads,
+        read_arguments=(
+            first_heads(x_ptr, x_gap, x_2d_gap, x_3d_gap, place, HEAD),
+            x_gap,
+            INTERLEAVED,
+            HEAD,
+            ROTATED,
+            WIDTH,
+        ),
+        WRITE=write_rotated,
+        write_arguments=(
+            y_ptr,
+            table_rows(cos_ptr, cos_gap, cos_2d_gap, place, ROTATED),
+            table_rows(sin_ptr, sin_gap, sin_2d_gap, place, ROTATED),
+            weight_ptr,
+            weight_offset,
+            INTERLEAVED,
+            ROUND_TO,
+            WEIGHT_HEADS,
+            HEAD,
+            ROTATED,
+            WIDTH,
+        ),
+        row=row,
+        row_mask=row < rows,
+        eps=eps,
+        stats_ptr=stats_ptr,
+        CENTER=False,
+        WIDTH=WIDTH,
+        BLOCK=BLOCK,
+    )
+
+
+@triton.jit(do_not_specialize=["rows", "run"])
+def rotary_backward(
+    x_ptr,
+    dy_ptr,
+    cos_ptr,
+    sin_ptr,
+    weight_ptr,
+    stats_ptr,
+    dx_ptr,
+    dweight_ptr,
+    sums_out_ptr,
+    sums_in_ptr,
+    rows,
+    run,
+    x_gap,
+    x_2d_gap,
+    x_3d_gap,
+    dy_gap,
+    dy_2d_gap,
+    dy_3d_gap,
+    cos_gap,
+    cos_2d_gap,
+    sin_gap,
+    sin_2d_gap,
+    weight_offset,
+    INTERLEAVED: tl.constexpr,
+    ROUND_TO: tl.constexpr,
+    WEIGHT_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROTATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    REACH: tl.constexpr,
+    STAGES: tl.constexpr,
+    RELOAD: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """With dnormed = dy·cos − quarter_turn(dy·sin) where it rotates, else dy:
+
+    dx = standardize_grad(dnormed·weight)        dweight = Σ dnormed·xhat
+    """
+    let_next_kernel_start(OVERLAP)
+    first, first_rows = own_chunk(WIDTH, BLOCK), tile_rows(tl.program_id(0), ROWS)
+    column = tile_columns(first, ROWS, BLOCK)
+    left = side_of_pairs(first, False, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
+    right = side_of_pairs(first, True, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
+    weight = load_head_weight(
+        weight_ptr, weight_offset, first_rows, left, right, INTERLEAVED, WEIGHT_HEADS, HEAD, WIDTH
+    )
+    dweight, tiles = tl.zeros((ROWS, BLOCK), tl.float32), tl.cdiv(rows, ROWS)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        row = tile_rows(in_pass_order(tile, tiles, sums_out_ptr), ROWS)
+        row_mask, place = row < rows, place_of(row, run, HEADS, HEAD, WIDTH)
+        x_rows_ptr = first_heads(x_ptr, x_gap, x_2d_gap, x_3d_gap, place, HEAD)
+        dy_rows_ptr = first_heads(dy_ptr, dy_gap, dy_2d_gap, dy_3d_gap, place, HEAD)
+        cos_rows_ptr = table_rows(cos_ptr, cos_gap, cos_2d_gap, place, ROTATED)
+        sin_rows_ptr = table_rows(sin_ptr, sin_gap, sin_2d_gap, place, ROTATED)
+        x = load_pairs(x_rows_ptr, skip_gaps(HEAD, 1, x_gap), row_mask, left, right, INTERLEAVED)
+        dy = load_pairs(dy_rows_ptr, skip_gaps(HEAD, 1, dy_gap), row_mask, left, right, INTERLEAVED)
+        cos = load_pairs(cos_rows_ptr, None, row_mask, left, right, INTERLEAVED)
+        sin = load_pairs(sin_rows_ptr, None, row_mask, left, right, INTERLEAVED)
+        if RELOAD:
+            weight = load_head_weight(
+                weight_ptr, weight_offset, first_rows, left, right, INTERLEAVED, WEIGHT_HEADS, HEAD, WIDTH
+            )
+        dnormed = dy * cos - quarter_turn(dy * sin)
+        if ROTATED < HEAD:
+            dnormed = tl.where(column < WIDTH // HEAD * ROTATED, dnormed, dy)
+        xhat, rstd = restandardize(x, row, row_mask, stats_ptr, False)
+        dweight += dnormed * rounded(xhat, ROUND_TO)
+        dxhat, xhat = trim(dnormed * weight, column, REACH), trim(xhat, column, REACH)
+        sums = gradient_sums(dxhat, xhat, row, row_mask, sums_out_ptr, sums_in_ptr, False, WIDTH)
+        dx = standardize_grad(dxhat, xhat, rstd, sums, False, WIDTH)
+        store_pairs(dx_ptr, row, row_mask, left, right, dx, INTERLEAVED, HEAD, WIDTH)
+    if WEIGHT_HEADS * HEAD <= WIDTH:  # the tile's rows share their weights
+        first_rows, dweight = tile_rows(tl.program_id(0), 1), tl.sum(dweight, 0, keep_dims=True)
+        left = side_of_pairs(first, False, INTERLEAVED, 1, BLOCK, HEAD, ROTATED, WIDTH)
+        right = side_of_pairs(first, True, INTERLEAVED, 1, BLOCK, HEAD, ROTATED, WIDTH)
+    store_pairs(dweight_ptr, first_rows, True, left, right, dweight, INTERLEAVED, HEAD, WIDTH)
+
+
+_TABLES = ("cos", "sin")
+_SIZES: Sizes = dict(run=lambda a: a.x.shape[-3] if a.x.dim() > 2 else 1)
+
+
+def _weight_heads(a: meta.Forward) -> int:
+    return 1 if a.weight is None or a.weight.dim() == 1 else int(a.x.shape[-2])
+
+
+def _constants(a: meta.Forward) -> dict[str, Any]:
+    return dict(
+        weight_offset=a.weight_offset or None,
+        INTERLEAVED=a.interleaved,
+        ROUND_TO=rounding_to(a.x.dtype, wanted=a.round_before_weight),
+        WEIGHT_HEADS=_weight_heads(a),
+        HEADS=int(a.x.shape[-2]),
+        HEAD=int(a.x.shape[-1]),
+        ROTATED=int(a.cos.shape[-1]),
+    )
+
+
+def prepare_forward(a: meta.Forward) -> Launch:
+    return prepare_row_forward(
+        rotary_forward,
+        a,
+        meta.Results,
+        work=Work.ROTARY,
+        constants=dict(_constants(a), eps=a.eps),
+        width=int(meta.row_width(a)),
+        cached=_TABLES,
+        sizes=_SIZES,
+    )
+
+
+def prepare_backward(a: meta.Backward) -> Launch:
+    return prepare_row_backward(
+        rotary_backward,
+        a,
+        work=Work.ROTARY,
+        constants=_constants(a),
+        summed=("weight",),
+        reloaded=(a.weight,),
+        cached=_TABLES,
+        tables=(a.cos, a.sin),
+        heads=_weight_heads(a) if _weight_heads(a) > 1 and not a.across_heads else None,
+        width=int(meta.row_width(a)),
+        parameter_size=_weight_heads(a) * int(a.x.shape[-1]),
+        sizes=_SIZES,
+    )

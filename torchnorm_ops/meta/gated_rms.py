@@ -1,0 +1,78 @@
+"""RMS norm by groups of columns, with a gate before or after it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .checks import (
+    check_at_least,
+    check_dtype,
+    check_operand,
+    check_rows,
+    check_shape,
+    check_vectors,
+    require,
+)
+from .common import Empty, Needs, empty_stats
+
+WHOLE_ROW = -1
+
+
+@dataclass(slots=True)
+class Forward:
+    x: Tensor
+    gate: Tensor | None = None
+    weight: Tensor | None = None
+    eps: float = 1e-5
+    group_size: int = WHOLE_ROW
+    norm_before_gate: bool = True
+    activation: str = "silu"
+    weight_offset: float = 0.0
+    round_before_weight: bool = False
+    out_dtype: torch.dtype | None = None
+
+
+class Results(NamedTuple):
+    y: Tensor
+    stats: Tensor
+
+
+@dataclass(slots=True, kw_only=True)
+class Backward(Forward):
+    stats: Tensor
+    dy: Tensor
+    needs: Needs
+
+
+class Gradients(NamedTuple):
+    x: Tensor | None
+    gate: Tensor | None
+    weight: Tensor | None
+
+
+def columns_a_group(a: Forward) -> int:
+    return a.x.shape[-1] if a.group_size == WHOLE_ROW else a.group_size
+
+
+def check(a: Forward) -> None:
+    width, device = check_rows("x", a.x), a.x.device
+    check_operand("gate", a.gate, device)
+    check_vectors(width, device, weight=a.weight)
+    check_at_least("eps", a.eps, 0)
+    require(
+        a.group_size == WHOLE_ROW or (a.group_size > 0 and width % a.group_size == 0),
+        lambda: f"group_size must be -1 or divide the width of x, {width}, got {a.group_size}",
+    )
+    if a.activation not in ("silu", "sigmoid"):
+        raise RuntimeError(f"activation must be 'silu' or 'sigmoid', got {a.activation!r}")
+    if a.out_dtype is not None:
+        check_dtype("out_dtype", a.out_dtype)
+
+
+def allocate(a: Forward, empty: Empty) -> Results:
+    if a.gate is not None:
+        check_shape("gate", a.gate, a.x.shape)
+    y = empty(a.x.shape, a.out_dtype or a.x.dtype)
+    return Results(y, empty_stats(empty, a.x.numel() // columns_a_group(a), center=False))

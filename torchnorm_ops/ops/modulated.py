@@ -1,0 +1,154 @@
+"""Adaptive norms, alone or after a gated residual, each with layer norm and with RMS norm."""
+
+from dataclasses import replace
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..internals import surely
+from ..library.autograd import register_gradient
+from ..library.kernel_op import KernelOp
+from ..library.public import layer_and_rms_ops
+from ..library.sharding import by_rows
+from ..meta import modulated as meta
+from ..meta.checks import broadcasts, check_allocated, check_operand, check_rows, require
+from ..reference import modulated as reference
+from ..reference.rows import arithmetic_dtype
+
+
+def _kernels() -> ModuleType:
+    from ..kernels.rows import modulated
+
+    return modulated
+
+
+def _sum_or_x(a: meta.Forward, results: meta.Results) -> tuple[meta.Forward, meta.Results]:
+    """Backward reads the sum in place of its terms. Only a gate's gradient needs x too."""
+    if a.residual is None:
+        return a, results
+    return replace(a, x=a.x.new_empty(0) if a.gate is None else a.x, residual=None), results
+
+
+def _dimension_of_groups(a: meta.Forward, name: str, dim: int) -> int | None:
+    return dim if name in meta.MODULATORS and dim < getattr(a, name).dim() - 1 else None
+
+
+modulated_norm = KernelOp(
+    "_modulated_norm",
+    meta.Forward,
+    meta.Results,
+    check=meta.check,
+    allocate=meta.allocate,
+    formula=reference.results,
+    prepare=lambda a: _kernels().prepare_forward(a),
+    shard=replace(by_rows("x", "residual", statistics=("stats",)), matching=_dimension_of_groups),
+)
+modulated_norm_backward = KernelOp(
+    "_modulated_norm_backward",
+    meta.Backward,
+    meta.Gradients,
+    allocate=meta.allocate_gradients,
+    formula=reference.gradients,
+    prepare=lambda a: _kernels().prepare_backward(a),
+)
+register_gradient(modulated_norm, modulated_norm_backward, amend_saved=_sum_or_x)
+
+
+def _check_modulator(name: str, modulator: Tensor, x: Tensor) -> None:
+    check_operand(name, modulator, x.device)
+    if modulator.dim() == x.dim():
+        fits = broadcasts(modulator.shape, x.shape)
+    else:  # any other rank would be misread when two of the sizes of x are equal
+        fits = modulator.dim() == 1 and modulator.shape[0] == x.shape[-1]
+    require(
+        fits,
+        lambda: (
+            f"{name} must have shape [{x.shape[-1]}], or have the rank of x and broadcast to "
+            f"{list(x.shape)}, got {list(modulator.shape)}"
+        ),
+    )
+
+
+def _repeats(shape: torch.Size, full: torch.Size) -> bool:
+    """Whether broadcasting to the full shape would repeat any value."""
+    return len(shape) < len(full) or any(
+        surely(size == 1) and not surely(wanted == 1) for size, wanted in zip(shape, full, strict=True)
+    )
+
+
+def _depth(modulator: Tensor, x: Tensor) -> int:
+    """How many of the first dimensions of x say which of the modulator's rows applies."""
+    if not _repeats(modulator.shape[:-1], x.shape[:-1]):
+        return x.dim() - 1
+    return max((dim + 1 for dim, size in enumerate(modulator.shape[:-1]) if not surely(size == 1)), default=0)
+
+
+def _at_depth(name: str, modulator: Tensor, x: Tensor, depth: int) -> Tensor:
+    shape = torch.Size((*x.shape[:depth], x.shape[-1]))
+    while modulator.dim() > len(shape):
+        modulator = modulator.squeeze(-2)
+    if not _repeats(modulator.shape, shape):
+        return modulator
+    check_allocated(name, modulator)
+    return modulator.to(arithmetic_dtype(x.dtype)).expand(shape)  # so that its gradient is summed unrounded
+
+
+def _by_row_or_group(x: Tensor, **modulators: Tensor | None) -> dict[str, Tensor]:
+    """Each in one of the two shapes that the private op takes."""
+    check_rows("x", x)
+    given = {name: modulator for name, modulator in modulators.items() if modulator is not None}
+    for name, modulator in given.items():
+        _check_modulator(name, modulator, x)
+    depths = {name: _depth(modulator, x) for name, modulator in given.items()}
+    group_depth = max((depth for depth in depths.values() if depth < x.dim() - 1), default=0)
+    return {name: _at_depth(name, given[name], x, max(depth, group_depth)) for name, depth in depths.items()}
+
+
+@layer_and_rms_ops("modulated_{}_norm")
+def modulated(
+    center: bool,
+    /,
+    x: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """(norm(x)·weight + bias)·(1 + scale) + shift. The norm is LN or RMS."""
+    modulators = _by_row_or_group(x, scale=scale, shift=shift)
+    a = meta.Forward(x, **modulators, weight=weight, bias=bias, eps=eps, center=center, out_dtype=out_dtype)
+    return modulated_norm(a).out
+
+
+@layer_and_rms_ops("add_modulated_{}_norm", "(Tensor out, Tensor residual_out)")
+def add_modulated(
+    center: bool,
+    /,
+    x: Tensor,
+    residual: Tensor,
+    gate: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns out and s, which is rounded to the residual's dtype before it is normalized.
+
+    s   = residual + gate·x
+    out = (norm(s)·weight + bias)·(1 + scale) + shift
+    """
+    if residual is None:  # which the dispatcher lets pass, and the private op would take for the other form
+        raise RuntimeError("residual must be a tensor, got None")
+    modulators = _by_row_or_group(x, gate=gate, scale=scale, shift=shift)
+    a = meta.Forward(
+        x, residual, **modulators, weight=weight, bias=bias, eps=eps, center=center, out_dtype=out_dtype
+    )
+    results = modulated_norm(a)
+    return results.out, results.total
