@@ -113,14 +113,14 @@ def prepare_row_backward(
     input_names, inputs_of, input_constants, streamed = match_inputs(kernel, a, sizes or {}, cached)
     device, width = device_of(streamed[0]), width or int(streamed[0].shape[-1]) // (heads or 1)
     tile = tiling.backward(width, work, traffic_of(streamed, reloaded, tables), device)
-    # Programs come in groups of one for each head, so that a row of a tile keeps its head, and its sum.
-    chunks, group_size = ceil_div(width, tile.block), heads or 1
+    # Programs come in teams of one for each head, so that a row of a tile keeps its head, and its sum.
+    chunks, team_size = ceil_div(width, tile.block), heads or 1
     if heads and not parameter_size:
-        parameter_size, partials_a_group = heads, tile.rows * chunks
+        parameter_size, partials_a_team = heads, tile.rows * chunks
     else:
         parameter_size = parameter_size or width
-        partials_a_group = (heads * tile.rows if heads else 1) * width // parameter_size
-    rows_a_group, most_groups = tile.rows * group_size, device.sms * tile.programs // (chunks * group_size)
+        partials_a_team = (heads * tile.rows if heads else 1) * width // parameter_size
+    rows_a_team, most_teams = tile.rows * team_size, device.sms * tile.programs // (chunks * team_size)
 
     summed = [name for name in summed if getattr(a.needs, name)]
     by_group = [name for name in summed_by_group if getattr(a.needs, name)]
@@ -130,7 +130,7 @@ def prepare_row_backward(
         fields.of_named_tuple(type(a.needs), names) for names in (written, summed, by_group)
     ]
     outputs = [f"d{name}_ptr" for name in (*written, *summed, *by_group)]
-    sums_columns, input_width = getattr(a.needs, column_sums, False), width * group_size
+    sums_columns, input_width = getattr(a.needs, column_sums, False), width * team_size
     extras = [f"d{name}_gap" for name in gapped] + [f"{column_sums}_ptr"] * sums_columns
     overlap = can_overlap(device)
     add_up = prepare_add_up(device, parameter_size, len(summed), overlap)
@@ -163,22 +163,22 @@ def prepare_row_backward(
     def launch(a: Any, grads: Any, empty: Empty) -> None:
         inputs, rows = inputs_of(a), a.stats.shape[0]
         # With fewer than 2, a compiled graph would guard on whether there are 0, 1 or more.
-        groups = clamp(ceil_div(rows, rows_a_group), 2, most_groups)
-        grid, partial_rows, sums = (groups * group_size, chunks), groups * partials_a_group, None
+        teams = clamp(ceil_div(rows, rows_a_team), 2, most_teams)
+        grid, partial_rows, sums = (teams * team_size, chunks), teams * partials_a_team, None
         if chunks > 1 and not tile.paired:
             sums = empty((rows, norms, chunks, 2), torch.float32)
             reduction_pass.launch(grid, *inputs, rows, sums)
         partials = [empty((partial_rows, parameter_size), torch.float32) for _ in summed]
         group_partials = (
-            [empty_partials(totals, groups, empty) for totals in group_totals_of(grads)] if by_group else ()
+            [empty_partials(totals, grid[0], empty) for totals in group_totals_of(grads)] if by_group else ()
         )
         extras = [getattr(grads, name).stride(0) - input_width for name in gapped]
         if sums_columns:
-            extras.append(empty((groups * (tile.rows if heads else 1), input_width), torch.float32))
+            extras.append(empty((teams * (tile.rows if heads else 1), input_width), torch.float32))
         main_pass.launch(grid, *inputs, rows, sums, *written_of(grads), *partials, *group_partials, *extras)
         add_up(partial_rows, partials, totals_of(grads))
         if by_group:
-            add_up_groups(rows, groups, group_partials, group_totals_of(grads))
+            add_up_groups(rows, grid[0], group_partials, group_totals_of(grads))
         if sums_columns:
             add_up_columns(extras[-1].shape[0], extras[-1:], [getattr(grads, column_sums)])
 

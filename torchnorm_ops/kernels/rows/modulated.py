@@ -145,6 +145,16 @@ def modulated_forward(
     )
 
 
+@triton.jit
+def keep_or_store(pointer, sums, terms, row, column, mask, SHARED: tl.constexpr, WIDTH: tl.constexpr):
+    """A modulator's gradient. A shared one's terms are added to the sums, which this returns."""
+    if SHARED:
+        sums += terms
+    else:
+        store(pointer, row, column, mask, WIDTH, terms)
+    return sums
+
+
 @triton.jit(do_not_specialize=["rows", "groups", "span"])
 def modulated_backward(
     x_ptr,
@@ -247,16 +257,6 @@ def modulated_backward(
             store_group_partial(dshift_ptr, dshift, group, WIDTH)
     store_partial(dweight_ptr, dweight, WIDTH)
     store_partial(dbias_ptr, dbias, WIDTH)
-
-
-@triton.jit
-def keep_or_store(pointer, sums, terms, row, column, mask, SHARED: tl.constexpr, WIDTH: tl.constexpr):
-    """A modulator's gradient. A shared one's terms are added to the sums, which this returns."""
-    if SHARED:
-        sums += terms
-    else:
-        store(pointer, row, column, mask, WIDTH, terms)
-    return sums
 
 
 def _normalized(a: meta.Forward) -> torch.Tensor:
