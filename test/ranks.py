@@ -127,6 +127,17 @@ def a_weight_for_each_head_shards_with_the_heads(world):
 
 
 @check
+def shards_that_cannot_be_reshaped_are_gathered(world):
+    rope, data = table.Sample(table.entry("rms_norm_rope")), table.Data(device=world.device)
+    for heads, split, names in ((1, 2, ("x",)), (3, 0, ("weight",)), (2, 0, ("cos",))):
+        arguments = dict(x=data.randn(3, 5, heads, 8), weight=data.randn(heads * 8))
+        arguments |= dict(cos=data.randn(1, 5, 8), sin=data.randn(5, 8))
+        compare(rope, arguments, line(world), [Shard(split)], names, local=False)
+    modulated = table.Sample(table.entry("modulated_layer_norm"))
+    compare(modulated, modulated((1, 5), device=world.device), line(world), [Shard(0)], local=False)
+
+
+@check
 def attention_shards_by_head(world):
     for sample in table.samples([table.entry("hstu_mha"), table.entry("delta_hstu_mha")]):
         compare(sample, sample(device=world.device), line(world), [Shard(1)], ("q", "delta_q", "k", "v"))

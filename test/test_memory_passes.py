@@ -86,3 +86,19 @@ def test_modulators_are_read_as_chunks_of_one_projection(shape, kernels):
     assert_accurate(sample, arguments, got)
     assert_read_in_place(launches[0], **chunks)
     assert_read_in_place(launches[1], gate=chunks["gate"], scale=chunks["scale"])
+
+
+@pytest.mark.parametrize(
+    "sample", [RMS, ROPE, table.Sample(ROPE.entry, ("across_heads",))], ids=["rms", "rope", "across"]
+)
+@pytest.mark.parametrize("far", range(3), ids=["samples", "tokens", "heads"])
+def test_any_of_the_strides_may_pass_32_bits(sample, far, kernels):
+    """No integer that a kernel gets is far below 0, where Inductor would give it 32 bits."""
+    arguments = sample((2, 2, 2) if sample is RMS else (2, 2), 16, dtype=torch.float16, device=kernels.device)
+    buffer, strides = arguments["x"].new_empty(2**31 + 256), [64, 32, 16, 1]
+    strides[far] = 2**31
+    x = buffer.as_strided((2, 2, 2, 16), strides).copy_(arguments["x"])
+    with recorded_launches() as launches:
+        got = run(sample, arguments | dict(x=x))
+    assert_same(got, run(sample, arguments))
+    assert min(v for launch in launches for v in launch.arguments.values() if type(v) is int) >= -16

@@ -6,6 +6,7 @@ import pytest
 import table
 import torch
 from compare import assert_accurate, assert_same, run
+from launches import recorded_launches
 
 ops = torch.ops.normops
 ADD = table.Sample(table.entry("add_modulated_layer_norm"), ("weight",))
@@ -71,6 +72,21 @@ def test_each_modulator_has_a_dtype_of_its_own(backend):
     got = run(ADD, arguments)
     assert_accurate(ADD, arguments, got)
     assert [got[f"d{name}"].dtype for name in MODULATORS] == [torch.float16, torch.float64, torch.float32]
+
+
+@pytest.mark.parametrize("width", [512, 8192])
+@pytest.mark.parametrize(("shape", "dtype"), [((1, 1), torch.float32), ((1, 2), torch.float16)], ids=str)
+def test_the_tiling_does_not_depend_on_the_batch(shape, dtype, width, kernels):
+    """A modulator that a batch of two shares, or needs copied, is a lone sample's own."""
+
+    def tilings(batch):
+        data = table.Data((batch, shape[1]), width, torch.float16, kernels.device)
+        arguments = dict(x=data.rows(), scale=data.randn(*shape, width, dtype=dtype), shift=None)
+        with recorded_launches() as launches:
+            run(ADD, arguments, ops.modulated_layer_norm)
+        return [(at.options["num_warps"], at.arguments["ROWS"], at.arguments["BLOCK"]) for at in launches[:2]]
+
+    assert tilings(1) == tilings(2)
 
 
 def test_one_graph_serves_every_batch_and_length(traced_kernels):

@@ -169,6 +169,25 @@ def test_the_heads_may_not_be_ragged():
         ops.rms_norm_rope(x, None, table, table, across_heads=True)
 
 
+def test_a_table_has_the_dimensions_before_the_heads():
+    offsets = torch.tensor(OFFSETS)
+    x, table = from_jagged(torch.ones(ROWS, ROWS, 2, 8), offsets), from_jagged(torch.ones(ROWS, 8), offsets)
+    with pytest.raises(RuntimeError, match="cos must have shape"):
+        ops.rms_norm_rope(x, None, table, table)
+
+
+def test_the_gradient_of_a_sequences_modulator_is_repeatable(device):
+    x = from_jagged(torch.randn(20000, 64, device=device), torch.tensor([0, 9000, 20000], device=device))
+    scale, threads = torch.randn(2, 1, 64, device=device, requires_grad=True), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        outs = (ops.modulated_rms_norm(x, scale, None).values() for _ in range(5))
+        first, *others = [torch.autograd.grad(out, scale, x.values()) for out in outs]
+    finally:
+        torch.set_num_threads(threads)
+    assert_same(others, [first] * 4)
+
+
 def test_holes_compile(device):
     sample = table.Sample(table.entry("layer_norm"))
     check_holes(sample, dim=1, device=device, wrap=torch.compile(fullgraph=True, backend="aot_eager"))
@@ -215,7 +234,9 @@ def test_an_operand_that_does_not_fit_is_named(sample):
         return message(sample.op, arguments | {name: value}).removeprefix(f"{name} must ")
 
     assert refused(jagged, first, two_parts(dense[first])).startswith("have the layout torch.jagged")
-    assert refused(jagged, first, jagged[first].mT).startswith("have a last dimension that is not ragged")
+    assert refused(jagged, first, jagged[first].transpose(1, -1)).startswith(
+        "have a last dimension that is not ragged"
+    )
     for name in others:
         assert refused(dense, name, jagged[name]) == "be dense, got a nested tensor"
         assert refused(jagged, name, dense[name]).startswith(f"be jagged like {first}, ")

@@ -5,6 +5,7 @@ import table
 import torch
 import torch.nn.functional as F
 from compare import call, cotangent
+from torch._inductor import aoti_compile_and_package, aoti_load_package
 
 ops = torch.ops.normops
 WIDTH = 256
@@ -116,3 +117,23 @@ class TestBeforeTheWeight:
         first, second = (normed := weighted(x) * weight).chunk(2, -1)
         assert_has_the_bits(rotated(cos, sin), normed * cos + torch.cat([-second, first], -1) * sin)
         assert_weight_gradient(rotated(cos, sin * 0), weight, weighted(x) * cos)
+
+
+@pytest.mark.slow
+def test_a_package_keeps_the_roundings(device, tmp_path):
+    class Chain(torch.nn.Module):
+        def forward(self, x, residual, weight):
+            return (
+                ops.rms_norm(x, weight, round_before_weight=True),
+                ops.dropout_add_rms_norm(x, residual, weight, None, 0.0, 1e-6, round_sum=True)[0],
+                *ops.sandwich_rms_norm(x, residual, weight, weight),
+            )
+
+    data = table.Data((64,), WIDTH, torch.bfloat16, device)
+    inputs = data.rows(), data.rows(), data.vector()
+    with torch._inductor.config.patch({"aot_inductor.compile_wrapper_opt_level": "O0"}):
+        path = aoti_compile_and_package(
+            torch.export.export(Chain(), inputs), package_path=str(tmp_path / "m.pt2")
+        )
+    for got, want in zip(aoti_load_package(path)(*inputs), Chain()(*inputs), strict=True):
+        assert_has_the_bits(got, want)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import internals
-from ..meta.checks import broadcasts, check_dense, check_operand, require
+from ..meta.checks import broadcasts, check_dense, check_operand, check_rank, require
 from ..meta.modulated import MODULATORS
 from ..reference.rows import arithmetic_dtype
 from .schema import NAMESPACE
@@ -55,7 +55,9 @@ def _for_each_token(name: str, modulator: Tensor, jagged: Any) -> Tensor:
     tokens = torch.arange(jagged.values().shape[dim - 1], device=jagged.device)
     sequences = torch.searchsorted(jagged.offsets()[1:-1], tokens, right=True)
     modulator = modulator.to(arithmetic_dtype(jagged.dtype)).squeeze(dim)
-    return modulator.expand(batch, *modulator.shape[1:])[sequences].movedim(0, dim - 1)
+    # Unlike indexing's, an eager embedding's gradient is added up in a fixed order.
+    rows = torch.nn.functional.embedding(sequences, modulator.flatten(1).expand(batch, -1))
+    return rows.unflatten(1, modulator.shape[1:]).movedim(0, dim - 1)
 
 
 def _without_holes(jagged: Any) -> Callable[[Tensor], Tensor]:
@@ -69,21 +71,25 @@ def _without_holes(jagged: Any) -> Callable[[Tensor], Tensor]:
     return lambda values: values.masked_fill(hole.view(-1, *[1] * (values.dim() - 1 - dim)), 0)
 
 
-def run_on_values(row_op: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+def run_on_values(row_op: Any, arguments: Mapping[str, Any]) -> Any:
     """Call the op, whose first argument is nested."""
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    first_name, first = next(iter(tensors.items()))
-    _check_first(first_name, first, has_heads="cos" in arguments)
+    (first_name, first), rotates = next(iter(tensors.items())), "rope" in row_op.name()
+    _check_first(first_name, first, has_heads=rotates)
     if indices := [name for name in tensors if name.endswith("_subset")]:
         raise RuntimeError(f"{indices[0]} must be None when {first_name} is nested, got a tensor")
     clear, values = _without_holes(first), {}
     for name, tensor in tensors.items():
         if _is_shared(name, tensor):
             check_dense(name, tensor)
-        elif "scale" in arguments and name in MODULATORS and not tensor.is_nested:
+        elif "modulated" in row_op.name() and name in MODULATORS and not tensor.is_nested:
             values[name] = _for_each_token(name, tensor, first)
         else:
             _check_structure(name, tensor, first_name, first)
+            if rotates and name != first_name:  # or its tokens could broadcast along another dimension
+                check_rank(
+                    name, tensor, first.dim() - 1, "[..., rotated], with the dimensions of x before its heads"
+                )
             values[name] = clear(tensor.values())
 
     def nest(result: Tensor | None) -> Tensor | None:

@@ -4,6 +4,7 @@ PyTorch's own sharding rules cannot tell an op where its shard lies, which dropo
 """
 
 import dataclasses
+import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -40,6 +41,23 @@ def any_dtensor(tensors: Iterable[Tensor | None]) -> bool:
     # Nobody has a DTensor without having imported its module, which is slow to load.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and any(isinstance(tensor, module.DTensor) for tensor in tensors)
+
+
+def splits_evenly(dtensor: Any, dim: int) -> bool:
+    parts = [
+        size for size, p in zip(dtensor.device_mesh.shape, dtensor.placements, strict=True) if p.is_shard(dim)
+    ]
+    return dtensor.shape[dim] % math.prod(parts) == 0
+
+
+def gathered(tensor: Any, up_to: float = math.inf) -> Tensor:
+    """A DTensor that is whole along each dimension up to that size, which PyTorch can then reshape."""
+    if not any_dtensor([tensor]):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    wanted = [Replicate() if p.is_shard() and tensor.shape[p.dim] <= up_to else p for p in tensor.placements]
+    return tensor if wanted == list(tensor.placements) else tensor.redistribute(placements=wanted)
 
 
 def _row_ids(shape: Sequence[int], mesh: Any, placements: Sequence[Any], device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ from ..internals import surely
 from ..library.autograd import register_gradient
 from ..library.kernel_op import KernelOp
 from ..library.public import layer_and_rms_ops
-from ..library.sharding import by_rows
+from ..library.sharding import by_rows, gathered
 from ..meta import modulated as meta
 from ..meta.checks import broadcasts, check_allocated, check_operand, check_rows, require
 from ..reference import modulated as reference
@@ -27,7 +27,8 @@ def _sum_or_x(a: meta.Forward, results: meta.Results) -> tuple[meta.Forward, met
     """Backward reads the sum in place of its terms. Only a gate's gradient needs x too."""
     if a.residual is None:
         return a, results
-    return replace(a, x=a.x.new_empty(0) if a.gate is None else a.x, residual=None), results
+    trains_gate = a.gate is not None and a.gate.requires_grad
+    return replace(a, x=a.x if trains_gate else a.x.new_empty(0), residual=None), results
 
 
 def _dimension_of_groups(a: meta.Forward, name: str, dim: int) -> int | None:
@@ -85,7 +86,7 @@ def _depth(modulator: Tensor, x: Tensor) -> int:
 
 
 def _at_depth(name: str, modulator: Tensor, x: Tensor, depth: int) -> Tensor:
-    shape = torch.Size((*x.shape[:depth], x.shape[-1]))
+    shape, modulator = torch.Size((*x.shape[:depth], x.shape[-1])), gathered(modulator, up_to=1)
     while modulator.dim() > len(shape):
         modulator = modulator.squeeze(-2)
     if not _repeats(modulator.shape, shape):

@@ -9,7 +9,7 @@ from ..internals import surely
 from ..library.autograd import register_gradient
 from ..library.kernel_op import KernelOp
 from ..library.public import public_op
-from ..library.sharding import Rule
+from ..library.sharding import Rule, gathered, splits_evenly
 from ..meta import rotary as meta
 from ..meta.checks import broadcasts, check_operand, require
 from ..meta.common import allocate_gradients
@@ -20,6 +20,12 @@ def _kernels() -> ModuleType:
     from ..kernels.rows import rotary
 
     return rotary
+
+
+def _may_split(a: meta.Forward, dim: int) -> bool:
+    """By tokens, or by heads if that leaves no rank without one."""
+    heads = a.x.dim() - 2
+    return dim < heads or (dim == heads and not a.across_heads and splits_evenly(a.x, dim))
 
 
 def _matching_dimension(a: meta.Forward, name: str, dim: int) -> int | None:
@@ -39,7 +45,7 @@ rotary_norm = KernelOp(
     prepare=lambda a: _kernels().prepare_forward(a),
     shard=Rule(
         ("x",),
-        allows=lambda a, dim: dim < a.x.dim() - (2 if a.across_heads else 1),
+        allows=_may_split,
         statistics=("stats",),
         matching=_matching_dimension,
     ),
@@ -67,7 +73,7 @@ def _for_each_token(name: str, table: Tensor, x: Tensor) -> Tensor:
             f"{list(tokens)}, got {list(table.shape)}"
         ),
     )
-    return table.expand(*tokens, -1)
+    return gathered(table, up_to=1).expand(*tokens, -1)
 
 
 def _by_head(weight: Tensor, heads: int, size: int) -> Tensor:
@@ -78,7 +84,7 @@ def _by_head(weight: Tensor, heads: int, size: int) -> Tensor:
         shape[0] == heads * size if len(shape) == 1 else shape == (heads, size),
         lambda: f"weight must have shape [{size}], [{heads}, {size}] or [{heads * size}], got {list(shape)}",
     )
-    return weight.view(heads, size) if len(shape) == 1 else weight
+    return gathered(weight).view(heads, size) if len(shape) == 1 else weight
 
 
 @public_op("rms_norm_rope")

@@ -20,7 +20,10 @@ def rounded(z: Tensor, dtype: torch.dtype | None) -> Tensor:
     """Rounds the value to that dtype, if there is one, but not its gradient."""
     if dtype is None or dtype.itemsize >= z.dtype.itemsize:
         return z
-    return z + (z.to(dtype) - z).detach()
+    narrow = z.detach().to(dtype)
+    if internals.building_aot_package():  # Inductor would drop a plain cast there and back
+        narrow = (narrow.view(torch.int16 if dtype.itemsize == 2 else torch.int32) | 0).view(dtype)
+    return z + (narrow - z).detach()
 
 
 def multiply_into(scratch: Tensor, factor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from .forward_loop import normalize_rows
 from .launch import prepare_row_backward, prepare_row_forward, rounding_to
 from .partial_sums import store_partial_by_head
 from .standardize import gradient_sums, restandardize, standardize_grad
-from .tile import load, load_parameter, rounded, skip_gaps, store, tile_columns, tile_rows, trim
+from .tile import load, load_parameter, rounded, store, tile_columns, tile_rows, trim
 from .wide import in_pass_order, own_chunk
 from .work import Work
 
@@ -24,7 +24,7 @@ def load_groups(pointer, gap, row, column, mask, GROUPS: tl.constexpr, WIDTH: tl
     if pointer is None:
         values = tl.zeros(mask.shape, tl.float32)
     else:
-        values = load(skip_gaps(pointer, row // GROUPS, gap), row, column, mask, WIDTH)
+        values = load(pointer if gap is None else pointer + row // GROUPS * gap, row, column, mask, WIDTH)
     return values
 
 

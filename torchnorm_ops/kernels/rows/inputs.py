@@ -1,13 +1,15 @@
 """Matching an op's arguments to a row kernel's parameters, by name and once for a signature.
 
 `x_ptr` takes the argument `x`. If the kernel also has `x_gap`, it streams x, and reads it in place whatever
-its row stride. With `x_2d_gap` it can skip another gap after each matrix of x, such as a token's heads, and
-with `x_3d_gap` after each stack of those. Any other tensor is made contiguous.
+its row stride. With `x_2d_stride` it follows any stride from one matrix of x to the next, such as a token's
+heads, and with `x_3d_stride` from one stack of those to the next. Any other tensor is made contiguous.
 
-Kernels take gaps in place of strides. Triton only learns whether an integer divides by 16, so a stride of
-3,000 would hide the alignment that a gap of 0 and a constant width reveal.
+Rows have a gap in place of a stride. Triton only learns whether an integer divides by 16, so a stride of
+3,000 would hide the alignment that a gap of 0 and a constant width reveal. An outer gap could be far below 0,
+and Inductor gives any negative integer 32 bits.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,12 +28,20 @@ class Inputs(NamedTuple):
     streamed: list[Tensor]  # in the call that this was made from
 
 
+def _readable(tensor: Tensor, count: int) -> tuple[Tensor, list[int]]:
+    """The tensor, or a copy if that many numbers cannot give its spacing, and those numbers."""
+    if count and (spacing := layout.spacing(tensor, count)) is not None:
+        return tensor, spacing
+    contiguous_spacing = [math.prod(tensor.shape[-dim:]) if dim > 1 else 0 for dim in range(1, count + 1)]
+    return layout.contiguous(tensor), contiguous_spacing
+
+
 def match_inputs(kernel: Any, a: Any, sizes: Sizes, cached: Sequence[str] = ()) -> Inputs:
     parameters = triton_internals.parameter_names(kernel)
     pointed_to = [name.removesuffix("_ptr") for name in parameters if name.endswith("_ptr")]
     tensors = {name: getattr(a, name) for name in pointed_to if name in a.__dataclass_fields__}
     gaps = {
-        name: [gap for gap in (f"{name}_gap", f"{name}_2d_gap", f"{name}_3d_gap") if gap in parameters]
+        name: [gap for gap in (f"{name}_gap", f"{name}_2d_stride", f"{name}_3d_stride") if gap in parameters]
         for name in tensors
     }
     present = [name for name, tensor in tensors.items() if tensor is not None]
@@ -43,10 +53,8 @@ def match_inputs(kernel: Any, a: Any, sizes: Sizes, cached: Sequence[str] = ()) 
     def laid_out(a: Any) -> tuple[Any, ...]:
         values = list(tensors_of(a))
         for place, count in to_lay_out:
-            found = layout.gaps(values[place], count) if count else None
-            if found is None:
-                values[place], found = layout.contiguous(values[place]), [0] * count
-            values += found
+            values[place], spacing = _readable(values[place], count)
+            values += spacing
         for size in sizes.values():
             values.append(size(a))
         return tuple(values)

@@ -45,7 +45,7 @@ def _launcher(
     kernel: Any, *args: Any, constants: dict[str, Any], positional: Sequence[str], **options: Any
 ) -> Launcher:
     names = [name for name in triton_internals.parameter_names(kernel) if name not in positional]
-    unused = dict.fromkeys(name for name in names if name.endswith(("_ptr", "_gap")))
+    unused = dict.fromkeys(name for name in names if name.endswith(("_ptr", "_gap", "_stride")))
     return Launcher(kernel, *args, constants=unused | constants, positional=positional, **options)
 
 
@@ -63,8 +63,8 @@ def prepare_row_forward(
 ) -> Launch:
     """`results` is the op's class for them.
 
-    A row is the input's last dimension, or one of its `heads` parts, unless `width` says otherwise. `cached`
-    names the inputs with gaps that many rows share, and that therefore cost no bandwidth.
+    A row is the input's last dimension, or one of its `heads` parts, unless `width` says otherwise. The
+    tiling takes no account of the inputs that `cached` names, such as those that many rows share.
     """
     input_names, inputs_of, input_constants, streamed = match_inputs(kernel, a, sizes or {}, cached)
     device, width = device_of(streamed[0]), width or int(streamed[0].shape[-1]) // (heads or 1)

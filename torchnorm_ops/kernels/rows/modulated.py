@@ -259,6 +259,10 @@ def modulated_backward(
     store_partial(dbias_ptr, dbias, WIDTH)
 
 
+# How they arrive can depend on the batch's size, which must not change the order of a row's sums.
+_NOT_TILED_FOR = meta.MODULATORS
+
+
 def _normalized(a: meta.Forward) -> torch.Tensor:
     return a.total if isinstance(a, meta.Backward) and a.total is not None else a.x
 
@@ -293,7 +297,7 @@ def prepare_forward(a: meta.Forward) -> Launch:
         meta.Results,
         work=_work(a),
         constants=dict(_constants(a), eps=a.eps),
-        cached=list(_shared(a)),
+        cached=_NOT_TILED_FOR,
         sizes=dict(span=_sizes(a)["span"]),
     )
 
@@ -308,7 +312,8 @@ def prepare_backward(a: meta.Backward) -> Launch:
         constants=_constants(a),
         summed=("weight", "bias"),
         summed_by_group=list(shared),
-        cached=list(shared),
+        cached=_NOT_TILED_FOR,
+        tables=[m for name, m in meta.modulators(a).items() if name != "shift" and name not in shared],
         reloaded=(a.weight, a.bias, shared.get("gate"), shared.get("scale")),
         sizes=_sizes(a),
     )

@@ -15,15 +15,18 @@ from .inputs import Sizes
 from .launch import prepare_row_backward, prepare_row_forward, rounding_to
 from .partial_sums import store_partial
 from .standardize import gradient_sums, restandardize, standardize_grad
-from .tile import load, load_parameter, rounded, store, tile_columns, tile_rows, trim
+from .tile import load, load_parameter, rounded, row_stride, store, tile_columns, tile_rows, trim
 from .wide import in_pass_order, own_chunk, partners_chunk
 from .work import Work
 
 
 @triton.jit
-def past_token_gaps(x_ptr, row, heads, x_2d_gap):
+def past_token_gaps(x_ptr, row, heads, x_gap, x_2d_stride, WIDTH: tl.constexpr):
     """In a view of a packed projection, another gap follows each token's heads."""
-    return x_ptr if x_2d_gap is None else x_ptr + row // tl.maximum(heads, 1) * x_2d_gap
+    if x_2d_stride is not None:
+        token_gap = x_2d_stride - tl.cast(heads, tl.int64) * row_stride(WIDTH, x_gap)
+        x_ptr += row // tl.maximum(heads, 1) * token_gap
+    return x_ptr
 
 
 @triton.jit
@@ -69,7 +72,7 @@ def norm_forward(
     rows,
     heads,
     x_gap,
-    x_2d_gap,
+    x_2d_stride,
     eps,
     weight_offset,
     CENTER: tl.constexpr,
@@ -86,7 +89,7 @@ def norm_forward(
     row = tile_rows(tl.program_id(0), ROWS)
     normalize_rows(
         READ=read_x,
-        read_arguments=(past_token_gaps(x_ptr, row, heads, x_2d_gap), x_gap, WIDTH),
+        read_arguments=(past_token_gaps(x_ptr, row, heads, x_gap, x_2d_stride, WIDTH), x_gap, WIDTH),
         WRITE=write_y,
         write_arguments=(
             y_ptr,
@@ -139,7 +142,7 @@ def norm_backward(
     rows,
     heads,
     x_gap,
-    x_2d_gap,
+    x_2d_stride,
     dy_gap,
     dskip_gap,
     weight_offset,
@@ -172,7 +175,7 @@ def norm_backward(
     tiles = tl.cdiv(rows, ROWS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
         row = tile_rows(in_pass_order(tile, tiles, sums_out_ptr), ROWS)
-        row_mask, x_rows_ptr = row < rows, past_token_gaps(x_ptr, row, heads, x_2d_gap)
+        row_mask, x_rows_ptr = row < rows, past_token_gaps(x_ptr, row, heads, x_gap, x_2d_stride, WIDTH)
         if PAIRED:
             other_sums = partners_sums(
                 x_rows_ptr, x_gap, dy_ptr, dy_gap, other_weight, stats_ptr, row, row_mask, CENTER, WIDTH

@@ -1,7 +1,7 @@
 """RMS norm of queries or keys, followed by a rotary embedding.
 
-A token has HEADS heads of HEAD columns. A row is one head, or all of a token's. `run` is the size of the last
-dimension of the tokens, after which they may have another gap, as a broadcast table has.
+A token has HEADS heads of HEAD columns. A row is one head, or all of a token's. The tokens come in runs,
+such as a batch's sequences, and `run` is their length. A table that they share has a stride of 0 for them.
 """
 
 from typing import Any
@@ -17,31 +17,29 @@ from .inputs import Sizes
 from .launch import prepare_row_backward, prepare_row_forward, rounding_to
 from .pairs import load_pairs, quarter_turn, side_of_pairs, store_pairs
 from .standardize import gradient_sums, restandardize, standardize_grad
-from .tile import rounded, skip_gaps, tile_columns, tile_rows, trim
+from .tile import rounded, row_stride, tile_columns, tile_rows, trim
 from .wide import in_pass_order, own_chunk
 from .work import Work
 
 
 @triton.jit
 def place_of(row, run, HEADS: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr):
-    """How many heads, tokens and runs of tokens come before each row."""
-    heads = row * (WIDTH // HEAD)
-    tokens = row // (HEADS * HEAD // WIDTH)
-    return heads, tokens, tokens // tl.maximum(run, 1)
+    """Each row's first head, its token, that token's run, and its index in the run."""
+    ROWS_A_TOKEN: tl.constexpr = HEADS * HEAD // WIDTH
+    token, run = row // ROWS_A_TOKEN, tl.maximum(run, 1)
+    return row % ROWS_A_TOKEN, token, token // run, token % run
 
 
 @triton.jit
-def first_heads(pointer, gap, token_gap, run_gap, place, HEAD: tl.constexpr):
-    """Where each row starts."""
-    heads, tokens, runs = place
-    pointer = skip_gaps(pointer + heads * HEAD, heads, gap)
-    return skip_gaps(skip_gaps(pointer, tokens, token_gap), runs, run_gap)
+def token_starts(pointer, token_stride, run_stride, place):
+    _, token, run, index = place
+    return pointer + (token * token_stride if run_stride is None else run * run_stride + index * token_stride)
 
 
 @triton.jit
-def table_rows(pointer, gap, run_gap, place, ROTATED: tl.constexpr):
-    _, tokens, runs = place
-    return skip_gaps(skip_gaps(pointer + tokens * ROTATED, tokens, gap), runs, run_gap)
+def row_starts(pointer, gap, token_stride, run_stride, place, HEADS: tl.constexpr, HEAD: tl.constexpr):
+    pointer = token_starts(pointer, HEADS * HEAD if token_stride is None else token_stride, run_stride, place)
+    return pointer + place[0] * row_stride(HEAD, gap)
 
 
 @triton.jit
@@ -83,7 +81,7 @@ def read_heads(
     BLOCK: tl.constexpr = tile.column.shape[1]
     left = side_of_pairs(tile.first, False, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
     right = side_of_pairs(tile.first, True, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
-    x = load_pairs(x_rows_ptr, skip_gaps(HEAD, 1, x_gap), tile.row_mask, left, right, INTERLEAVED)
+    x = load_pairs(x_rows_ptr, row_stride(HEAD, x_gap), tile.row_mask, left, right, INTERLEAVED)
     return x, tile.column < WIDTH // HEAD * ROTATED
 
 
@@ -131,12 +129,12 @@ def rotary_forward(
     rows,
     run,
     x_gap,
-    x_2d_gap,
-    x_3d_gap,
+    x_2d_stride,
+    x_3d_stride,
     cos_gap,
-    cos_2d_gap,
+    cos_2d_stride,
     sin_gap,
-    sin_2d_gap,
+    sin_2d_stride,
     eps,
     weight_offset,
     INTERLEAVED: tl.constexpr,
@@ -155,7 +153,7 @@ def rotary_forward(
     normalize_rows(
         READ=read_heads,
         read_arguments=(
-            first_heads(x_ptr, x_gap, x_2d_gap, x_3d_gap, place, HEAD),
+            row_starts(x_ptr, x_gap, x_2d_stride, x_3d_stride, place, HEADS, HEAD),
             x_gap,
             INTERLEAVED,
             HEAD,
@@ -165,8 +163,8 @@ def rotary_forward(
         WRITE=write_rotated,
         write_arguments=(
             y_ptr,
-            table_rows(cos_ptr, cos_gap, cos_2d_gap, place, ROTATED),
-            table_rows(sin_ptr, sin_gap, sin_2d_gap, place, ROTATED),
+            token_starts(cos_ptr, row_stride(ROTATED, cos_gap), cos_2d_stride, place),
+            token_starts(sin_ptr, row_stride(ROTATED, sin_gap), sin_2d_stride, place),
             weight_ptr,
             weight_offset,
             INTERLEAVED,
@@ -201,15 +199,15 @@ def rotary_backward(
     rows,
     run,
     x_gap,
-    x_2d_gap,
-    x_3d_gap,
+    x_2d_stride,
+    x_3d_stride,
     dy_gap,
-    dy_2d_gap,
-    dy_3d_gap,
+    dy_2d_stride,
+    dy_3d_stride,
     cos_gap,
-    cos_2d_gap,
+    cos_2d_stride,
     sin_gap,
-    sin_2d_gap,
+    sin_2d_stride,
     weight_offset,
     INTERLEAVED: tl.constexpr,
     ROUND_TO: tl.constexpr,
@@ -241,12 +239,12 @@ def rotary_backward(
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
         row = tile_rows(in_pass_order(tile, tiles, sums_out_ptr), ROWS)
         row_mask, place = row < rows, place_of(row, run, HEADS, HEAD, WIDTH)
-        x_rows_ptr = first_heads(x_ptr, x_gap, x_2d_gap, x_3d_gap, place, HEAD)
-        dy_rows_ptr = first_heads(dy_ptr, dy_gap, dy_2d_gap, dy_3d_gap, place, HEAD)
-        cos_rows_ptr = table_rows(cos_ptr, cos_gap, cos_2d_gap, place, ROTATED)
-        sin_rows_ptr = table_rows(sin_ptr, sin_gap, sin_2d_gap, place, ROTATED)
-        x = load_pairs(x_rows_ptr, skip_gaps(HEAD, 1, x_gap), row_mask, left, right, INTERLEAVED)
-        dy = load_pairs(dy_rows_ptr, skip_gaps(HEAD, 1, dy_gap), row_mask, left, right, INTERLEAVED)
+        x_rows_ptr = row_starts(x_ptr, x_gap, x_2d_stride, x_3d_stride, place, HEADS, HEAD)
+        dy_rows_ptr = row_starts(dy_ptr, dy_gap, dy_2d_stride, dy_3d_stride, place, HEADS, HEAD)
+        cos_rows_ptr = token_starts(cos_ptr, row_stride(ROTATED, cos_gap), cos_2d_stride, place)
+        sin_rows_ptr = token_starts(sin_ptr, row_stride(ROTATED, sin_gap), sin_2d_stride, place)
+        x = load_pairs(x_rows_ptr, row_stride(HEAD, x_gap), row_mask, left, right, INTERLEAVED)
+        dy = load_pairs(dy_rows_ptr, row_stride(HEAD, dy_gap), row_mask, left, right, INTERLEAVED)
         cos = load_pairs(cos_rows_ptr, None, row_mask, left, right, INTERLEAVED)
         sin = load_pairs(sin_rows_ptr, None, row_mask, left, right, INTERLEAVED)
         if RELOAD:

@@ -55,8 +55,8 @@ def rounded(values, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def skip_gaps(start, count, gap):
-    return start if gap is None else start + count * gap
+def row_stride(WIDTH: tl.constexpr, gap):
+    return WIDTH if gap is None else tl.cast(gap, tl.int64) + WIDTH
 
 
 @triton.jit

@@ -30,22 +30,22 @@ def row_stride(tensor: Tensor) -> int | None:
     return _even_stride(sizes, strides, width) if surely(step == 1) or surely(width == 1) else None
 
 
-def gaps(tensor: Tensor, count: int) -> list[int] | None:
-    """What follows each dense row, each matrix of those, and so on, if the last of them are evenly spaced."""
+def spacing(tensor: Tensor, count: int) -> list[int] | None:
+    """The gap after each dense row, then the strides of the next dimensions: `count` numbers in all.
+
+    The last of them stands for all the remaining dimensions, which must be evenly spaced.
+    """
+    width = tensor.shape[-1]
     if count == 1:
         stride = row_stride(tensor)
-        return None if stride is None else [stride - tensor.shape[-1]]
-    (*sizes, extent), (*strides, step) = tensor.shape, tensor.stride()
-    if not (surely(step == 1) or surely(extent == 1)):
-        return None
-    found = []
-    for _ in range(count - 1):
-        size, stride = sizes.pop(), strides.pop()
-        stride = extent if surely(size == 1) else stride
-        found.append(stride - extent)
-        extent = size * stride
-    stride = _even_stride(sizes, strides, extent)
-    return None if stride is None else [*found, stride - extent]
+        return None if stride is None else [stride - width]
+    sizes, (*strides, step) = list(tensor.shape[:-1]), tensor.stride()
+    gap = 0 if surely(sizes[-1] == 1) else strides[-1] - width
+    # A dimension of size 1 may have any stride, which could hide the alignment.
+    middle = [0 if surely(sizes[-dim] == 1) else strides[-dim] for dim in range(2, count)]
+    outer = _even_stride(sizes[: 1 - count], strides[: 1 - count], default=0)
+    is_dense = surely(step == 1) or surely(width == 1)
+    return [gap, *middle, outer] if is_dense and outer is not None else None
 
 
 def is_contiguous(tensor: Tensor) -> bool:
