@@ -123,7 +123,8 @@ def other_placements_are_redistributed(world):
 def a_weight_for_each_head_shards_with_the_heads(world):
     sample = table.Sample(table.entry("rms_norm_rope"), ("head_weights",))
     compare(sample, sample((), device=world.device), line(world), [Shard(0)], ("x", "weight"))
-    compare(sample, sample(device=world.device), line(world), [Shard(2)])
+    # A replicated weight is split too, so its gradient has to be gathered.
+    compare(sample, sample(device=world.device), line(world), [Shard(2)], local=False)
 
 
 @check

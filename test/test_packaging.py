@@ -87,5 +87,7 @@ def test_an_upgrade_never_runs_the_old_compile_cache(tmp_path):
     copy_package(tmp_path)
     assert [python("-c", COMPILED, cwd=tmp_path).split() for _ in range(2)][1] == ["-1.0", "1"]
     source = tmp_path / "torchnorm_ops/ops/norm.py"
-    source.write_text(source.read_text().replace("eps=eps)", "eps=eps, center=False)"))
+    source.write_text(
+        source.read_text().replace("eps=eps, weight_offset", "center=False, eps=eps, weight_offset")
+    )
     assert python("-c", COMPILED, cwd=tmp_path).split() == ["0.45", "0"]

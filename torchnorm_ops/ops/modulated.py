@@ -86,13 +86,14 @@ def _depth(modulator: Tensor, x: Tensor) -> int:
 
 
 def _at_depth(name: str, modulator: Tensor, x: Tensor, depth: int) -> Tensor:
-    shape, modulator = torch.Size((*x.shape[:depth], x.shape[-1])), gathered(modulator, up_to=1)
+    shape = torch.Size((*x.shape[:depth], x.shape[-1]))
     while modulator.dim() > len(shape):
-        modulator = modulator.squeeze(-2)
+        modulator = gathered(modulator, up_to=1).squeeze(-2)
     if not _repeats(modulator.shape, shape):
         return modulator
     check_allocated(name, modulator)
-    return modulator.to(arithmetic_dtype(x.dtype)).expand(shape)  # so that its gradient is summed unrounded
+    # Widened, so that its gradient is summed before it is rounded.
+    return gathered(modulator, up_to=1).to(arithmetic_dtype(x.dtype)).expand(shape)
 
 
 def _by_row_or_group(x: Tensor, **modulators: Tensor | None) -> dict[str, Tensor]:
