@@ -109,6 +109,15 @@ def rows(sample, width):
     run(sample, sample((3001 if width < 1024 else 301,), width, dtype=torch.bfloat16, device="cuda"))
 
 
+def samples_of_rows(name, flags, width):
+    """Shared modulators and tables, and for rope and the plain norm, heads that end their projection."""
+    sample = table.Sample(table.entry(name), flags)
+    arguments = sample((7, 201), width, dtype=torch.bfloat16, device="cuda")
+    if "modulated" not in name:
+        arguments["x"] = torch.nn.functional.pad(arguments["x"], (0, 0, 1, 0))[..., 1:, :]
+    run(sample, arguments)
+
+
 def jobs():
     for size in (50, 64, 128, 256):
         yield attention, torch.bfloat16, "highest", size, False
@@ -146,6 +155,16 @@ def jobs():
         yield product, depth, width
     for sample, width in itertools.product(table.samples(table.forms(table.ROW_OPS), ("rich",)), WIDTHS):
         yield rows, sample, width
+    for form, width in itertools.product(
+        (
+            ("add_modulated_layer_norm", ()),
+            ("rms_norm_rope", ()),
+            ("rms_norm_rope", ("interleaved", "partial", "head_weights")),
+            ("rms_norm", ()),
+        ),
+        (7, 72, 128, 1152, 14368),
+    ):
+        yield samples_of_rows, *form, width
 
 
 if __name__ == "__main__":

@@ -49,6 +49,13 @@ def test_each_groups_sums_have_all_its_rows_and_no_others(groups, span, width, k
     assert_same((dshift, dgate), (counts.sum(1, keepdim=True),) * 2)
 
 
+@pytest.mark.parametrize(("batch", "width"), [(3, 1152), (37, 96), (5, 3072)])
+def test_programs_that_have_many_tiles_of_several_samples(batch, width, kernels, poisoned):
+    length = (9_000_000 if kernels.device == "cuda" else 40_000) // (batch * width) + 1
+    sample = table.Sample(ADD.entry)
+    assert_accurate(sample, sample((batch, length), width, dtype=torch.float16, device=kernels.device))
+
+
 def test_wide_rows_in_several_groups(kernels, poisoned):
     assert_accurate(ADD, ADD((2, 2), 16387, device=kernels.device))
 

@@ -43,6 +43,18 @@ def test_head_sizes_and_partial_rotation(heads, size, rotated, interleaved, acro
 
 
 @EVERY_FORM
+@pytest.mark.parametrize("weight_shape", [(128,), (5, 128)], ids=str)
+def test_programs_that_have_many_tiles(weight_shape, interleaved, across_heads, kernels, poisoned):
+    length, options = (
+        3001 if kernels.device == "cuda" else 11,
+        dict(interleaved=interleaved, across_heads=across_heads),
+    )
+    arguments = heads_of(kernels.device, (3, length), 5, 128, 128, (length,), **options)
+    weight = table.Data(device=kernels.device).randn(*weight_shape)
+    assert_accurate(ROPE, arguments | dict(x=arguments["x"].half(), weight=weight))
+
+
+@EVERY_FORM
 def test_pairs_that_lie_in_chunks_of_a_wide_row(interleaved, across_heads, kernels, poisoned):
     heads, size = (67, 272) if across_heads else (2, 17008)
     options = dict(interleaved=interleaved, across_heads=across_heads)

@@ -14,6 +14,7 @@ from .launch import prepare_row_backward, prepare_row_forward, rounding_to
 from .partial_sums import store_partial_by_head
 from .standardize import gradient_sums, restandardize, standardize_grad
 from .tile import load, load_parameter, rounded, store, tile_columns, tile_rows, trim
+from .tiling import WIDEST
 from .wide import in_pass_order, own_chunk
 from .work import Work
 
@@ -30,8 +31,7 @@ def load_groups(pointer, gap, row, column, mask, GROUPS: tl.constexpr, WIDTH: tl
 
 @triton.jit
 def load_group_weight(weight_ptr, weight_offset, row, column, GROUPS: tl.constexpr, WIDTH: tl.constexpr):
-    index = (row % GROUPS).to(tl.int32) * WIDTH + column
-    return load_parameter(weight_ptr, index, column < WIDTH, 1.0, weight_offset)
+    return load_parameter(weight_ptr, row % GROUPS * WIDTH + column, column < WIDTH, 1.0, weight_offset)
 
 
 @triton.jit
@@ -191,7 +191,10 @@ def _constants(a: meta.Forward) -> dict[str, Any]:
 
 
 def _work(a: meta.Forward) -> Work:
-    return Work.LEAN if a.gate is None else Work.GATED
+    if a.gate is None:
+        return Work.LEAN
+    # The widest gated rows leave no registers for finding a group's weights.
+    return Work.HEAVY if _groups(a) > 1 and a.group_size > WIDEST[Work.HEAVY].backward else Work.GATED
 
 
 def prepare_forward(a: meta.Forward) -> Launch:
