@@ -22,11 +22,7 @@ from .work import Work
 @triton.jit
 def load_groups(pointer, gap, row, column, mask, GROUPS: tl.constexpr, WIDTH: tl.constexpr):
     """The gap follows a token, and not each of its rows."""
-    if pointer is None:
-        values = tl.zeros(mask.shape, tl.float32)
-    else:
-        values = load(pointer if gap is None else pointer + row // GROUPS * gap, row, column, mask, WIDTH)
-    return values
+    return load(pointer if gap is None else pointer + row // GROUPS * gap, row, column, mask, WIDTH)
 
 
 @triton.jit

@@ -45,7 +45,7 @@ def _launcher(
     kernel: Any, *args: Any, constants: dict[str, Any], positional: Sequence[str], **options: Any
 ) -> Launcher:
     names = [name for name in triton_internals.parameter_names(kernel) if name not in positional]
-    unused = dict.fromkeys(name for name in names if name.endswith(("_ptr", "_gap", "_stride")))
+    unused = dict.fromkeys(name for name in names if name.endswith(("_ptr", "_gap")))
     return Launcher(kernel, *args, constants=unused | constants, positional=positional, **options)
 
 

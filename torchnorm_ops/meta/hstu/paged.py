@@ -12,12 +12,8 @@ from ..common import Empty, Mutated, PerRow, SymInt
 from . import attention
 
 CACHES = ("k_cache", "v_cache", "time_cache")
-BITS = {
-    1: torch.int8,
-    2: torch.int16,
-    4: torch.int32,
-    8: torch.int64,
-}  # what any dtype of that size is copied as
+# What any dtype of that size is copied as.
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(slots=True, kw_only=True)
