@@ -208,7 +208,7 @@ NORMS = {
     "Gemma": their("gemma.GemmaRMSNorm", WIDTH),
     "Qwen3-Next": their("qwen3_next.Qwen3NextRMSNorm", WIDTH),
     "T5": their("t5.T5LayerNorm", WIDTH),
-    "Mamba2": their("mamba2.Mamba2RMSNormGated", WIDTH, group_size=8),
+    "Zamba2": their("zamba2.Zamba2RMSNormGated", WIDTH, group_size=8),
     "Nemotron": their("nemotron.NemotronLayerNorm1P", WIDTH),
     "OLMo": their("olmo.OlmoLayerNorm", WIDTH),
     "RMS with a bias": their("RMSNorm", WIDTH, 1e-6, bias=True),
@@ -220,7 +220,7 @@ NORMS = {
 }
 
 
-@pytest.mark.parametrize("name", ["Llama", "OLMo 2", "gpt-oss", "Gemma", "Qwen3-Next", "T5", "Mamba2"])
+@pytest.mark.parametrize("name", ["Llama", "OLMo 2", "gpt-oss", "Gemma", "Qwen3-Next", "T5", "Zamba2"])
 def test_rounding_and_dtype_are_the_originals_even_after_a_cast(name, device):
     """The wrong order of rounding changes a quarter of the values."""
     for x_dtype, weight_dtype in [(BF16, BF16), (F16, F16), (BF16, F32), (F32, F16), (F32, BF16)]:
@@ -245,11 +245,11 @@ def test_a_norm_holds_on_small_rows_and_under_autocast(name, device):
 @pytest.mark.parametrize(
     ("build", "formula"),
     [
-        (NORMS["Mamba2"], "RMS norm, eps 1e-06, groups of 8, silu gate before it"),
+        (NORMS["Zamba2"], "RMS norm, eps 1e-06, groups of 8, silu gate before it"),
         (their("qwen3_next.Qwen3NextRMSNormGated", WIDTH), "RMS norm, eps 1e-06, silu gate after it"),
         (their("kimi_linear.KimiLinearRMSNormGated", WIDTH), "RMS norm, eps 1e-06, sigmoid gate after it"),
     ],
-    ids=["Mamba2", "Qwen3-Next", "Kimi Linear"],
+    ids=["Zamba2", "Qwen3-Next", "Kimi Linear"],
 )
 def test_a_gate_goes_by_position_or_by_name(build, formula, device):
     original = build().to(device)
@@ -500,7 +500,7 @@ def test_the_hooks_of_diffusers_keep_wrapping_the_norm():
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_swapped_norms_compile_as_one_graph_of_our_ops(dynamic, device):
-    norms = nn.ModuleList(NORMS[name]() for name in ("Mamba2", "T5", "two dimensions")).to(device)
+    norms = nn.ModuleList(NORMS[name]() for name in ("Zamba2", "T5", "two dimensions")).to(device)
     (original, swapped), graphs = with_swapped_copy(norms, norms=3), []
 
     def chain(norms, x, gate):
