@@ -118,6 +118,13 @@ def samples_of_rows(name, flags, width):
     run(sample, arguments)
 
 
+def float32_tables(size, interleaved, across_heads):
+    sample, data = table.Sample(table.entry("rms_norm_rope")), table.Data(device="cuda")
+    arguments = dict(x=data.randn(7, 201, 3, size).bfloat16(), weight=data.randn(size))
+    arguments |= dict(cos=data.randn(201, size), sin=data.randn(201, size))
+    run(sample, arguments | dict(interleaved=interleaved, across_heads=across_heads))
+
+
 def jobs():
     for size in (50, 64, 128, 256):
         yield attention, torch.bfloat16, "highest", size, False
@@ -165,6 +172,8 @@ def jobs():
         (7, 72, 128, 1152, 14368),
     ):
         yield samples_of_rows, *form, width
+    for setting in itertools.product((16, 72, 256), (False, True), (False, True)):
+        yield float32_tables, *setting
 
 
 if __name__ == "__main__":

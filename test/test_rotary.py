@@ -61,6 +61,14 @@ def test_pairs_that_lie_in_chunks_of_a_wide_row(interleaved, across_heads, kerne
     assert_accurate(ROPE, heads_of(kernels.device, (2,), heads, size, size - 32, **options))
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("heads", "size"), [(3, 2), (5, 16), (6, 256), (67, 128)], ids=str)
+def test_tables_that_repeat_along_a_row(heads, size, interleaved, kernels, poisoned):
+    """With several tokens in a tile, with one, and with one in chunks."""
+    options = dict(interleaved=interleaved, across_heads=True)
+    assert_accurate(ROPE, heads_of(kernels.device, (2, 3), heads, size, size, **options))
+
+
 @pytest.mark.parametrize("shape", [(), (3,), (3, 1), *itertools.product((1, 3), repeat=3)], ids=str)
 def test_every_way_to_broadcast_the_tables(shape, backend):
     arguments = heads_of(backend.device, (3, 3, 3), 3, 8, 8, shape)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .work import Traffic, Work
 
-LEAN, AFFINE, RESIDUAL, SUBSET, ACTIVATED, ROTARY, GATED, HEAVY = ALL = tuple(Work)
+LEAN, AFFINE, RESIDUAL, SUBSET, ACTIVATED, ROTARY, GATED, BRANCH, HEAVY = ALL = tuple(Work)
 
 
 class Setting(NamedTuple):
@@ -25,6 +25,9 @@ FORWARD = [
     Setting({SUBSET}, above=64, to=127, changes=dict(rows=8, warps=1)),
     Setting({LEAN, AFFINE, RESIDUAL, SUBSET, ACTIVATED}, above=128, to=191, changes=dict(rows=8, warps=2)),
     Setting({LEAN, AFFINE, RESIDUAL, SUBSET, ACTIVATED}, above=256, to=383, changes=dict(rows=2, warps=1)),
+    Setting({ROTARY}, above=64, to=128, changes=dict(rows=8)),
+    Setting({ROTARY}, above=256, to=383, changes=dict(rows=2)),
+    Setting({ROTARY}, above=6144, to=8192, changes=dict(warps=4)),
     Setting({HEAVY}, above=6144, to=12288, changes=TWO_AN_SM),
     Setting({GATED}, above=4095, to=4096, changes=dict(warps=4)),
     Setting({GATED}, above=8191, to=12288, changes=TWO_AN_SM),
@@ -48,19 +51,23 @@ BACKWARD = [
     Setting({ACTIVATED}, above=256, to=576, changes=dict(rows=1, warps=1, programs=12)),
     Setting({ACTIVATED}, above=2048, to=2816, changes=dict(stages=4)),
     Setting({ACTIVATED}, above=3072, to=4096, changes=dict(warps=4, programs=2, reload=True)),
-    Setting({HEAVY}, above=128, to=191, changes=dict(rows=8)),
-    Setting(ALL, above=128, to=191, changes=dict(rows=8, programs=3)),
-    Setting({SUBSET, HEAVY}, above=256, to=383, changes=dict(rows=1, warps=1, programs=8)),
-    Setting(ALL, above=256, to=383, changes=dict(warps=2, programs=4)),
+    Setting({BRANCH, HEAVY}, above=128, to=191, changes=dict(rows=8)),
+    Setting({*ALL} - {ROTARY}, above=128, to=191, changes=dict(rows=8, programs=3)),
+    Setting({SUBSET, BRANCH, HEAVY}, above=256, to=383, changes=dict(rows=1, warps=1, programs=8)),
+    Setting({*ALL} - {ROTARY}, above=256, to=383, changes=dict(warps=2, programs=4)),
     # Each thread then holds both of a tile's rows, and adds up their sums alone. That shows with few rows.
     Setting({LEAN, AFFINE}, above=511, to=512, changes=dict(warps=2, programs=4, stages=3)),
     Setting({SUBSET}, above=512, to=640, changes=dict(programs=6, stages=4)),
     Setting({SUBSET}, above=640, to=1024, changes=dict(programs=6)),
+    Setting({ROTARY}, above=512, to=1024, changes=dict(programs=8)),
+    Setting({BRANCH}, above=1024, to=1280, changes=dict(stages=4)),
     Setting({SUBSET, ACTIVATED}, above=1024, to=1536, changes=dict(warps=2, programs=4)),
     Setting({SUBSET}, above=1536, to=1792, changes=dict(stages=4)),
     Setting({SUBSET}, above=3072, to=4096, changes=dict(warps=4, programs=2)),
-    Setting({LEAN, AFFINE, ACTIVATED}, above=4096, to=5632, changes=dict(stages=4)),
+    Setting({LEAN, AFFINE, ACTIVATED, ROTARY}, above=4096, to=5632, changes=dict(stages=4)),
     Setting({GATED}, above=6144, to=8191, changes=dict(warps=8, reload=True)),
+    Setting({BRANCH}, above=6144, to=7168, changes=dict(warps=8, reload=True)),
+    Setting({BRANCH}, above=7168, to=8192, changes=dict(warps=8, reload=True, stages=2)),
     Setting({LEAN}, above=10240, to=16384, changes=dict(stages=1)),
     Setting({AFFINE}, above=14335, to=14336, changes=dict(ONE_PASS, warps=8)),
     Setting({AFFINE}, above=16383, to=16384, changes=dict(warps=16, reload=False)),

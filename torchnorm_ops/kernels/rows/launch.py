@@ -94,6 +94,7 @@ def prepare_row_backward(
     gapped: Sequence[str] = (),
     reloaded: Sequence[Tensor | None] = (),
     tables: Sequence[Tensor] = (),
+    table_repeats: int = 1,
     heads: int | None = None,
     width: int | None = None,
     parameter_size: int | None = None,
@@ -107,12 +108,12 @@ def prepare_row_backward(
     `summed_by_group` names the inputs whose gradients go through `group_sums.py`. `column_sums` names a
     result with a sum for each column of the input. `gapped` names the gradients that may have gaps.
 
-    The kernel loads the `tables` at every step, and the `reloaded` too if told to RELOAD. Its reduction pass
-    leaves a pair of sums for each of its `norms`.
+    The kernel's pipeline loads the `tables` at every step, and the `reloaded` too if told to RELOAD. Its
+    reduction pass leaves a pair of sums for each of its `norms`.
     """
     input_names, inputs_of, input_constants, streamed = match_inputs(kernel, a, sizes or {}, cached)
     device, width = device_of(streamed[0]), width or int(streamed[0].shape[-1]) // (heads or 1)
-    tile = tiling.backward(width, work, traffic_of(streamed, reloaded, tables), device)
+    tile = tiling.backward(width, work, traffic_of(streamed, reloaded, tables, table_repeats), device)
     # Programs come in teams of one for each head, so that a row of a tile keeps its head, and its sum.
     chunks, team_size = ceil_div(width, tile.block), heads or 1
     if heads and not parameter_size:

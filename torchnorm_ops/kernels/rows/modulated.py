@@ -26,9 +26,14 @@ from .work import Work
 
 
 @triton.jit
+def load_modulator(pointer, gap, tile, group, SHARED: tl.constexpr, WIDTH: tl.constexpr):
+    return load(pointer, group if SHARED else tile.row, tile.column, tile.mask, WIDTH, gap, SHARED)
+
+
+@triton.jit
 def read_gated_sum(
     tile,
-    gate_row,
+    group,
     x_ptr,
     x_gap,
     residual_ptr,
@@ -36,13 +41,14 @@ def read_gated_sum(
     gate_ptr,
     gate_gap,
     total_ptr,
+    SHARED_GATE: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     """Also writes the sum."""
     z = load(x_ptr, tile.row, tile.column, tile.mask, WIDTH, x_gap)
     if residual_ptr is not None:
         if gate_ptr is not None:
-            z *= load(gate_ptr, gate_row, tile.column, tile.mask, WIDTH, gate_gap)
+            z *= load_modulator(gate_ptr, gate_gap, tile, group, SHARED_GATE, WIDTH)
         z += load(residual_ptr, tile.row, tile.column, tile.mask, WIDTH, residual_gap)
         z = widen(z.to(total_ptr.dtype.element_ty))
         store(total_ptr, tile.row, tile.column, tile.mask & tile.writes, WIDTH, z)
@@ -54,8 +60,7 @@ def write_modulated(
     tile,
     xhat,
     in_row,
-    scale_row,
-    shift_row,
+    group,
     out_ptr,
     scale_ptr,
     scale_gap,
@@ -63,13 +68,15 @@ def write_modulated(
     shift_gap,
     weight_ptr,
     bias_ptr,
+    SHARED_SCALE: tl.constexpr,
+    SHARED_SHIFT: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     out = xhat * load_parameter(weight_ptr, tile.column, in_row, 1.0)
     if bias_ptr is not None:
         out += load_parameter(bias_ptr, tile.column, in_row, 0.0)
-    out *= 1.0 + load(scale_ptr, scale_row, tile.column, tile.mask, WIDTH, scale_gap)
-    out += load(shift_ptr, shift_row, tile.column, tile.mask, WIDTH, shift_gap)
+    out *= 1.0 + load_modulator(scale_ptr, scale_gap, tile, group, SHARED_SCALE, WIDTH)
+    out += load_modulator(shift_ptr, shift_gap, tile, group, SHARED_SHIFT, WIDTH)
     store(out_ptr, tile.row, tile.column, tile.mask, WIDTH, out)
 
 
@@ -111,7 +118,7 @@ def modulated_forward(
     normalize_rows(
         READ=read_gated_sum,
         read_arguments=(
-            group if SHARED_GATE else row,
+            group,
             x_ptr,
             x_gap,
             residual_ptr,
@@ -119,12 +126,12 @@ def modulated_forward(
             gate_ptr,
             gate_gap,
             total_ptr,
+            SHARED_GATE,
             WIDTH,
         ),
         WRITE=write_modulated,
         write_arguments=(
-            group if SHARED_SCALE else row,
-            group if SHARED_SHIFT else row,
+            group,
             out_ptr,
             scale_ptr,
             scale_gap,
@@ -132,6 +139,8 @@ def modulated_forward(
             shift_gap,
             weight_ptr,
             bias_ptr,
+            SHARED_SCALE,
+            SHARED_SHIFT,
             WIDTH,
         ),
         row=row,
@@ -287,7 +296,9 @@ def _constants(a: meta.Forward) -> dict[str, Any]:
 
 
 def _work(a: meta.Forward) -> Work:
-    return Work.RESIDUAL if a.gate is None and a.weight is None and a.bias is None else Work.HEAVY
+    if a.weight is not None or a.bias is not None:
+        return Work.HEAVY
+    return Work.RESIDUAL if a.gate is None else Work.BRANCH
 
 
 def prepare_forward(a: meta.Forward) -> Launch:

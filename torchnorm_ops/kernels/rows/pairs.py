@@ -86,6 +86,31 @@ def load_pairs(pointer, head_stride, row_mask, left, right, INTERLEAVED: tl.cons
 
 
 @triton.jit
+def load_and_repeat(pointer, row_mask, COUNT: tl.constexpr, COLUMNS: tl.constexpr):
+    """The first COUNT values of each row, over and over."""
+    ROWS: tl.constexpr = pointer.shape[0]
+    column = tl.arange(0, COUNT)
+    values = tl.load(pointer[:, :, None] + column, row_mask[:, :, None], 0.0, eviction_policy="evict_last")
+    return values.to(tl.float32).broadcast_to(ROWS, COLUMNS // COUNT, COUNT).reshape(ROWS, COLUMNS)
+
+
+@triton.jit
+def load_table(pointer, row_mask, left, right, INTERLEAVED: tl.constexpr, PERIOD: tl.constexpr):
+    """If it repeats every PERIOD columns of the tile, each value is loaded only once."""
+    COLUMNS: tl.constexpr = left.column.shape[1]
+    if PERIOD is None:
+        values = load_pairs(pointer, None, row_mask, left, right, INTERLEAVED)
+    elif INTERLEAVED:
+        values = load_and_repeat(pointer, row_mask, PERIOD, COLUMNS)
+    else:
+        values = tl.interleave(
+            load_and_repeat(pointer, row_mask, PERIOD // 2, COLUMNS),
+            load_and_repeat(pointer + PERIOD // 2, row_mask, PERIOD // 2, COLUMNS),
+        )
+    return values
+
+
+@triton.jit
 def split_pairs(values):
     return values.reshape(values.shape[0], values.shape[1] // 2, 2).split()
 

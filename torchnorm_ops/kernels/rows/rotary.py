@@ -15,7 +15,7 @@ from ..runtime.overlap import let_next_kernel_start
 from .forward_loop import normalize_rows
 from .inputs import Sizes
 from .launch import prepare_row_backward, prepare_row_forward, rounding_to
-from .pairs import load_pairs, quarter_turn, side_of_pairs, store_pairs
+from .pairs import load_pairs, load_table, quarter_turn, side_of_pairs, store_pairs
 from .standardize import gradient_sums, restandardize, standardize_grad
 from .tile import rounded, row_stride, tile_columns, tile_rows, trim
 from .wide import in_pass_order, own_chunk
@@ -209,6 +209,8 @@ def rotary_backward(
     sin_gap,
     sin_2d_stride,
     weight_offset,
+    PIPELINE_TABLES: tl.constexpr,
+    PERIOD: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     ROUND_TO: tl.constexpr,
     WEIGHT_HEADS: tl.constexpr,
@@ -245,8 +247,10 @@ def rotary_backward(
         sin_rows_ptr = token_starts(sin_ptr, row_stride(ROTATED, sin_gap), sin_2d_stride, place)
         x = load_pairs(x_rows_ptr, row_stride(HEAD, x_gap), row_mask, left, right, INTERLEAVED)
         dy = load_pairs(dy_rows_ptr, row_stride(HEAD, dy_gap), row_mask, left, right, INTERLEAVED)
-        cos = load_pairs(cos_rows_ptr, None, row_mask, left, right, INTERLEAVED)
-        sin = load_pairs(sin_rows_ptr, None, row_mask, left, right, INTERLEAVED)
+        cos, sin = tl.zeros_like(x), tl.zeros_like(x)
+        if PIPELINE_TABLES or run > 0:  # always true, but Triton pipelines no load inside a branch
+            cos = load_table(cos_rows_ptr, row_mask, left, right, INTERLEAVED, PERIOD)
+            sin = load_table(sin_rows_ptr, row_mask, left, right, INTERLEAVED, PERIOD)
         if RELOAD:
             weight = load_head_weight(
                 weight_ptr, weight_offset, first_rows, left, right, INTERLEAVED, WEIGHT_HEADS, HEAD, WIDTH
@@ -275,6 +279,12 @@ def _weight_heads(a: meta.Forward) -> int:
     return 1 if a.weight is None or a.weight.dim() == 1 else int(a.x.shape[-2])
 
 
+def _period(a: meta.Forward) -> int | None:
+    """The head size, if the tables repeat with it along every tile."""
+    heads, size = map(int, a.x.shape[-2:])
+    return size if a.across_heads and heads > 1 and a.cos.shape[-1] == size and 256 % size == 0 else None
+
+
 def _constants(a: meta.Forward) -> dict[str, Any]:
     return dict(
         weight_offset=a.weight_offset or None,
@@ -301,15 +311,19 @@ def prepare_forward(a: meta.Forward) -> Launch:
 
 
 def prepare_backward(a: meta.Backward) -> Launch:
+    # The pipeline copies 16 bytes at a time, past the L1 cache. If a table's dtype is wider than that of x, a
+    # thread needs two copies, and each fetches the whole 32-byte sector. Done for each head, that is slow.
+    pipelined = bool(_period(a)) or a.cos.element_size() <= a.x.element_size()
     return prepare_row_backward(
         rotary_backward,
         a,
         work=Work.ROTARY,
-        constants=_constants(a),
+        constants=dict(_constants(a), PIPELINE_TABLES=pipelined, PERIOD=_period(a)),
         summed=("weight",),
         reloaded=(a.weight,),
         cached=_TABLES,
-        tables=(a.cos, a.sin),
+        tables=(a.cos, a.sin) if pipelined else (),
+        table_repeats=int(a.x.shape[-2]) if _period(a) else 1,
         heads=_weight_heads(a) if _weight_heads(a) > 1 and not a.across_heads else None,
         width=int(meta.row_width(a)),
         parameter_size=_weight_heads(a) * int(a.x.shape[-1]),

@@ -209,7 +209,7 @@ def _constants(a: meta.Forward) -> dict[str, Any]:
 
 def prepare_forward(a: meta.Forward) -> Launch:
     return prepare_row_forward(
-        sandwich_forward, a, meta.Results, work=Work.GATED, constants=dict(_constants(a), eps=a.eps)
+        sandwich_forward, a, meta.Results, work=Work.BRANCH, constants=dict(_constants(a), eps=a.eps)
     )
 
 
@@ -217,7 +217,7 @@ def prepare_backward(a: meta.Backward) -> Launch:
     return prepare_row_backward(
         sandwich_backward,
         a,
-        work=Work.HEAVY,
+        work=Work.BRANCH,
         constants=_constants(a),
         summed=("weight0", "weight1"),
         reloaded=(a.weight0, a.weight1),

@@ -60,13 +60,17 @@ def row_stride(WIDTH: tl.constexpr, gap):
 
 
 @triton.jit
-def load(pointer, row, column, mask, WIDTH: tl.constexpr, gap=None):
-    """Elements of a matrix of that width, with a gap after each row. Zeros if there is none."""
+def load(pointer, row, column, mask, WIDTH: tl.constexpr, gap=None, SHARED: tl.constexpr = False):
+    """Elements of a matrix of that width, with a gap after each row. Zeros if there is none.
+
+    A SHARED row is read by many programs, so the caches keep it while other rows stream past.
+    """
     if pointer is None:
         values = tl.zeros(mask.shape, tl.float32)
     else:
         start = row * WIDTH if gap is None else row * WIDTH + row * gap
-        values = widen(tl.load(pointer + start + column, mask, other=0.0))
+        POLICY: tl.constexpr = "evict_last" if SHARED else ""
+        values = widen(tl.load(pointer + start + column, mask, other=0.0, eviction_policy=POLICY))
     return values
 
 

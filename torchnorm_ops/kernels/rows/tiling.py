@@ -34,6 +34,7 @@ WIDEST = {
     Work.ACTIVATED: Widest(forward=32768, backward=12288),
     Work.ROTARY: Widest(forward=16384, backward=8192),
     Work.GATED: Widest(forward=28672, backward=10240),
+    Work.BRANCH: Widest(forward=28672, backward=8192),
     Work.HEAVY: Widest(forward=20480, backward=8192),
 }
 WIDEST_IN_FLOAT32 = {
@@ -44,6 +45,7 @@ WIDEST_IN_FLOAT32 = {
     Work.ACTIVATED: Widest(forward=32768, backward=10240),
     Work.ROTARY: Widest(forward=16384, backward=8192),
     Work.GATED: Widest(forward=20480, backward=8192),
+    Work.BRANCH: Widest(forward=20480, backward=8192),
     Work.HEAVY: Widest(forward=16384, backward=8192),
 }
 
@@ -74,14 +76,16 @@ def default_forward(width: int, work: Work, traffic: Traffic) -> Tiling:
         return Tiling(rows=1, block=4096, warps=8)
     block, most_warps = max(next_power_of_2(width), 8), 32 if work in (Work.LEAN, Work.AFFINE) else 16
     if block <= 512:  # an SM takes only 32 programs, so those that load very little go in twos
-        warps = 2 if traffic.loaded_bytes == 2 else 1
+        warps = 2 if traffic.loaded_bytes == 2 and work is not Work.ROTARY else 1
         return Tiling(rows=warps * 512 // block, block=block, warps=warps)
     turns = 2 if width == block <= 4096 else 3 if width <= 3072 else 5
+    if work is Work.ROTARY:  # each side of a pair is a vector, so turns come in twos
+        turns = 6
     return Tiling(rows=1, block=block, warps=min(_warps(width, turns), most_warps))
 
 
 def default_backward(width: int, work: Work, traffic: Traffic) -> Tiling:
-    """An SM gets 8 warps, which can have every register there is, or 12 where 8 would load too little."""
+    """An SM gets 8 warps, which can have every register there is, or more where 8 would load too little."""
     if width > _widest(work, traffic).backward:
         if work is Work.AFFINE and width <= WIDEST_PAIR:
             return Tiling(rows=1, block=WIDEST_PAIR // 2, warps=8, reload=True, paired=True)
@@ -93,8 +97,10 @@ def default_backward(width: int, work: Work, traffic: Traffic) -> Tiling:
         turns, most_warps = 2 if width <= 2048 else 3, 8 if traffic.float32_rows else 16
         rows, warps = 1, min(_warps(width, turns), most_warps)
     programs, step_bytes = max(8 // warps, 1), rows * width * traffic.loaded_bytes
-    if width <= 2048 and work is not Work.HEAVY and 2 * programs * step_bytes < BYTES_IN_FLIGHT:
-        programs = 12 // warps
+    has_spare_registers = width <= 2048 and work not in (Work.BRANCH, Work.HEAVY)
+    if has_spare_registers and 2 * programs * step_bytes < BYTES_IN_FLIGHT:
+        waits_for_tables = work is Work.ROTARY and not traffic.table_bytes  # as they are not in the pipeline
+        programs = (16 if waits_for_tables else 12) // warps
     crowded = warps == 16 or width > 2 * warps * WARP_COLUMNS
     reload = width > 8192 or (crowded and work is Work.HEAVY) or (warps == 16 and work is Work.ACTIVATED)
     return Tiling(rows=rows, block=block, warps=warps, programs=programs, reload=reload)

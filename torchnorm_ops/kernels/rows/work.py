@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..runtime.launcher import ceil_div
+
 
 class Work(enum.Enum):
     """The kinds of row kernel, from the one that needs the fewest registers for an element to the most."""
@@ -17,6 +19,7 @@ class Work(enum.Enum):
     ACTIVATED = enum.auto()  # a plain norm with an activation: much arithmetic for each byte
     ROTARY = enum.auto()  # pairs of columns in each thread, and two tables
     GATED = enum.auto()  # a second operand that outlasts the row's sums
+    BRANCH = enum.auto()  # a branch that is gated or normalized before its sum, and so is read backward too
     HEAVY = enum.auto()  # several masks, or more than two parameters
 
 
@@ -31,14 +34,20 @@ class Traffic(NamedTuple):
 
 
 def traffic_of(
-    streamed: Sequence[Tensor], parameters: Sequence[Tensor | None] = (), tables: Sequence[Tensor] = ()
+    streamed: Sequence[Tensor],
+    parameters: Sequence[Tensor | None] = (),
+    tables: Sequence[Tensor] = (),
+    table_repeats: int = 1,
 ) -> Traffic:
-    """A streamed tensor has one value, or several, for each element of the first."""
+    """A streamed tensor has one value, or several, for each element of the first.
+
+    A table's value serves `table_repeats` elements.
+    """
     width, present = int(streamed[0].shape[-1]), [tensor for tensor in parameters if tensor is not None]
     return Traffic(
         loaded_bytes=sum(tensor.element_size() * (int(tensor.shape[-1]) // width) for tensor in streamed),
         parameter_bytes=sum(tensor.element_size() for tensor in present),
-        table_bytes=sum(tensor.element_size() for tensor in tables),
+        table_bytes=ceil_div(sum(tensor.element_size() for tensor in tables), table_repeats),
         float32_rows=any(tensor.element_size() > 2 for tensor in streamed),
         float32_parameters=any(tensor.element_size() > 2 for tensor in (*present, *tables)),
     )
