@@ -77,6 +77,7 @@ def pytest_runtest_setup(item):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    torch.cuda.empty_cache()  # the workers share one GPU, and some tests take gigabytes
     for op in KERNEL_OPS:
         op.prepared.clear()
 
