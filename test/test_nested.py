@@ -16,6 +16,11 @@ from_jagged = torch.nested.nested_tensor_from_jagged
 ROWS, OFFSETS = 9, [0, 2, 2, 6, 9]
 
 
+def compile_for(device):
+    """Inductor writes other code for a GPU. For the CPU, its C++ is slow to compile."""
+    return torch.compile(fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+
+
 def without_indices(arguments):
     """The subset form takes jagged tensors only as the basic form."""
     if "x0_subset" not in arguments:
@@ -97,7 +102,7 @@ def test_a_block_trains_as_with_pytorchs_norm(compiled, device):
         parts = [torch.randn(length, 8) for length in (3, 1, 4)]
         x = torch.nested.nested_tensor(parts, layout=torch.jagged, device=device, requires_grad=True)
         weight = torch.randn(4, device=device, requires_grad=True)
-        y = (torch.compile(block, fullgraph=True, backend="aot_eager") if compiled else block)(x, weight)
+        y = (compile_for(device)(block) if compiled else block)(x, weight)
         y.values().square().sum().backward()
         return y.values(), x.grad.values(), weight.grad, y._maybe_max_seqlen
 
@@ -144,7 +149,7 @@ def test_each_sequence_may_have_its_own_modulators(dim, compiled, device):
     arguments |= dict(
         gate=data.randn(4, *heads, 24), scale=data.randn(4, 1, 1, 24), shift=data.randn(1, 1, 1, 24)
     )
-    op = torch.compile(sample.op, fullgraph=True, backend="aot_eager") if compiled else sample.op
+    op = compile_for(device)(sample.op) if compiled else sample.op
 
     def jagged(x, residual, **modulators):
         rows = [from_jagged(values, offsets, jagged_dim=dim) for values in (x, residual)]
@@ -176,6 +181,20 @@ def test_a_table_has_the_dimensions_before_the_heads():
         ops.rms_norm_rope(x, None, table, table)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("lengths", [[0, 128, 0, 0, 1, 127, 300, 0], [129, 3, 1, 700], [256]], ids=str)
+def test_a_sequences_modulator_reaches_its_tokens_and_no_others(lengths, compiled, device):
+    op = compile_for(device)(ops.modulated_rms_norm) if compiled else ops.modulated_rms_norm
+    lengths = torch.tensor(lengths, device=device)
+    values = torch.randn(int(lengths.sum()), 8, dtype=torch.float64, device=device)
+    x = from_jagged(values, torch.nn.functional.pad(lengths.cumsum(0), (1, 0)))
+    scale = torch.randn(len(lengths), 1, 8, dtype=torch.float64, device=device, requires_grad=True)
+    got = op(x, scale, None).values()
+    want = ops.modulated_rms_norm(values, scale[:, 0].repeat_interleave(lengths, 0), None)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(out, scale, values) for out in (got, want)))
+
+
 def test_the_gradient_of_a_sequences_modulator_is_repeatable(device):
     x = from_jagged(torch.randn(20000, 64, device=device), torch.tensor([0, 9000, 20000], device=device))
     scale, threads = torch.randn(2, 1, 64, device=device, requires_grad=True), torch.get_num_threads()
@@ -190,7 +209,7 @@ def test_the_gradient_of_a_sequences_modulator_is_repeatable(device):
 
 def test_holes_compile(device):
     sample = table.Sample(table.entry("layer_norm"))
-    check_holes(sample, dim=1, device=device, wrap=torch.compile(fullgraph=True, backend="aot_eager"))
+    check_holes(sample, dim=1, device=device, wrap=compile_for(device))
 
 
 def check_holes(sample, dim, device, wrap=lambda function: function):

@@ -12,7 +12,7 @@ from test_attention import MHA, batch
 from test_bias import with_biases
 from test_cuda import capture
 from test_export import saved_and_loaded
-from torch._inductor import aoti_compile_and_package
+from torch._inductor import aoti_compile_and_package, aoti_load_package
 from torch._inductor.utils import run_and_get_code
 from torch.export import Dim
 
@@ -159,6 +159,24 @@ def test_a_package_writes_the_cache_in_place(device, tmp_path):
     given, want = [inputs([17, 3, 40, 8, 1], [1, 9, 0, 2, 4], device) for _ in range(2)]
     torch.save([(given, want, Step()(*want))], tmp_path / "data.pt")
     python("-c", WITHOUT_THE_PACKAGE, package, tmp_path / "data.pt", cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_a_package_appends_by_offsets_that_it_slices(device, tmp_path):
+    class Append(torch.nn.Module):
+        def forward(self, cache, values, packed, table, lengths):
+            ops.append_to_cache(cache, values, packed[len(lengths) :], table, lengths)
+            return cache.sum()
+
+    def arguments():
+        kv, _, k, _, offsets, table, lengths, _ = inputs([17, 3, 40], [4, 9, 2], device)
+        return kv[:, 0].clone(), k, torch.cat([torch.zeros_like(lengths), offsets]), table, lengths
+
+    packaged(torch.export.export(Append(), arguments()), package := tmp_path / "append.pt2")
+    got, want = arguments(), arguments()
+    aoti_load_package(str(package))(*got)
+    Append()(*want)
+    assert_same(got, want)
 
 
 @pytest.mark.slow

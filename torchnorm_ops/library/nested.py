@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import internals
 from ..meta.checks import broadcasts, check_dense, check_operand, check_rank, require
 from ..meta.modulated import MODULATORS
+from ..reference.indexing import repeat_rows
 from ..reference.rows import arithmetic_dtype
 from .schema import NAMESPACE
 
@@ -52,12 +53,9 @@ def _for_each_token(name: str, modulator: Tensor, jagged: Any) -> Tensor:
             f"{name} must be jagged like x, or broadcast to {list(jagged.shape)}, got {list(modulator.shape)}"
         ),
     )
-    tokens = torch.arange(jagged.values().shape[dim - 1], device=jagged.device)
-    sequences = torch.searchsorted(jagged.offsets()[1:-1], tokens, right=True)
     modulator = modulator.to(arithmetic_dtype(jagged.dtype)).squeeze(dim)
-    # Unlike indexing's, an eager embedding's gradient is added up in a fixed order.
-    rows = torch.nn.functional.embedding(sequences, modulator.flatten(1).expand(batch, -1))
-    return rows.unflatten(1, modulator.shape[1:]).movedim(0, dim - 1)
+    rows = modulator.expand(batch, *modulator.shape[1:])
+    return repeat_rows(rows, jagged.offsets(), total=jagged.values().shape[dim - 1]).movedim(0, dim - 1)
 
 
 def _without_holes(jagged: Any) -> Callable[[Tensor], Tensor]:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .. import internals
 from ..meta.hstu.paged import BITS, Append
+from .indexing import count_up_to
 from .sequences import counts_of, lengths_and_targets, places
 
 
@@ -50,7 +51,7 @@ def write_without_reading_values(a: Append) -> None:
     (count, size), (batch, width) = a.cache.shape[:2], a.page_table.shape
     # One more row and one more sequence, which are padding, so that neither can be empty.
     row, offsets = torch.arange(a.values.shape[0] + 1, device=a.cache.device), a.seq_offsets.long()
-    sequence = (torch.searchsorted(offsets.contiguous(), row, right=True) - 1).clamp(min=0).clamp(max=batch)
+    sequence = (count_up_to(offsets, row) - 1).clamp(min=0).clamp(max=batch)
     ends = offsets[1:] if a.num_targets is None else offsets[1:] - a.num_targets.clamp(min=0)
     start, end, cached = (
         offsets[sequence],
