@@ -166,6 +166,12 @@ def edges() -> list[int]:
     return sorted({width for end in ends if (width := end // 32 * 32 + 32) <= BANDS[-1][1]})
 
 
+def random_widths(family: str, per_band: int, seed: int) -> list[int]:
+    """Each family has a generator of its own, so its widths do not depend on which others run."""
+    draw = random.Random(f"{seed} {family}").randrange
+    return [draw(least, most + 1, 32) for least, most in BANDS * per_band]
+
+
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument(
@@ -212,11 +218,10 @@ def run(points: list[Point], rivals: bool, out: Path) -> list[Record]:
 
 def main() -> None:
     args = parse_flags()
-    draw = random.Random(args.seed).randrange
     points = [
         Point(family, width, args.dtype)
         for family in args.families
-        for width in (*args.widths, *(draw(least, most + 1, 32) for least, most in BANDS * args.random))
+        for width in (*args.widths, *random_widths(family, per_band=args.random, seed=args.seed))
     ]
     records = run(points, args.rivals, args.out)
     print(beside_rivals(records) if args.rivals else worst_of_each_band(records))

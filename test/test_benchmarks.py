@@ -2,6 +2,7 @@
 
 import functools
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -89,6 +90,17 @@ def test_the_sweep_refuses_bad_flags(flags, message, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         sweep.main()
     assert message in capsys.readouterr().err
+
+
+def test_the_sweep_gives_an_op_the_same_random_widths_whichever_others_run(monkeypatch, tmp_path):
+    def points(*flags):
+        monkeypatch.setattr("sys.argv", ["sweep", "--random", "2", "--out", str(tmp_path / "new"), *flags])
+        with mock.patch.object(sweep, "run", return_value=[]) as run:
+            sweep.main()
+        return [point for point in run.call_args.args[0] if "sandwich" in point.family]
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert points() == points("--match", "sandwich") != points("--seed", "1")
 
 
 def test_the_sweep_reports_the_worst_width_of_each_band():
