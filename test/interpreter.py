@@ -31,6 +31,18 @@ def allow_run_time_loop_bounds():
     interpreter._patch_lang_tensor = patch_with_index
 
 
+def keep_comparisons_boolean():
+    """It broadcasts a scalar comparison in its operands' dtype, which Triton 3.9 then refuses as a mask."""
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_as_it_is(builder, result_type, scalar):
+        if scalar.data.dtype == bool:
+            scalar = dataclasses.replace(scalar, dtype=core.int1)
+        return splat(builder, result_type, scalar)
+
+    interpreter.InterpreterBuilder.create_splat = splat_as_it_is
+
+
 def speed_up():
     """Skips chores that take most of its time and change no result."""
     builder, call = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__
@@ -47,6 +59,7 @@ def speed_up():
 
 def patch():
     add_in_a_tree()
+    keep_comparisons_boolean()
     speed_up()
     if triton.__version__.startswith("3.6."):
         allow_run_time_loop_bounds()
