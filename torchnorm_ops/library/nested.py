@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import internals
 from ..meta.checks import broadcasts, check_dense, check_operand, check_rank, require
 from ..meta.modulated import MODULATORS
-from ..reference.indexing import repeat_rows
+from ..reference.indexing import row_repeater
 from ..reference.rows import arithmetic_dtype
 from .schema import NAMESPACE
 
@@ -42,8 +42,8 @@ def _check_structure(name: str, tensor: Tensor, first_name: str, first: Tensor) 
         )
 
 
-def _for_each_token(name: str, modulator: Tensor, jagged: Any) -> Tensor:
-    """From a dense modulator that has a value for each sequence. Its gradient is summed unrounded."""
+def _for_each_sequence(name: str, modulator: Tensor, jagged: Any) -> Tensor:
+    """A dense modulator with a row for each sequence, widened so that its gradient is summed unrounded."""
     dim, batch = internals.ragged_dim(jagged), jagged.shape[0]
     check_operand(name, modulator, jagged.device)
     require(
@@ -54,8 +54,13 @@ def _for_each_token(name: str, modulator: Tensor, jagged: Any) -> Tensor:
         ),
     )
     modulator = modulator.to(arithmetic_dtype(jagged.dtype)).squeeze(dim)
-    rows = modulator.expand(batch, *modulator.shape[1:])
-    return repeat_rows(rows, jagged.offsets(), total=jagged.values().shape[dim - 1]).movedim(0, dim - 1)
+    return modulator.expand(batch, *modulator.shape[1:])
+
+
+def _for_each_token(modulators: Mapping[str, Tensor], jagged: Any) -> dict[str, Tensor]:
+    dim = internals.ragged_dim(jagged) - 1
+    repeat = row_repeater(jagged.offsets(), total=jagged.values().shape[dim])
+    return {name: repeat(rows).movedim(0, dim) for name, rows in modulators.items()}
 
 
 def _without_holes(jagged: Any) -> Callable[[Tensor], Tensor]:
@@ -76,12 +81,12 @@ def run_on_values(row_op: Any, arguments: Mapping[str, Any]) -> Any:
     _check_first(first_name, first, has_heads=rotates)
     if indices := [name for name in tensors if name.endswith("_subset")]:
         raise RuntimeError(f"{indices[0]} must be None when {first_name} is nested, got a tensor")
-    clear, values = _without_holes(first), {}
+    clear, values, modulators = _without_holes(first), {}, {}
     for name, tensor in tensors.items():
         if _is_shared(name, tensor):
             check_dense(name, tensor)
         elif "modulated" in row_op.name() and name in MODULATORS and not tensor.is_nested:
-            values[name] = _for_each_token(name, tensor, first)
+            modulators[name] = _for_each_sequence(name, tensor, first)
         else:
             _check_structure(name, tensor, first_name, first)
             if rotates and name != first_name:  # or its tokens could broadcast along another dimension
@@ -89,6 +94,8 @@ def run_on_values(row_op: Any, arguments: Mapping[str, Any]) -> Any:
                     name, tensor, first.dim() - 1, "[..., rotated], with the dimensions of x before its heads"
                 )
             values[name] = clear(tensor.values())
+    if modulators:
+        values |= _for_each_token(modulators, first)
 
     def nest(result: Tensor | None) -> Tensor | None:
         return None if result is None else internals.nest_like(first, clear(result))
