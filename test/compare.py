@@ -12,6 +12,11 @@ def is_float(value):
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
+def compile_backend(device):
+    """Inductor writes other code for a GPU. For the CPU, its C++ is slow to compile."""
+    return "inductor" if device == "cuda" else "aot_eager"
+
+
 def resolve(arguments):
     return {
         name: value(arguments) if isinstance(value, FunctionType) else value

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import cotangent
+from compare import compile_backend, cotangent
 from torch import nn
 
 from examples import dit, gemma, plain
@@ -75,7 +75,7 @@ def test_under_autocast_it_is_as_accurate_as_the_twin(name, device):
 @each_model
 def test_compiled_it_follows_the_twins_loss_curve(name, device):
     (inputs, loss_of), (kind, config), curves = batch(name, device), MODELS[name], []
-    backend = "aot_eager" if device == "cpu" else "inductor"  # C++ is slow to compile
+    backend = compile_backend(device)
     for twin in (False, True):
         torch.manual_seed(0)
         model = kind(dataclasses.replace(config, plain=twin)).to(device)

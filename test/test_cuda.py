@@ -150,8 +150,6 @@ def test_more_than_2_to_the_31_elements():
         out = ops.hstu_mha(16, 0.125, q, q.detach(), q.detach(), offsets)
         assert_same((out[-16:], torch.autograd.grad(out, q, q.detach())[0][-16:]), found[0])
     assert_same(*found)
-    del x, q, out, part
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

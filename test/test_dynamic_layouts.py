@@ -3,7 +3,7 @@
 import pytest
 import table
 import torch
-from compare import Wrapped, assert_accurate, assert_same, is_float, resolve, run
+from compare import Wrapped, assert_accurate, assert_same, compile_backend, is_float, resolve, run
 from launches import recorded_launches
 from table import each_rich, one_per_private_op
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -87,7 +87,7 @@ def test_a_growing_stride_soon_compiles_nothing(kernels):
 
 
 def test_a_growing_stride_soon_compiles_no_graph(traced_kernels):
-    counter = CompileCounterWithBackend("inductor" if traced_kernels.device == "cuda" else "aot_eager")
+    counter = CompileCounterWithBackend(compile_backend(traced_kernels.device))
     function = torch.compile(decode, fullgraph=True, backend=counter)
     for length in range(2, 7):
         inputs = decode_inputs(length, traced_kernels.device)
@@ -125,7 +125,7 @@ def test_views_whose_row_count_depends_on_data(sample, traced_kernels):
         (kept,) = keep.nonzero(as_tuple=True)
         return module(*[kept_view(t, kept) if is_float(t) and t.shape[0] == 15 else t for t in tensors])
 
-    backend = "inductor" if traced_kernels.device == "cuda" else "aot_eager"
+    backend = compile_backend(traced_kernels.device)
     function = module.through(torch.compile(through_views, fullgraph=True, backend=backend))
     assert_accurate(sample, arguments, run(sample, arguments, function))
 
@@ -138,7 +138,7 @@ def test_any_leading_size_may_depend_on_data_and_be_zero_or_one(dim, traced_kern
         return ops.layer_norm_mul_dropout(x, u, None, None, 1e-5, 0.0, False), ops.rms_norm(x.transpose(0, 1))
 
     device = traced_kernels.device
-    fast = torch.compile(function, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    fast = torch.compile(function, fullgraph=True, backend=compile_backend(device))
     x = torch.randn(3, 3, 32, device=device)
     for count in (2, 1, 0):
         keep = torch.arange(3, device=device) < count

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import table
 import torch
-from compare import assert_accurate, assert_same, run
+from compare import assert_accurate, assert_same, compile_backend, run
 from launches import recorded_launches
 
 ops = torch.ops.normops
@@ -98,7 +98,7 @@ def test_the_tiling_does_not_depend_on_the_batch(shape, dtype, width, kernels):
 
 def test_one_graph_serves_every_batch_and_length(traced_kernels):
     device = traced_kernels.device
-    backend = "inductor" if device == "cuda" else "aot_eager"
+    backend = compile_backend(device)
 
     def block(x, residual, projection):
         return ops.add_modulated_layer_norm(x, residual, *projection[:, None].chunk(3, -1))

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import table
 import torch
-from compare import Wrapped, assert_accurate, assert_same, call, resolve, run
+from compare import Wrapped, assert_accurate, assert_same, call, compile_backend, resolve, run
 from table import HSTU_OPS, ROW_OPS, each, each_rich, one_per_private_op
 from test_errors import message
 
@@ -17,8 +17,7 @@ ROWS, OFFSETS = 9, [0, 2, 2, 6, 9]
 
 
 def compile_for(device):
-    """Inductor writes other code for a GPU. For the CPU, its C++ is slow to compile."""
-    return torch.compile(fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    return torch.compile(fullgraph=True, backend=compile_backend(device))
 
 
 def without_indices(arguments):
@@ -113,7 +112,7 @@ def test_a_block_trains_as_with_pytorchs_norm(compiled, device):
 @each_rich(one_per_private_op(ROW_OPS))
 def test_one_graph_serves_every_batch(sample, device):
     module = Wrapped(sample.op, sample())
-    backend = "inductor" if device == "cuda" or sample.private_op == "_norm" else "aot_eager"
+    backend = "inductor" if sample.private_op == "_norm" else compile_backend(device)
     compiled = module.through(torch.compile(module, fullgraph=True, dynamic=True, backend=backend))
     with torch._dynamo.config.patch(error_on_recompile=True):
         for offsets in (OFFSETS, [0, 7, 11]):

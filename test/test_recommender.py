@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from compare import compile_backend
 from programs import ROOT, python
 
 from examples.recommender import export, fit, ratings
@@ -185,7 +186,7 @@ def test_the_papers_layer_is_the_papers_formula():
 @pytest.mark.parametrize("kind", ["default", "paper"])
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_the_stack_compiles_as_one_graph(kind, device):
-    model, backend = small(device, kind, recompute=True), "inductor" if device == "cuda" else "aot_eager"
+    model, backend = small(device, kind, recompute=True), compile_backend(device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     for users in (9, 4, 6):
         batch = pack(*hold_out(ratings.generate(users).users), device)

@@ -4,7 +4,18 @@ import functools
 
 import pytest
 import torch
-from compare import Wrapped, assert_accurate, assert_same, call, is_float, map_floats, resolve, run, trained
+from compare import (
+    Wrapped,
+    assert_accurate,
+    assert_same,
+    call,
+    compile_backend,
+    is_float,
+    map_floats,
+    resolve,
+    run,
+    trained,
+)
 from table import DIFFERENTIABLE, HSTU_OPS, ROW_OPS, each, each_rich, entry, forms, one_per_private_op
 from test_compile import assert_backward_uses_the_forwards_masks, two_dropouts
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -90,7 +101,7 @@ def test_compiled_checkpointing(sample, kind, device):
     arguments = resolve(sample(device=device))
     module = Wrapped(sample.op, arguments)
 
-    @torch.compile(fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    @torch.compile(fullgraph=True, backend=compile_backend(device))
     def checkpointed(*inputs):
         return checkpoint(module, *inputs, **CHECKPOINTS[kind])
 

@@ -3,6 +3,7 @@
 import oracle
 import pytest
 import torch
+from compare import compile_backend
 from programs import python
 from torch import nn
 
@@ -121,7 +122,7 @@ def test_dropout_add_modules(ours, theirs, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", [{}, dict(parallel=True), dict(drop_path=0.25)], ids=str)
 def test_the_compiled_gpt_follows_its_twins_loss_curve(variant, device):
-    curves, backend = [], "aot_eager" if variant and device == "cpu" else "inductor"  # C++ is slow to compile
+    curves, backend = [], compile_backend(device) if variant else "inductor"
     for twin in (False, True):
         torch.manual_seed(0)
         config = gpt.Config(width=32, layers=1, context=16, dropout=0.0, plain=twin, **variant)
