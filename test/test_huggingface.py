@@ -2,20 +2,27 @@
 
 import copy
 import importlib
+import inspect
+import io
 import pickle
 import random
 import runpy
 import sys
+from types import MethodType
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from programs import python
 from torch import nn
 from torch.nn.utils import parametrize, prune
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from examples import huggingface, modules
-from examples.huggingface import swap_and_report, swap_norms
+from examples.huggingface import backward, probe, swap_and_report, swap_norms
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 WIDTH = 32
@@ -323,6 +330,27 @@ def patched():
     return norm
 
 
+class ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, scale, unused, x):
+        ctx.scale = scale
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dout):
+        return None, None, dout.mul_(ctx.scale)
+
+
+def hooked(x):
+    if x.requires_grad:
+        x.register_hook(torch.neg)
+    return x
+
+
+def only_on_a_gpu(module, x):
+    raise ValueError("Pointer argument cannot be accessed from Triton")
+
+
 # Each with a part of the reason that is given.
 IMPOSTORS = {
     "eps outside the root": (
@@ -348,6 +376,25 @@ IMPOSTORS = {
     "detached scale": (module_of(lambda m, x: x * (rms(x) / x).detach() * m.weight), "gradients"),
     "detached weight": (module_of(lambda m, x: rms(x) * m.weight.detach()), "gradients"),
     "detached result": (module_of(lambda m, x: rms(x).detach(), []), "gradients"),
+    "no_grad scale": (module_of(lambda m, x: x * torch.no_grad(lambda: rms(x) / x)(), []), "gradients"),
+    "its own backward": (
+        module_of(lambda m, x: ScaledGradient.apply(2, x.detach(), rms(x)), []),
+        "gradients",
+    ),
+    "a hook on a gradient": (module_of(lambda m, x: hooked(rms(x)), []), "hooks its gradients"),
+    "only on a GPU": (
+        module_of(only_on_a_gpu),
+        "cpu input of shape [2, 3, 32], it raises ValueError: Pointer",
+    ),
+    "sharded": (module_of(lambda m, x: rms(x) * m.w, [], w=nn.Parameter(torch.ones(0))), "sharded"),
+    "reads its dictionary": (
+        module_of(lambda m, x: rms(x, vars(m).get("eps", 0)), [], eps=0.1),
+        "`__dict__`",
+    ),
+    "a config on its class": (
+        type("Norm", (nn.Module,), dict(config={"eps": 0.1}, forward=lambda m, x: rms(x, **m.config)))(),
+        "`config`",
+    ),
     "in place": (module_of(lambda m, x: x.copy_(rms(x)), []), "writes to its input"),
     "training mode": (module_of(lambda m, x: F.dropout(rms(x), 0.1, m.training), []).eval(), "`training`"),
     "rare noise": (module_of(lambda m, x: rms(x) * (torch.rand(()) > 1e-9), []), "random"),
@@ -372,7 +419,7 @@ IMPOSTORS = {
     "with a child": (module_of(lambda m, x: m.act(rms(x) * m.weight), act=nn.Identity()), "other modules"),
     "parametrized": (parametrized(), "parametrized"),
     "pruned": (prune.identity(nn.LayerNorm(WIDTH), "weight"), "`weight`"),
-    "patched": (patched(), "replaced"),
+    "patched": (patched(), "replaced by torch."),
 }
 
 
@@ -417,7 +464,230 @@ def test_a_formula_that_changes_with_the_precision_is_fused_only_where_it_holds(
         assert fused(swapped, x.bfloat16()).dtype == F32
 
 
+def test_the_probes_gradients_are_the_engines():
+    x, weight = leaves = [torch.randn(3, 8, requires_grad=True), torch.randn(4, requires_grad=True)]
+    left, right = x.double().chunk(2, -1)
+    out = torch.ops.normops.rms_norm(left.float(), weight) * weight
+    out = out + ScaledGradient.apply(3, x.detach(), rms(right)).float() + F.layer_norm(right, [4]).float()
+    dout = torch.randn(3, 4)
+    torch.testing.assert_close(
+        backward.gradients(out, leaves, dout), torch.autograd.grad(out, leaves, dout.clone())
+    )
+
+
+# Changes after the swap
+
+
+def with_defaults():
+    """A new class for each test, which may change it."""
+
+    class Norm(nn.Module):
+        eps, floor = 1e-6, 0.0
+
+        def normalize(self, x):
+            return rms(x, self.eps + type(self).floor)
+
+        def forward(self, x):
+            return self.normalize(x) * getattr(self, "scale", 1) * self.weight
+
+    norm = Norm()
+    norm.weight = nn.Parameter(torch.randn(WIDTH))
+    return norm
+
+
+CHANGES = {
+    "eps": lambda norm, kind: setattr(norm, "eps", 0.5),
+    "eps as a tensor": lambda norm, kind: setattr(norm, "eps", torch.full([WIDTH], 0.5)),
+    "the class's eps": lambda norm, kind: setattr(kind, "eps", 0.5),
+    "read from the class": lambda norm, kind: setattr(kind, "floor", 0.5),
+    "a new attribute": lambda norm, kind: setattr(norm, "scale", 2),
+    "a helper": lambda norm, kind: setattr(norm, "normalize", torch.tanh),
+    "the class's helper": lambda norm, kind: setattr(kind, "normalize", lambda _, x: x.tanh()),
+    "the class's forward": lambda norm, kind: setattr(kind, "forward", lambda _, x: x.tanh()),
+    "a weight that broadcasts": lambda norm, kind: setattr(norm, "weight", nn.Parameter(torch.ones(1))),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_after_the_swap_takes_effect(name):
+    (original, swapped), x = with_swapped_copy(with_defaults()), torch.randn(3, WIDTH)
+    before = fused(swapped, x)
+    for norm in (original, swapped):
+        CHANGES[name](norm, type(original))
+    assert not torch.allclose(original(x), before)
+    assert torch.equal(swapped(x), original(x))
+    assert torch.equal(copy.deepcopy(swapped)(x), original(x))
+
+
+@pytest.mark.parametrize("build", [with_defaults, NORMS["nn.LayerNorm"], NORMS["Gemma"]])
+def test_a_change_also_reaches_a_compiled_norm(build):
+    (original, swapped), x = with_swapped_copy(build()), torch.randn(3, WIDTH)
+    compiled = torch.compile(swapped, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(x), original(x))
+    original.eps = swapped.eps = 0.5
+    torch.testing.assert_close(compiled(x), original(x))
+
+
 # What survives
+
+
+@pytest.mark.parametrize("name", ["Gemma", "nn.LayerNorm"])
+def test_the_class_keeps_its_names_and_its_signature(name):
+    def identity(norm):
+        kind = type(norm)
+        names = kind.__name__, kind.__qualname__, kind.__module__, kind.__doc__
+        return *names, repr(norm), inspect.signature(norm.forward)
+
+    (original, swapped), x = with_swapped_copy(NORMS[name]()), torch.randn(3, WIDTH)
+    for norm in (swapped, copy.copy(swapped), copy.deepcopy(swapped), pickle.loads(pickle.dumps(swapped))):
+        assert identity(norm) == identity(original)
+        torch.testing.assert_close(fused(norm, x), original(x))
+    assert torch.equal(type(swapped)(WIDTH)(x), type(original)(WIDTH)(x))
+
+
+@pytest.mark.parametrize("name", ["nn.LayerNorm", "nn.RMSNorm", "Gemma"])
+@pytest.mark.parametrize("tool", ["script", "trace", "fx"])
+def test_torchscript_and_fx_record_the_modules_own_code(tool, name):
+    (original, swapped), x = with_swapped_copy(nn.Sequential(NORMS[name]())), torch.randn(3, WIDTH)
+    tools = dict(script=torch.jit.script, trace=lambda m: torch.jit.trace(m, x), fx=torch.fx.symbolic_trace)
+    recorded = tools[tool](swapped)
+    assert "normops" not in str(recorded.graph if tool == "fx" else recorded.inlined_graph)
+    torch.testing.assert_close(recorded(x), original(x))
+    fused(swapped, x)
+
+
+def test_the_legacy_onnx_exporter():
+    import onnxruntime
+
+    (original, swapped), x = with_swapped_copy(NORMS["nn.LayerNorm"]()), torch.randn(3, WIDTH)
+    torch.onnx.export(swapped, (x,), file := io.BytesIO(), input_names=["x"], dynamo=False)
+    (got,) = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(got), original(x))
+
+
+def test_per_sample_gradients():
+    norms, x = with_swapped_copy(NORMS["nn.LayerNorm"]()), torch.randn(3, 5, WIDTH)
+    for norm in norms:
+        call_for_per_sample_grads(norm)(x).square().sum().backward()
+    torch.testing.assert_close(*([p.grad_sample for p in norm.parameters()] for norm in norms))
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize(
+    ("name", "dtype", "frozen"), [("Llama", BF16, False), ("Zamba2", BF16, False), ("Llama", F32, True)]
+)
+def test_the_input_may_be_overwritten_where_the_module_allows_it(name, dtype, frozen, checkpointed, device):
+    """A checkpoint does not notice the write, so its gradients would be wrong without an error."""
+
+    def block(norm, x):
+        h, gate = x * 1, x * 2
+        h += norm(h, gate) if name == "Zamba2" else norm(h)
+        return h * gate.add_(1)
+
+    x, found = torch.randn(16, WIDTH, device=device, dtype=dtype, requires_grad=not frozen), []
+    for norm in with_swapped_copy(NORMS[name]().to(device, dtype)):
+        out = checkpoint(block, norm, x, use_reentrant=False) if checkpointed else block(norm, x)
+        found.append(torch.autograd.grad(out.sum(), [norm.weight] if frozen else [norm.weight, x]))
+    for want, got in zip(*found, strict=True):
+        assert error(got, want) < 2**-6
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("nn.LayerNorm", torch.enable_grad), ("Llama", torch.no_grad)],
+    ids=["saved", "no_grad"],
+)
+def test_the_input_is_not_copied_without_need(name, mode):
+    _, swapped = with_swapped_copy(NORMS[name]().bfloat16())
+    x = torch.randn(3, WIDTH, dtype=BF16, requires_grad=True)
+    with mode(), mock.patch.object(torch.Tensor, "clone", autospec=True, side_effect=torch.clone) as clone:
+        fused(swapped, x)
+    assert not any(call.args[0] is x for call in clone.call_args_list)
+
+
+def test_swapping_a_cpu_model_leaves_cuda_alone(monkeypatch):
+    """Counting the GPUs already spoils them for a forked process, and autograd's engine counts them."""
+    model, calls = nn.Sequential(nn.LayerNorm(WIDTH), NORMS["Llama"]()), mock.Mock()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    for name in ("is_available", "device_count", "_lazy_init"):
+        monkeypatch.setattr(torch.cuda, name, getattr(calls, name))
+    monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", calls.engine)
+    assert swap_norms(model) == 2
+    model.bfloat16()
+    assert calls.mock_calls == []
+
+
+@pytest.mark.parametrize("by", ["a move", "a second swap"])
+def test_the_gpu_is_probed_once_when_the_model_reaches_it(by, monkeypatch):
+    model = nn.Sequential(*(nn.LayerNorm(WIDTH, elementwise_affine=False) for _ in range(3)))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    swap_norms(model)
+    probed, on_cpu = [], probe.Probe.roundings
+
+    def roundings(self, formula, device):
+        probed.append(device.type)
+        for precision, rounding in on_cpu(self, formula, torch.device("cpu")):
+            yield precision._replace(device_type=device.type), rounding
+
+    monkeypatch.setattr(probe.Probe, "roundings", roundings)
+    gpu = torch.device("cuda")
+    assert not model[0].fused_match.has_run_on(gpu)
+    if by == "a move":
+        moved = mock.Mock(is_cuda=True, device=gpu)
+        monkeypatch.setattr(torch.Tensor, "cuda", lambda *_: moved)
+        monkeypatch.setattr(huggingface.swap, "Tensor", type(moved))
+        model.cuda()
+    else:
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        assert swap_norms(model) == 0
+    assert probed.count("cuda") == 1 and all(norm.fused_match.has_run_on(gpu) for norm in model)
+
+
+FORK = """
+import multiprocessing, torch
+from examples.huggingface import swap_norms
+
+def train():
+    out = model.cuda()(torch.randn(3, 32, device="cuda"))
+    assert "NativeLayerNorm" not in out.grad_fn.name()
+    out.sum().backward()
+
+model = torch.nn.LayerNorm(32)
+assert swap_norms(model) == 1 and not torch.cuda.is_initialized()
+child = multiprocessing.get_context("fork").Process(target=train)
+child.start()
+child.join()
+raise SystemExit(child.exitcode)
+"""
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_a_process_forked_after_the_swap_trains_on_the_gpu():
+    python("-c", FORK)
+
+
+def test_parameters_that_zero_3_has_emptied(device):
+    original, x = NORMS["Llama"]().to(device), torch.randn(3, WIDTH, device=device)
+    norm = copy.deepcopy(original)
+    whole, norm.weight.ds_shape = norm.weight.data, norm.weight.shape
+    norm.register_forward_pre_hook(lambda *_: setattr(norm.weight, "data", whole))
+    norm.weight.data = whole.new_empty(0)
+    assert swap_norms(norm) == 1
+    torch.testing.assert_close(fused(norm, x), original(x))
+
+
+@pytest.mark.parametrize("order", ["replace", "wrap replace", "replace wrap"])
+def test_a_replaced_forward_is_named_also_beside_accelerates_wrapper(order):
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    norm = nn.LayerNorm(WIDTH)
+    for step in order.split():
+        if step == "wrap":
+            add_hook_to_module(norm, ModelHook())
+        else:
+            norm.forward = MethodType(only_on_a_gpu, norm)  # as Liger does
+    assert swap_and_report(norm).left == {"": f"its forward has been replaced by {__name__}.only_on_a_gpu"}
 
 
 def test_probing_leaves_no_trace(device):

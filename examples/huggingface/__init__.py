@@ -1,10 +1,11 @@
 """Swap the norms of a Hugging Face model, or of any other, for the fused ones.
 
-`swap` walks the model. `probe` finds which `formula` a module computes, by running its `stand_in`.
+`walk` visits the model. `probe` finds which `formula` a module computes, by running its `stand_in`, and
+`swap` moves that module to the ops.
 """
 
 from .by_name import RMS_NORMS, SwappedRMSNorm
 from .command import logits, main
-from .swap import Report, swap_and_report, swap_norms
+from .walk import Report, swap_and_report, swap_norms
 
 __all__ = ["RMS_NORMS", "Report", "SwappedRMSNorm", "logits", "main", "swap_and_report", "swap_norms"]

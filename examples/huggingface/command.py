@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .swap import swap_and_report
+from .walk import swap_and_report
 
 
 def logits(model: Any, tokens: Tensor) -> Tensor:

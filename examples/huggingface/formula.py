@@ -1,14 +1,20 @@
 """What a norm computes, and the op that computes it too."""
 
+import enum
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import torchnorm_ops  # noqa: F401
 
 MAX_WIDTH = 2**20
+
+
+class Attribute(enum.Enum):
+    ABSENT = enum.auto()  # the value of a setting that a module looks for, and does not have
 
 
 class Precision(NamedTuple):
@@ -26,6 +32,8 @@ class Rounding(NamedTuple):
     out_dtype: torch.dtype
     # Whose dtype the normalized value takes before the weight applies: Llama has "x", and T5 "weight".
     before_weight: Literal["x", "weight"] | None = None
+    # Which of "x" and "gate" the module saves for backward as they are, and not as a cast or a product.
+    saves: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -100,7 +108,7 @@ class Match:
     settings: tuple[tuple[str, Any], ...]  # the attributes that the module read, with their values
     roundings: dict[Precision, Rounding]
 
-    def run(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """The module's result, or None for a call that the probes did not cover."""
         by_keyword = self.arguments[len(args) :]
         if len(args) > len(self.arguments) or any(name not in by_keyword for name in kwargs):
@@ -109,26 +117,54 @@ class Match:
         x, gate = values[:2]
         if not self._covers(x) or not (gate is None or (self._covers(gate) and gate.shape == x.shape)):
             return None
-        if any(frozen(getattr(module, name)) != value for name, value in self.settings):
+        if not self.has_the_settings_of(module):
             return None
         # Read on every call, since offloading and sharding replace the parameters.
         weight = getattr(module, self.weight_name) if self.weight_name else None
         bias = getattr(module, self.bias_name) if self.bias_name else None
+        parameters = [parameter for parameter in (weight, bias) if parameter is not None]
+        if not all(_is_ordinary(parameter) and parameter.shape == self.shape for parameter in parameters):
+            return None
         device_type = x.device.type
         autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
         precision = Precision(device_type, autocast, x.dtype, _dtype(gate), _dtype(weight), _dtype(bias))
         rounding = self.roundings.get(precision)
-        return None if rounding is None else self.formula(x, gate, weight, bias, rounding)
+        if rounding is None:
+            return None
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, gate, *parameters)):
+            x, gate = _safe_to_save(x, "x", rounding), _safe_to_save(gate, "gate", rounding)
+        return self.formula(x, gate, weight, bias, rounding)
+
+    def has_the_settings_of(self, module: nn.Module) -> bool:
+        now = [(frozen(getattr(module, name, Attribute.ABSENT)), value) for name, value in self.settings]
+        return all(not isinstance(setting, Tensor) and setting == value for setting, value in now)
+
+    def has_run_on(self, device: torch.device) -> bool:
+        return any(precision.device_type == device.type for precision in self.roundings)
 
     def _covers(self, x: Any) -> bool:
-        is_dense = isinstance(x, Tensor) and not x.is_nested and (x.is_cuda or x.is_cpu)
+        is_dense = _is_ordinary(x) and not x.is_nested and (x.is_cuda or x.is_cpu)
         if not is_dense or x.ndim not in self.ranks:
             return False
         return x.shape[-len(self.shape) :] == self.shape if self.shape else 0 < x.shape[-1] <= MAX_WIDTH
 
 
 def frozen(setting: Any) -> Any:
+    if isinstance(setting, MethodType):
+        return setting.__func__
     return tuple(setting) if isinstance(setting, list) else setting
+
+
+def _is_ordinary(value: Any) -> bool:
+    """A subclass with its own `__torch_function__`, as for per-sample gradients, may not know the ops."""
+    if type(value) in (Tensor, nn.Parameter):
+        return True
+    return isinstance(value, Tensor) and type(value).__torch_function__ is nn.Parameter.__torch_function__
+
+
+def _safe_to_save(tensor: Any, name: str, rounding: Rounding) -> Any:
+    """The ops save their inputs. Where the module does not, its caller may write to one: `h += norm(h)`."""
+    return tensor if tensor is None or (name in rounding.saves and tensor.requires_grad) else tensor.clone()
 
 
 def _dtype(tensor: Tensor | None) -> torch.dtype | None:

@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
 
+from . import backward
 from .formula import MAX_WIDTH, Formula, Match, Precision, Rounding
 from .stand_in import Blueprint, Mismatch, Refused, StandIn, isolated
 
@@ -60,6 +62,8 @@ def _normalized_shapes(blueprint: Blueprint) -> list[tuple[int, ...]]:
     if not shapes:
         return [(), *(tuple(shape) for shape in declared if min(shape) > 0 and math.prod(shape) <= MAX_WIDTH)]
     shape = shapes[0]
+    if 0 in shape:
+        raise Mismatch("its parameters are empty here, so swap before the model is sharded")
     # A matrix counts only if the module declares its shape, which spares every projection a probe.
     is_row = (len(shape) == 1 or shape in declared) and 0 < math.prod(shape) <= MAX_WIDTH
     if not is_row or shapes not in ([shape], [shape, shape]):
@@ -139,7 +143,7 @@ class Probe:
             if any(self.accepts((2, *self.shape, *[other] * rank)) for rank in (1, 2, 3)):
                 raise Mismatch("it works along another dimension than the last")
         if not any(len(batch) > 1 for batch in self.batches):
-            raise Mismatch("it raises an error on a batch of rows")
+            self.run(self.operands((*BATCHES[0], *self.row_shape)))  # raises, with the module's own error
 
     def fit(self) -> Formula:
         plain = Formula(
@@ -219,14 +223,16 @@ class Probe:
         dout = self.random(operands.x.shape)
 
         def gradients(out: Tensor) -> Tensor:
-            found = torch.autograd.grad(out, leaves, dout, materialize_grads=True)
-            return torch.cat([gradient.flatten() for gradient in found])
+            return torch.cat([gradient.flatten() for gradient in backward.gradients(out, leaves, dout)])
 
         got = gradients(formula(*operands, UNROUNDED))
+        # Only autograd's engine would run a hook.
+        with mock.patch.object(Tensor, "register_hook", side_effect=Mismatch("it hooks its gradients")):
+            out = self.run(operands)
         try:
-            want = gradients(self.run(operands))
+            want = gradients(out)
         except RuntimeError as error:
-            raise Mismatch("it has no gradients") from error
+            raise Mismatch(f"its gradients raise an error: {error}") from error
         if not _error(got, want) <= 10 * TOLERANCE:  # a gradient is a difference, and so less exact
             raise Mismatch("its gradients are not its formula's")
 
@@ -246,7 +252,7 @@ class Probe:
         for precision in self.precisions(device.type):
             try:
                 with torch.autocast(device.type, precision.autocast, enabled=precision.autocast is not None):
-                    want = self.run(exact.to(precision, device)).cpu()
+                    want, saves = self.run_for_backward(exact.to(precision, device))
             except (Mismatch, RuntimeError):  # the latter from a GPU without bfloat16
                 continue
             if want.dtype not in DTYPES:
@@ -260,7 +266,21 @@ class Probe:
             nearest = min(errors, key=errors.__getitem__)
             dtypes = [dtype for dtype in (*precision, want.dtype) if isinstance(dtype, torch.dtype)]
             if errors[nearest] <= max(TOLERANCE, *(torch.finfo(dtype).eps for dtype in dtypes)):
-                yield precision, nearest
+                yield precision, nearest._replace(saves=saves)
+
+    def run_for_backward(self, operands: Operands) -> tuple[Tensor, tuple[str, ...]]:
+        """The result on the CPU, and the names of the inputs whose own memory the module saves."""
+        inputs = {
+            name: tensor.detach().requires_grad_()
+            for name, tensor in (("x", operands.x), ("gate", operands.gate))
+            if tensor is not None
+        }
+        saved: set[int] = set()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.add(t.data_ptr()), torch.as_tensor):
+            out = self.run(operands._replace(**inputs))
+        return out.detach().cpu(), tuple(
+            name for name, tensor in inputs.items() if tensor.data_ptr() in saved
+        )
 
 
 def _possible_roundings(formula: Formula, precision: Precision, out_dtype: torch.dtype) -> Iterator[Rounding]:

@@ -7,13 +7,14 @@ import random
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from .formula import frozen
+from .formula import Attribute, frozen
 
 
 class Mismatch(Exception):
@@ -40,40 +41,58 @@ class Blueprint:
     withheld: frozenset[str]  # what could change between calls: the mode, buffers and other objects
 
     @classmethod
-    def of(cls, module: nn.Module) -> "Blueprint":
-        parameters, settings, withheld = [], [], set()
-        for name, value in (vars(module) | module._buffers | module._parameters).items():
+    def of(cls, module: nn.Module, kind: type[nn.Module]) -> "Blueprint":
+        parameters, settings, withheld = [], [], {"__dict__"}
+        attributes = {**_class_attributes(kind), **vars(module), **module._buffers, **module._parameters}
+        for name, value in attributes.items():
             if name in module._parameters and value is not None:
-                parameters.append((name, tuple(value.shape)))
+                # DeepSpeed's ZeRO-3 empties a parameter between calls.
+                parameters.append((name, tuple(getattr(value, "ds_shape", value.shape))))
             elif name != "training" and _is_plain(value):
                 settings.append((name, frozen(value)))
             else:
                 withheld.add(name)
-        return cls(type(module), tuple(parameters), tuple(settings), frozenset(withheld))
+        return cls(kind, tuple(parameters), tuple(settings), frozenset(withheld))
+
+
+def _class_attributes(kind: type[nn.Module]) -> dict[str, Any]:
+    """The data that it adds to `nn.Module`, without methods and properties."""
+    names = [name for name in dir(kind) if not name.startswith("__") and not hasattr(nn.Module, name)]
+    found = {name: inspect.getattr_static(kind, name) for name in names}
+    return {name: value for name, value in found.items() if not hasattr(value, "__get__")}
 
 
 class StandIn:
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint, self.arguments = blueprint, _argument_names(blueprint.kind)
-        self.settings_read: dict[str, Any] = {}
         self._parameters: dict[str, Tensor] = {}
         settings = dict(blueprint.settings)
+        # Those of the class all count, since `type(self).eps` reads one unseen.
+        self.settings_read = {
+            name: settings[name] for name in _class_attributes(blueprint.kind) if name in settings
+        }
 
         def read(module: nn.Module, name: str) -> Any:
             if name in blueprint.withheld:
                 raise Mismatch(f"it reads `{name}`, which may change between calls")
             if name in settings:
                 return self.settings_read.setdefault(name, settings[name])
-            return (
-                self._parameters[name] if name in self._parameters else object.__getattribute__(module, name)
-            )
+            if name in self._parameters:
+                return self._parameters[name]
+            value = object.__getattribute__(module, name)
+            if isinstance(value, FunctionType | MethodType):  # a helper, which may be replaced
+                self.settings_read[name] = frozen(value)
+            return value
+
+        def miss(module: nn.Module, name: str) -> None:
+            self.settings_read[name] = Attribute.ABSENT
+            raise AttributeError(name)
 
         def write(module: nn.Module, name: str, value: Any) -> None:
             raise Mismatch(f"it writes to its attribute `{name}`")
 
-        watched = type(
-            blueprint.kind.__name__, (blueprint.kind,), {"__getattribute__": read, "__setattr__": write}
-        )
+        watchers = {"__getattribute__": read, "__getattr__": miss, "__setattr__": write}
+        watched = type(blueprint.kind.__name__, (blueprint.kind,), watchers)
         self._module: nn.Module = object.__new__(watched)
 
     def __call__(self, x: Tensor, gate: Tensor | None, parameters: dict[str, Tensor]) -> Tensor:
@@ -85,7 +104,10 @@ class StandIn:
         except Mismatch:
             raise
         except Exception as error:
-            raise Refused(f"it raises {type(error).__name__} on an input of shape {list(x.shape)}") from error
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise Refused(
+                f"on a {x.device.type} input of shape {list(x.shape)}, it raises {cause}"
+            ) from error
         if _random_state() != random_state:
             raise Mismatch("it draws random numbers")
         if [tensor._version for tensor in given] != versions:

@@ -1,18 +1,15 @@
-"""Walks a model, and turns each norm into a subclass of itself that runs on the ops."""
+"""Turns a norm into a subclass of itself, with the same name, that runs on the ops."""
 
+import contextlib
 import functools
-import logging
-from collections import defaultdict
-from dataclasses import dataclass, field
-from types import MethodType
+from collections.abc import Callable
+from dataclasses import replace
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.utils import parametrize
+from torch import Tensor, nn
 
-from .. import modules
-from . import by_name
 from .formula import Match
 from .probe import recognize
 from .stand_in import Blueprint, Mismatch
@@ -22,94 +19,68 @@ class Fused(nn.Module):
     """Only `forward` changes. The object stays, with its hooks, its attributes and all who share it."""
 
     original_class: type[nn.Module]
-    fused_match: Match
+    probed_forward: Callable[..., Any]
+    fused_match: Match | None = None  # a module that `type(norm)(...)` builds has not been probed
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        out = self.fused_match.run(self, args, kwargs)
-        return super().forward(*args, **kwargs) if out is None else out
+    def fused_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        own_forward, match, out = self.original_class.forward, self.fused_match, None
+        # A trace is for TorchScript or the legacy ONNX exporter, where the ops may be unknown.
+        if match is not None and own_forward is type(self).probed_forward and not torch.jit.is_tracing():
+            out = match.run(self, args, kwargs)
+        return own_forward(self, *args, **kwargs) if out is None else out
+
+    def probe_on(self, gpu: torch.device) -> None:
+        """Adds the GPU's roundings to the match, which all norms of one blueprint share."""
+        match = self.fused_match
+        if match is None or match.has_run_on(gpu) or not match.has_the_settings_of(self):
+            return
+        with contextlib.suppress(Mismatch):
+            found = recognize(Blueprint.of(self, self.original_class), gpu)
+            if replace(found, roundings=match.roundings) == match:
+                match.roundings.update(found.roundings)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`to` and `cuda` come here. A norm may have no parameter that would show where it goes."""
+        moved = fn(torch.empty(0, device="cpu"))
+        if type(moved) is Tensor and moved.is_cuda:
+            self.probe_on(moved.device)
+        return super()._apply(fn, recurse)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Pickle cannot find by its name a class that was made at run time."""
-        return _new_fused, (self.original_class,), self.__getstate__()
+        """Pickle would find the original class under this one's name."""
+        state = self.__getstate__()
+        if self.original_class.forward is not type(self).probed_forward:
+            state["fused_match"] = None
+        return _new_fused, (self.original_class,), state
+
+
+def _forward(self: Fused, /, *args: Any, **kwargs: Any) -> Any:
+    return self.fused_forward(args, kwargs)
 
 
 @functools.cache
-def _fused_class(original: type) -> type[Fused]:
-    return type(f"Fused{original.__name__}", (Fused, original), {"original_class": original})
+def _fused_class(original: type, own_forward: Any) -> type[Fused]:
+    """It has the original's names, by which quantizers and converters know what a norm computes."""
+    # With the original's source and globals, `torch.jit.script` compiles the module's own code.
+    forward = functools.wraps(own_forward)(FunctionType(_forward.__code__.replace(), own_forward.__globals__))
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members = {"original_class": original, "probed_forward": own_forward, "forward": forward}
+    members["__jit_ignored_attributes__"] = [
+        "fused_match",
+        *getattr(original, "__jit_ignored_attributes__", ()),
+    ]
+    return type(original.__name__, (Fused, original), names | members)
 
 
-def _new_fused(original: type) -> Fused:
-    return object.__new__(_fused_class(original))
+def _new_fused(original: Any) -> Fused:
+    return object.__new__(_fused_class(original, original.forward))
 
 
-@dataclass
-class Report:
-    """By each module's name: the formula of those swapped, and the reason for those left."""
-
-    swapped: dict[str, str] = field(default_factory=dict)
-    left: dict[str, str] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        return "\n".join([*_summary("swapped", self.swapped), *_summary("left", self.left)])
-
-
-def _summary(verb: str, notes: dict[str, str]) -> list[str]:
-    groups = defaultdict(list)
-    for name, note in notes.items():
-        groups[note].append(name)
-    return [f"{verb} {len(names)}, such as {names[0]!r}: {note}" for note, names in groups.items()]
-
-
-def swap_norms(model: nn.Module) -> int:
-    """Swap the norms in place and count them. Those that are left are logged, with the reason."""
-    report = swap_and_report(model)
-    for line in _summary("left", report.left):
-        logging.getLogger(__name__).warning("swap_norms %s", line)
-    return len(report.swapped)
-
-
-def swap_and_report(model: nn.Module) -> Report:
-    """Swap in place every module whose result the ops compute. The parameters stay the same objects."""
-    report, gpu = Report(), _gpu_for(model)
-
-    @functools.cache
-    def verdict(blueprint: Blueprint) -> Match | str:
-        try:
-            return recognize(blueprint, gpu)
-        except Mismatch as mismatch:
-            return str(mismatch)
-
-    for name, module in model.named_modules():
-        if isinstance(module, Fused) or type(module).__module__ in (modules.__name__, by_name.__name__):
-            continue  # these run on the ops already
-        outcome = _obstacle(module) or verdict(Blueprint.of(module))
-        if isinstance(outcome, Match):
-            _fuse(module, outcome)
-            report.swapped[name] = str(outcome.formula)
-        elif _is_called_a_norm(module):
-            report.left[name] = outcome
-    return report
-
-
-def _gpu_for(model: nn.Module) -> torch.device | None:
-    """Autocast has other rules on a GPU, so the probes also run on the one that the model is or may be on."""
-    if not torch.cuda.is_available():
-        return None
-    return next((weight.device for weight in model.parameters() if weight.is_cuda), torch.device("cuda"))
-
-
-def _obstacle(module: nn.Module) -> str | None:
-    if parametrize.is_parametrized(module):
-        return "it is parametrized"
-    if list(module.children()):
-        return "it holds other modules"
-    if isinstance(module, torch.jit.ScriptModule):
-        return "it is scripted"
-    if any(map(nn.parameter.is_lazy, module.parameters())):
-        return "its parameters have no shape yet"
-    if "forward" in vars(module) and not _saved_forwards(module):
-        return "its forward has been replaced"
-    return None
+def calls_its_own_forward(module: nn.Module) -> bool:
+    """A method of another class, as Liger binds one, also displaces a wrapper that saved the module's own."""
+    if isinstance(module.forward, MethodType) and module.forward.__func__ is not type(module).forward:
+        return False
+    return bool(_saved_forwards(module))
 
 
 def _saved_forwards(module: nn.Module) -> list[tuple[Any, str]]:
@@ -124,15 +95,9 @@ def _saved_forwards(module: nn.Module) -> list[tuple[Any, str]]:
     ]
 
 
-def _fuse(module: Any, match: Match) -> None:
+def fuse(module: Any, match: Match) -> None:
     saved_forwards = _saved_forwards(module)
-    module.__class__, module.fused_match = _fused_class(module.__class__), match
+    original = module.__class__
+    module.__class__, module.fused_match = _fused_class(original, original.forward), match
     for holder, name in saved_forwards:
-        setattr(holder, name, MethodType(Fused.forward, module))
-
-
-def _is_called_a_norm(module: nn.Module) -> bool:
-    """Names decide only what is worth reporting. A mere container is not, since its parts are."""
-    is_container = list(module.children()) and not list(module.parameters(recurse=False))
-    has_the_name = any("norm" in kind.__name__.lower() for kind in type(module).__mro__)
-    return has_the_name and (not is_container or parametrize.is_parametrized(module))
+        setattr(holder, name, MethodType(type(module).forward, module))
