@@ -8,13 +8,14 @@ import warnings
 from unittest import mock
 
 import absent_gpu
+import sass
 import table
 import torch
 import triton
 from compare import resolve, run
 from launches import attention_kernel, each_launch_through, recorded_launches
 from pages import paged
-from test_attention import batch
+from test_attention import batch, float32_precision
 from test_bias import with_biases
 from test_layer import LAYER, sized
 from triton.runtime.jit import JITFunction
@@ -115,6 +116,20 @@ def a_paged_cache_fits(gpu):
     compile_and_fit(launches, gpu)
 
 
+def unequal_heads_are_assembled_right(gpu):
+    """ptxas 12.8 got the first two wrong, when the narrower head was padded only to its own size."""
+    for sizes, dtype, precision, biased in (
+        ((64, 32), torch.float32, "highest", False),
+        ((48, 24), torch.float32, "high", False),
+        ((16, 32), torch.float32, "high", False),
+        ((64, 16), torch.float16, "highest", True),
+    ):
+        arguments = batch([100, 1, 39], "cpu", heads=2, sizes=sizes, dtype=dtype)
+        with recorded_launches(start=False) as launches, float32_precision(precision):
+            run(MHA, with_biases(arguments) if biased else arguments)
+        sass.assert_sound(launches)
+
+
 def the_hopper_kernel_compiles_and_fits(gpu):
     mask = dict(num_targets=torch.tensor([3]), contextual_seq_len=4, max_attn_len=99, min_full_attn_seq_len=9)
     with recorded_launches(start=False) as launches, attention_kernel(hopper=True):
@@ -128,10 +143,11 @@ def the_hopper_kernel_compiles_and_fits(gpu):
     launches = [launch for launch in launches if launch.name == "hopper_attention"]
     assert len(launches) == 13
     compile_and_fit(launches, gpu)
+    sass.assert_sound(launches)
     for launch in launches:
         # When registers run short, ptxas only says so in its log, and waits after every product.
-        sass = launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid).asm["sass"]
-        assert 0 < 2 * sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA"), launch.arguments["SETTING"]
+        code = launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid).asm["sass"]
+        assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA"), launch.arguments["SETTING"]
 
 
 def large_batches_of_long_sequences_get_the_hopper_kernel(gpu):

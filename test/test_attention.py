@@ -3,16 +3,18 @@
 These test the reference and the Triton kernels. test_hopper.py holds the Hopper kernel to their bits.
 """
 
+import contextlib
 import itertools
 
 import hypothesis.strategies as st
 import oracle
 import pytest
+import sass
 import table
 import torch
 from compare import assert_accurate, assert_same, call, map_floats, run
 from hypothesis import HealthCheck, given, settings
-from launches import attention_kernel
+from launches import attention_kernel, recorded_launches
 
 from torchnorm_ops.kernels.attention import tiling as attention_tiling
 from torchnorm_ops.kernels.runtime.device import device_of
@@ -147,7 +149,7 @@ def test_the_documented_pictures(options, picture, backend):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1, 1), (8, 25), (50, 50), (64, 64), (128, 128), (40, 200), (256, 256)], ids=str
+    "sizes", [(1, 1), (8, 25), (48, 24), (50, 50), (64, 64), (128, 128), (40, 200), (256, 256)], ids=str
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_head_sizes(sizes, dtype, backend, poisoned):
@@ -175,17 +177,39 @@ def test_every_shipped_tiling(size, lengths, masked, traced, monkeypatch, poison
     assert_accurate(MHA, arguments)
 
 
+@contextlib.contextmanager
+def float32_precision(precision):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("sizes", list(itertools.product([16, 32, 64, 128, 256], repeat=2)), ids=str)
+@pytest.mark.parametrize("kind", ["float32", "float32, high", "float16", "bfloat16"])
+def test_every_pair_of_padded_head_sizes(sizes, kind, poisoned):
+    dtype, _, precision = kind.partition(", ")
+    arguments = batch([100, 1, 39, *[0] * 8], "cuda", heads=2, sizes=sizes, dtype=getattr(torch, dtype))
+    with recorded_launches() as launches, float32_precision(precision or "highest"):
+        got = run(MHA, arguments)
+    sass.assert_sound(launches)
+    if not precision:
+        return assert_accurate(MHA, arguments, got)
+    splits = attention_tiling.splits_float32(max(sizes), device_of(arguments["q"]))
+    for name, want in run(MHA, map_floats(torch.Tensor.double, arguments), MHA.oracle).items():
+        assert (got[name] - want).norm() / want.norm() < (2e-5 if splits else 5e-3), name
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("size", [32, 128, 256])
 def test_float32_products_follow_the_precision_setting(size):
     arguments = batch([200], "cuda", sizes=(size, size), dtype=torch.float32)
     exact = run(MHA, arguments)
     assert_accurate(MHA, arguments, exact)
-    torch.set_float32_matmul_precision("high")
-    try:
+    with float32_precision("high"):
         fast = run(MHA, arguments)
-    finally:
-        torch.set_float32_matmul_precision("highest")
     splits = attention_tiling.splits_float32(size, device_of(arguments["q"]))
     least, most = (1e-6, 2e-5) if splits else (1e-5, 5e-3)
     for name, want in exact.items():

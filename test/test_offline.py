@@ -21,6 +21,11 @@ def test_the_kernels_compile_fit_and_launch(gpus):
     ]
 
 
+def test_no_product_reads_an_unwritten_register():
+    check = "unequal_heads_are_assembled_right"
+    assert python("test/offline.py", "sm_90", check, CUDA_VISIBLE_DEVICES="") == f"sm_90 passed: {check}\n"
+
+
 def test_the_hopper_kernel_compiles_or_gives_way():
     checks = [
         "the_hopper_kernel_compiles_and_fits",

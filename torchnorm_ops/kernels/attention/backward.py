@@ -6,7 +6,7 @@ import triton.language as tl
 from ..runtime.overlap import wait_for_last_kernel
 from .bias import bias_type, half_bias
 from .buckets import lookups, steps_with
-from .jagged import cells_of, head_rows, load_tile, padded, tile_of, zero_tile
+from .jagged import cells_of, head_rows, load_tile, tile_of
 from .mask import rule_type
 from .overflow import attempts, overflowed, start_attempt
 from .plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS
@@ -19,7 +19,7 @@ from .weights import masked_silu, output_scale
 @triton.jit
 def store_gradient(rows, values, projection, start, column, first, length, rotation, SIZE: tl.constexpr):
     """`column` is where this head's gradient starts in the projection."""
-    cells = cells_of(values.shape[0], padded(SIZE))
+    cells = cells_of(values.shape[0], values.shape[1])
     pointers, mask = tile_of(rows, first, length, rotation, cells, SIZE)
     values = values.to(pointers.dtype.element_ty)  # ahead of the silu, as in the Hopper kernel
     if projection.before_silu_ptr is not None:
@@ -90,6 +90,8 @@ def attention_backward(
     HEADS: tl.constexpr,
     A: tl.constexpr,
     V: tl.constexpr,
+    A_COLUMNS: tl.constexpr,
+    V_COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
     APPROXIMATE: tl.constexpr,
     PTX: tl.constexpr,
@@ -142,9 +144,9 @@ def attention_backward(
     projection = projection_type()(before_silu_ptr, before_silu_stride, own_partials)
 
     if dk_ptr is not None or dv_ptr is not None:
-        own_k = load_tile(k_rows, first, length, BLOCK, A)
-        own_v = load_tile(v_rows, first, length, BLOCK, V)
-        dk, dv = zero_tile(BLOCK, A), zero_tile(BLOCK, V)
+        own_k = load_tile(k_rows, first, length, BLOCK, A_COLUMNS, A)
+        own_v = load_tile(v_rows, first, length, BLOCK, V_COLUMNS, V)
+        dk, dv = tl.zeros((BLOCK, A_COLUMNS), tl.float32), tl.zeros((BLOCK, V_COLUMNS), tl.float32)
         ranges = ranges_of(ranges_ptr, key_visits_ptr, start, slot, ALL_GROUPS, RANGES) if RANGES else None
         schedule = query_schedule(first, rule, BLOCK, STEP, CAUSAL)
         steps = tl.where(targets >= 0, step_count(schedule, ranges), 0)
@@ -164,8 +166,8 @@ def attention_backward(
                     ):
                         i = streamed_at(step, schedule, ranges, STEP)
                         offset = half_bias(bias, i, first, column, row, rule, search, PTX) if BIASED else None
-                        q = load_tile(q_rows, i, length, STEP, A)
-                        dout = load_tile(dout_rows, i, length, STEP, V)
+                        q = load_tile(q_rows, i, length, STEP, A_COLUMNS, A)
+                        dout = load_tile(dout_rows, i, length, STEP, V_COLUMNS, V)
                         scores = tl.dot(own_k, q.T, input_precision=PRECISION)
                         dweights = tl.dot(own_v, dout.T, input_precision=PRECISION)
                         weights, derivative = masked_silu(
@@ -201,9 +203,9 @@ def attention_backward(
     if dq_ptr is not None:
         first = first_query
         rotation = None if context is None else tl.load(entry + ROTATION).to(tl.int32)
-        own_q = load_tile(q_rows, first, length, BLOCK, A, rotation)
-        own_dout = load_tile(dout_rows, first, length, BLOCK, V, rotation)
-        dq = zero_tile(BLOCK, A)
+        own_q = load_tile(q_rows, first, length, BLOCK, A_COLUMNS, A, rotation)
+        own_dout = load_tile(dout_rows, first, length, BLOCK, V_COLUMNS, V, rotation)
+        dq = tl.zeros((BLOCK, A_COLUMNS), tl.float32)
         ranges = ranges_of(ranges_ptr, query_visits_ptr, start, slot, ALL_GROUPS, RANGES) if RANGES else None
         schedule = key_schedule(first, rotation, rule, BLOCK, STEP, CAUSAL)
         steps = tl.where(targets >= 0, step_count(schedule, ranges), 0)
@@ -218,8 +220,8 @@ def attention_backward(
                     ):
                         j = streamed_at(step, schedule, ranges, STEP)
                         offset = half_bias(bias, first, j, row, column, rule, search, PTX) if BIASED else None
-                        k = load_tile(k_rows, j, length, STEP, A)
-                        v = load_tile(v_rows, j, length, STEP, V)
+                        k = load_tile(k_rows, j, length, STEP, A_COLUMNS, A)
+                        v = load_tile(v_rows, j, length, STEP, V_COLUMNS, V)
                         scores = tl.dot(own_q, k.T, input_precision=PRECISION)
                         dweights = tl.dot(own_dout, v.T, input_precision=PRECISION)
                         _, derivative = masked_silu(

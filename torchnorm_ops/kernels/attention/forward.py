@@ -6,7 +6,7 @@ import triton.language as tl
 from ..runtime.overlap import let_next_kernel_start, wait_for_last_kernel
 from .bias import bias_type, half_bias
 from .buckets import lookups, steps_with
-from .jagged import cells_of, head_rows, load_tile, store_tile, zero_tile
+from .jagged import cells_of, head_rows, load_tile, store_tile
 from .mask import rule_type
 from .overflow import attempts, overflowed, start_attempt
 from .pages import cache_type, load_paged_tile, paged_times, pages_type, places_of
@@ -120,6 +120,8 @@ def attention_forward(
     SHARE: tl.constexpr,
     A: tl.constexpr,
     V: tl.constexpr,
+    A_COLUMNS: tl.constexpr,
+    V_COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
     APPROXIMATE: tl.constexpr,
     PTX: tl.constexpr,
@@ -129,7 +131,8 @@ def attention_forward(
 ):
     """out[i] = Σ allowed(i, j)·silu(alpha·q[i]·k[j] + bias(i, j))·v[j] / S.
 
-    A and V are the head sizes of q and v. A program serves SHARE heads, which look the bias up once for all.
+    A and V are the head sizes of q and v, which tiles pad to A_COLUMNS and V_COLUMNS. A program serves SHARE
+    heads, which look the bias up once for all.
     `pages.py` describes the arguments for a cache, and `parts.py` where the sums of a split tile go.
     """
     wait_for_last_kernel(OVERLAP)
@@ -186,8 +189,8 @@ def attention_forward(
     q, out = (), ()  # a tile for each head
     for n in tl.static_range(SHARE):
         q_rows = head_rows(q_ptr, q_start, head + n, q_gap, q_stride, Q_STRIDE, A)
-        q += (load_tile(q_rows, first, length, BLOCK, A, rotation),)
-        out += (zero_tile(BLOCK, V),)
+        q += (load_tile(q_rows, first, length, BLOCK, A_COLUMNS, A, rotation),)
+        out += (tl.zeros((BLOCK, V_COLUMNS), tl.float32),)
     for attempt in tl.static_range(attempts(q[0].dtype)):
         if attempt == 0 or any_overflowed(out):
             shrink = ()
@@ -220,15 +223,33 @@ def attention_forward(
                             k_rows = head_rows(k_ptr, start, head + n, k_gap, k_stride, K_STRIDE, A)
                             v_rows = head_rows(v_ptr, start, head + n, v_gap, v_stride, V_STRIDE, V)
                             if PAGE_SIZE is None:
-                                k = load_tile(k_rows, j, length, STEP, A)
-                                v = load_tile(v_rows, j, length, STEP, V)
+                                k = load_tile(k_rows, j, length, STEP, A_COLUMNS, A)
+                                v = load_tile(v_rows, j, length, STEP, V_COLUMNS, V)
                             else:
                                 at = places_of(pages, j, tl.arange(0, STEP)[:, None], PAGE_SIZE, STEP)
                                 k = load_paged_tile(
-                                    k_cache, head + n, at, k_rows, j, length, A, loop == CACHED_LOOP, PTX
+                                    k_cache,
+                                    head + n,
+                                    at,
+                                    k_rows,
+                                    j,
+                                    length,
+                                    A_COLUMNS,
+                                    A,
+                                    loop == CACHED_LOOP,
+                                    PTX,
                                 )
                                 v = load_paged_tile(
-                                    v_cache, head + n, at, v_rows, j, length, V, loop == CACHED_LOOP, PTX
+                                    v_cache,
+                                    head + n,
+                                    at,
+                                    v_rows,
+                                    j,
+                                    length,
+                                    V_COLUMNS,
+                                    V,
+                                    loop == CACHED_LOOP,
+                                    PTX,
                                 )
                             scores = tl.dot(q[n], k.T, input_precision=PRECISION)
                             weights, _ = masked_silu(

@@ -47,18 +47,15 @@ def tile_of(rows, first, length, rotation, cells, SIZE: tl.constexpr):
 
 
 @triton.jit
-def load_tile(rows, first, length, ROWS: tl.constexpr, SIZE: tl.constexpr, rotation=None):
+def load_tile(
+    rows, first, length, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SIZE: tl.constexpr, rotation=None
+):
     """Zero outside the sequence, so that nothing of its neighbors, NaN included, gets in."""
-    pointers, mask = tile_of(rows, first, length, rotation, cells_of(ROWS, padded(SIZE)), SIZE)
+    pointers, mask = tile_of(rows, first, length, rotation, cells_of(ROWS, COLUMNS), SIZE)
     return tl.load(pointers, mask, other=0.0)
 
 
 @triton.jit
 def store_tile(rows, first, length, values, SIZE: tl.constexpr, rotation=None):
-    pointers, mask = tile_of(rows, first, length, rotation, cells_of(values.shape[0], padded(SIZE)), SIZE)
+    pointers, mask = tile_of(rows, first, length, rotation, cells_of(values.shape[0], values.shape[1]), SIZE)
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
-
-
-@triton.jit
-def zero_tile(ROWS: tl.constexpr, SIZE: tl.constexpr):
-    return tl.zeros((ROWS, padded(SIZE)), tl.float32)

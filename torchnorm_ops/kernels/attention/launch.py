@@ -97,7 +97,14 @@ def _prepare_qkv_gradients(a: Backward, describe: Describe) -> BackwardStep:
 
 def _prepare_table_gradients(a: Backward) -> BackwardStep:
     kernels = [
-        AttentionKernel(attention_table_gradients, a, tiling.table_gradients, tensors=_INPUTS, SEARCH=search)
+        AttentionKernel(
+            attention_table_gradients,
+            a,
+            tiling.table_gradients,
+            _INPUTS,
+            loads_by_product=True,
+            SEARCH=search,
+        )
         for search in ([False] if a.time_bias is None else [False, True])
     ]
     kernel = kernels[0]

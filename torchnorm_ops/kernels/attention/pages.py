@@ -12,7 +12,7 @@ from ... import internals
 from ...meta.hstu.attention import Forward
 from ...meta.hstu.paged import CACHES, Attend
 from ..runtime.layout import contiguous
-from .jagged import cells_of, padded
+from .jagged import cells_of
 
 # The page size, then every stride of each cache. All are compiled in, since a cache outlives many calls.
 _LAYOUT = (
@@ -81,12 +81,13 @@ def load_paged_tile(
     new_rows,
     first,
     length,
+    COLUMNS: tl.constexpr,
     SIZE: tl.constexpr,
     ALL_CACHED: tl.constexpr,
     PTX: tl.constexpr,
 ):
     """As `load_tile` does. Triton 3.6 for AMD cannot choose between two tensors' pointers."""
-    row, column = cells_of(places.is_cached.shape[0], padded(SIZE))
+    row, column = cells_of(places.is_cached.shape[0], COLUMNS)
     start = cache.pointer + head.to(tl.int64) * cache.head
     start += places.page * cache.page + places.slot * cache.slot
     down, across = places.offset * cache.slot, column.to(tl.int64) * cache.column

@@ -6,7 +6,7 @@ import triton.language as tl
 from .bias import bias_type, fetch, half_position_bias
 from .buckets import CROWDED, time_bucket
 from .histogram import add_by_diagonal, add_by_entry, add_by_thread, add_up_threads, clear
-from .jagged import cells_of, head_rows, padded, tile_of
+from .jagged import cells_of, head_rows, tile_of
 from .mask import merged_context, position, rule_type, target_position
 from .plan import FIELDS, FIRST_QUERY, LENGTH, START, TARGETS
 from .ranges import ALL_GROUPS, ranges_of, step_count, streamed_at
@@ -35,12 +35,13 @@ def dots(
     length,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
+    PADDED: tl.constexpr,
     SIZE: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
     """Of a tile of queries and one of keys. A wide head takes several turns."""
     COLUMNS: tl.constexpr = min(
-        padded(SIZE), 8 * ROW_BYTES // query_rows.pointer.dtype.element_ty.primitive_bitwidth
+        PADDED, 8 * ROW_BYTES // query_rows.pointer.dtype.element_ty.primitive_bitwidth
     )
     sums = tl.zeros((BLOCK, STEP), tl.float32)
     for column in range(0, SIZE, COLUMNS):
@@ -129,6 +130,8 @@ def attention_table_gradients(
     HEADS: tl.constexpr,
     A: tl.constexpr,
     V: tl.constexpr,
+    A_COLUMNS: tl.constexpr,
+    V_COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
     APPROXIMATE: tl.constexpr,
     SEARCH: tl.constexpr,
@@ -205,8 +208,12 @@ def attention_table_gradients(
                     k_rows = head_rows(k_ptr, start + zero, head, k_gap, k_stride, K_STRIDE, A)
                     v_rows = head_rows(v_ptr, start + zero, head, v_gap, v_stride, V_STRIDE, V)
                     dout_rows = head_rows(dout_ptr, start + zero, head, dout_gap, dout_stride, DOUT_STRIDE, V)
-                    scores = dots(q_rows, k_rows, first, first_j, length, BLOCK, STEP, A, PRECISION)
-                    dweights = dots(dout_rows, v_rows, first, first_j, length, BLOCK, STEP, V, PRECISION)
+                    scores = dots(
+                        q_rows, k_rows, first, first_j, length, BLOCK, STEP, A_COLUMNS, A, PRECISION
+                    )
+                    dweights = dots(
+                        dout_rows, v_rows, first, first_j, length, BLOCK, STEP, V_COLUMNS, V, PRECISION
+                    )
                     _, derivative = silu_and_derivative(scores * half_alpha + offset, APPROXIMATE)
                     dbias += dweights + dweights * derivative
                 dbias *= 0.5 * scale

@@ -6,6 +6,7 @@ from triton import next_power_of_2
 
 from ..runtime.device import Device
 from ..runtime.launcher import Grid, clamp
+from .jagged import padded
 
 SPLIT_CLASSES = ("few queries", "many queries")  # of a sequence, in a forward whose keys may be split
 TABLE_ROW_BYTES = 256  # of a head, that the kernel for the tables' gradients takes at once
@@ -62,10 +63,20 @@ def splits_float32(head_size: int, device: Device) -> bool:
     return device.nvidia and not device.before_ampere and has_room
 
 
+def tile_columns(sizes: tuple[int, int], takes_turns: bool, device: Device) -> list[int]:
+    """What the heads of q and of v are padded to. `takes_turns` says that their tiles share an address.
+
+    On Hopper, rows narrower than 64 columns have other layouts in shared memory. Given one address with two
+    layouts, ptxas 12.8 can build a product's descriptor from a register that nothing wrote.
+    """
+    narrowest = min(max(sizes), 64) if takes_turns and device.hopper else 1
+    return [padded(max(size, narrowest)) for size in sizes]
+
+
 def _fit(tiling: Tiling, owned: int, call: Call, device: Device) -> Tiling:
     """Shrink a tiling until shared memory holds its `owned` tiles and its two streams."""
     block, step, stages = tiling.block, tiling.step, tiling.stages
-    row_bytes = tiling.share * max(next_power_of_2(call.head_size), 16) * call.item_bytes
+    row_bytes = tiling.share * padded(call.head_size) * call.item_bytes
     while (owned * block + 2 * stages * step) * row_bytes > device.shared_bytes:
         if stages > 2:
             stages -= 1

@@ -57,7 +57,10 @@ class Tiled:
 
 
 class AttentionKernel:
-    """`tensors` names the kernel's `[tokens, heads, size]` arguments, in the order that `launch` takes."""
+    """`tensors` names the kernel's `[tokens, heads, size]` arguments, in the order that `launch` takes.
+
+    `loads_by_product` says that it loads each product's tiles only when the last product is done.
+    """
 
     def __init__(
         self,
@@ -65,6 +68,7 @@ class AttentionKernel:
         a: Forward,
         choose_tiling: Callable[[tiling.Call, Device], tiling.Tiling],
         tensors: Sequence[str],
+        loads_by_product: bool = False,
         **constants: Any,
     ) -> None:
         self._kernel, self.device = kernel, device_of(a.q)
@@ -74,6 +78,10 @@ class AttentionKernel:
         call = (head_size(a), item_bytes, has_bias(a), a.key_ranges is not None, isinstance(a, Attend))
         self._choose_tiling = lambda lengths: choose_tiling(tiling.Call(*call, lengths=lengths), self.device)
         self._precisions = _precisions(a, self.device)
+        sizes = int(a.q.shape[2]), int(a.v.shape[2])
+        # The bfloat16 parts of float32 tiles are made one product at a time.
+        takes_turns = loads_by_product or a.q.dtype == torch.float32
+        qk_columns, v_columns = tiling.tile_columns(sizes, takes_turns, self.device)
         self._constants: dict[str, Any] = dict(
             rule_sizes(a),
             **bias_constants(a),
@@ -82,8 +90,10 @@ class AttentionKernel:
             alpha=a.alpha,
             CAUSAL=a.causal,
             HAS_TARGETS=a.num_targets is not None,
-            A=int(a.q.shape[2]),
-            V=int(a.v.shape[2]),
+            A=sizes[0],
+            V=sizes[1],
+            A_COLUMNS=qk_columns,
+            V_COLUMNS=v_columns,
             APPROXIMATE=has_fast_math and a.q.dtype != torch.float32,
             PTX=self.device.nvidia,
             # The bias's lookups read memory that must not change while their kernel lives.
