@@ -1,9 +1,11 @@
 """The recommender example: reading ratings, training, cached serving and export."""
 
 import codecs
+import gzip
 import math
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import torch.nn.functional as F
 from compare import compile_backend
 from programs import ROOT, python
 
+from examples.recommender import __main__ as command
 from examples.recommender import export, fit, ratings
 from examples.recommender.batch import hold_out, last_times, pack
 from examples.recommender.model import Config, Recommender
@@ -36,7 +39,12 @@ FILES = {
     "spaces": lines("{}  {} {} {} "),
     "windows": codecs.BOM_UTF8 + CSV.replace("\n", "\r\n").encode(),
     "comments": "# exported by a script\n" + CSV,
-    "utf-16": CSV.encode("utf-16"),
+    "a commented header": lines("{3},{0},{1},{2}", "# timestamp,user,item,rating\n# user, item\n"),
+    "titles like comments": lines("#1 Hit,{0},{1},{3}", "title,user,item,timestamp\n"),
+    "titles like headers": lines("Time,Movie,{0},{1},{3}", "title,kind,user,item,timestamp\n"),
+    "a note over two lines": lines('{},{},{},{},"Good,\nlong"', "user,item,rating,timestamp,note\n"),
+    "line separators in titles": lines("{},{},{},{},a\u2028b\x85c\fd", "user,item,rating,timestamp,title\n"),
+    "quotes in titles": lines('{}\t{}\t{}\t{}\t"Weird Al" on 12"', "user\titem\trating\ttimestamp\ttitle\n"),
     "european": lines("{};{};{},5;{};", "My ratings;;;;\n\nUser ID;Movie ID;Rating;Timestamp;\n") + ";;;;\n",
     "reordered": lines('"{3:,}",{1}.0,"a, b",{0}', "timestamp,item,note,user\n"),
     "dates": re.sub(r"881250(\d)(\d)(\d)", r"1997-12-04 0\1:0\2:0\3", CSV),
@@ -60,11 +68,35 @@ def test_every_layout_reads_alike(name, tmp_path):
     assert times == (dates if name == "dates" else [881250800, 881250900, 881250999])
 
 
+TITLED = lines("{},{},{},{},Amélie", "user,item,rating,timestamp,title\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_refused_until_it_is_named(encoding, tmp_path, monkeypatch):
+    want = ratings.read(path := write(tmp_path / "ratings", TITLED))
+    with pytest.raises(ratings.RatingsError, match=r"can't decode byte .* Give its --encoding"):
+        ratings.read(write(path, TITLED.encode(encoding)))
+    monkeypatch.setattr(sys, "argv", ["recommender", str(path), "--encoding", encoding])
+    assert command.parse_flags()[1] == want
+    with pytest.raises(ratings.RatingsError, match="unknown encoding: utf-9"):
+        ratings.read(path, "utf-9")
+
+
+OPEN_QUOTE = TITLED.replace("Amélie", '"Weird Al', 1)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("", "found no user with at least 3 ratings"),
-        (b"PK\x03\x04", "unpack it"),
+        pytest.param(gzip.compress(CSV.encode()), "unpack it", id="archive"),
+        (OPEN_QUOTE, "line 2: a quote opens here"),
+        (OPEN_QUOTE.replace("Amélie", '12"', 1), "line 2: a quote opens here"),
+        pytest.param(OPEN_QUOTE + "1,2,3,4,a\n" * 20_000, "line 2: a quote opens here", id="long quote"),
+        (CSV + '# so,"they say\n1,2,3,4\n', "line 9: a quote opens here"),
+        ("1;2;3;4\n" + lines("{},{},{},{}"), "line 1: without a header"),
+        (CSV + "####,2,3,881250951\n", "line 9: the user must be a whole number, got '####'"),
+        (CSV + "#¡REF!,2,3,881250951\n", "line 9: the user must be a whole number"),
         ("userId,movieId,rating\n1,2,3\n", "line 1: the header names no timestamp column"),
         ("1::Toy Story::Comedy\n", "line 1: without a header, expected user, item, rating and timestamp"),
         (CSV + "1,2\n", "line 9: expected 4 columns"),
@@ -167,6 +199,13 @@ def test_the_papers_model_follows_its_twins_loss_curve(device):
     torch.testing.assert_close(*curves, rtol=0, atol=2e-2 if device == "cuda" else 1e-4)  # the GPU uses bf16
 
 
+def test_the_twin_serves_histories_that_fill_the_model(capsys):
+    data = ratings.generate(2)
+    data.users[0] = [Rating(time % 7, time) for time in range(50)]
+    command.serve(small("cpu", plain=True), data)
+    assert "cached steps equal a full pass" in capsys.readouterr().out
+
+
 def test_the_papers_layer_is_the_papers_formula():
     layer, x = small("cpu", "paper").layers[0], torch.randn(6, 64)
     torch.nn.init.normal_(layer.output_bias)
@@ -244,6 +283,18 @@ REFUSED = {
 }
 
 
+class Sum(torch.nn.Module):
+    def forward(self, items, offsets):
+        return (items.sum() + offsets).float()[None]
+
+
+# Examples that the server's contiguous int64 inputs do not fit.
+OTHER_EXAMPLES = {
+    r"input_handles\[1\]: unmatched dtype": lambda items, offsets: (items[:2], offsets.int()),
+    r"input_handles\[0\]: unmatched stride": lambda items, offsets: (items[::2], offsets),
+}
+
+
 @pytest.mark.slow
 def test_the_cpp_program_reproduces_python(device, tmp_path):
     """One test for both kinds of package, since the program takes long to build."""
@@ -273,3 +324,13 @@ def test_the_cpp_program_reproduces_python(device, tmp_path):
         for history, message in refusals.items():
             refused = subprocess.run([*serve, history], capture_output=True, text=True)
             assert (refused.returncode, message in refused.stderr) == (1, True), history
+
+    for message, change in OTHER_EXAMPLES.items():
+        example = change(torch.arange(4, device=device), torch.tensor([0, 2], device=device))
+        package = torch._inductor.aoti_compile_and_package(
+            torch.export.export(Sum(), example),
+            package_path=str(tmp_path / "other.pt2"),
+            inductor_configs={"aot_inductor.metadata": {"items": "9"}},
+        )
+        refused = subprocess.run([tmp_path / "serve", package, "1 2"], capture_output=True, text=True)
+        assert refused.returncode == 1 and re.search(message, refused.stderr), refused.stderr

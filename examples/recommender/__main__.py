@@ -19,7 +19,7 @@ PAGE_SIZE = 32
 def serve(model: Recommender, data: ratings.Histories) -> None:
     """Eight users share a cache with room for four of the longest histories, so long ones evict others."""
     config = model.config
-    users = [history[-config.max_length :] for history in data.users[:8]]
+    users = [history[1 - config.max_length :] for history in data.users[:8]]  # with room for a candidate
     server = Server(model, pages=4 * math.ceil(config.max_length / PAGE_SIZE), page_size=PAGE_SIZE)
     requests = list(stream.requests(users, config.items))
     error = stream.check(model, server, requests)
@@ -54,6 +54,7 @@ def parse_flags() -> tuple[argparse.Namespace, ratings.Histories]:
     parser.add_argument(
         "ratings", nargs="?", type=Path, help="u.data, ratings.dat, ratings.csv or a .inter file"
     )
+    parser.add_argument("--encoding", default=ratings.ENCODING, help="of the ratings, if it is not UTF-8")
     parser.add_argument("--epochs", type=training.whole_number(1), default=40)
     parser.add_argument("--paper", action="store_true", help="use the HSTU paper's layer and relative bias")
     parser.add_argument("--no-bias", action="store_true", help="with --paper, leave the relative bias out")
@@ -70,7 +71,7 @@ def parse_flags() -> tuple[argparse.Namespace, ratings.Histories]:
         if args.plain or args.fsdp:
             parser.error("--export cannot be combined with --plain or --fsdp")
     try:
-        return args, ratings.read(args.ratings) if args.ratings else ratings.generate()
+        return args, ratings.read(args.ratings, args.encoding) if args.ratings else ratings.generate()
     except ratings.RatingsError as error:
         parser.error(str(error))
 

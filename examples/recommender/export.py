@@ -38,9 +38,9 @@ def export(model: Recommender, path: Path) -> None:
     metadata = {"items": str(model.config.items)}  # lets a server check input
     if model.config.relative_bias:
         metadata["times"] = "1"
+    # The server has the package check its inputs, which would refuse a single token: export assumes two.
+    configs = {"aot_inductor.metadata": metadata, "aot_inductor.check_lowerbound": False}
     with torch.no_grad():
         dynamic = [{0: torch.export.Dim.DYNAMIC} for _ in example]
         program = torch.export.export(traced, example, dynamic_shapes=tuple(dynamic))
-        aoti_compile_and_package(
-            program, package_path=str(path), inductor_configs={"aot_inductor.metadata": metadata}
-        )
+        aoti_compile_and_package(program, package_path=str(path), inductor_configs=configs)

@@ -53,7 +53,8 @@ class Step(NamedTuple):
 
 def sequence_of(items: Tensor, offsets: Tensor) -> Tensor:
     """For each token, its history's place in the batch."""
-    return torch.bucketize(torch.arange(items.size(0), device=items.device), offsets, right=True) - 1
+    # `| 0` makes a copy that Inductor keeps. On a GPU, torch 2.11's searches a slice from its base's start.
+    return torch.bucketize(torch.arange(items.size(0), device=items.device), offsets | 0, right=True) - 1
 
 
 class Layer(nn.Module):

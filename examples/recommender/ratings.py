@@ -1,6 +1,5 @@
 """Users' histories, from a MovieLens ratings file or generated."""
 
-import codecs
 import csv
 import datetime
 import re
@@ -12,12 +11,14 @@ from typing import NamedTuple
 
 import torch
 
+ENCODING = "utf-8-sig"  # UTF-8, with or without a byte order mark
 SHORTEST = 3  # one item to hold out, and a pair to learn from
 COLUMNS = {
     "user": ("user", "userid"),
     "item": ("item", "itemid", "movie", "movieid"),
     "timestamp": ("timestamp", "time"),
 }
+UNSPLIT_RATING = re.compile(r"(\d+\W+){3,}\d+\W*")  # with another separator than the file's
 
 
 class RatingsError(ValueError):
@@ -36,33 +37,34 @@ class Histories:
     users: list[list[Rating]]  # oldest first
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    return data.decode("utf-8-sig", errors="replace")  # only titles and notes could be other than ASCII
-
-
 def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Line numbers and cells, without blank lines and comments."""
-    lines = text.replace("::", "\t").splitlines()
+    """Line numbers and cells, without blank lines."""
+    lines = text.replace("::", "\t").split("\n")
     sample = [line for line in lines[:200] if line.strip()]
     separator = next(
         (mark for mark in "\t;|," if 2 * sum(mark in line for line in sample) >= len(sample)), " "
     )
     reader = csv.reader((line.strip(" \x1a") for line in lines), delimiter=separator, skipinitialspace=True)
-    for cells in reader:
-        cells = [cell.strip() for cell in cells]
-        # A spreadsheet's error, like #REF! or #N/A, is no comment.
-        if any(cells) and not re.match(r"#(?![A-Z/0]+[!?]?$)", cells[0]):
-            yield reader.line_num, cells
+    line = 1
+    try:
+        for cells in reader:
+            # A note may run over several lines. One that holds a row's separators has swallowed ratings.
+            if reader.line_num > line and any(cell.count(separator) >= 2 for cell in cells):
+                raise csv.Error
+            cells = [cell.strip() for cell in cells]
+            if any(cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error:  # also the reader's own, when such a cell outgrows its limit
+        raise RatingsError(f"line {line}: a quote opens here, and does not close on this line") from None
 
 
-def _header(cells: list[str]) -> list[int] | None:
+def _header(cells: list[str], is_comment: bool) -> list[int] | None:
     """Where the user, the item and the timestamp are, if this line names them."""
     names = [re.sub(r":.*|[^a-z]", "", cell.lower()) for cell in cells]
     places = [[i for i, name in enumerate(names) if name in aliases] for aliases in COLUMNS.values()]
     missing = [column for column, found in zip(COLUMNS, places, strict=True) if not found]
-    if len(missing) == 1:
+    if len(missing) == 1 and not is_comment:
         raise ValueError(f"the header names no {missing[0]} column")
     if not missing and any(len(found) > 1 for found in places):
         raise ValueError("the header names a column twice")
@@ -100,13 +102,16 @@ def _events(text: str) -> Iterator[tuple[int, int, float]]:
     places, columns = None, 0
     for line, cells in _rows(text):
         try:
-            if _whole_number(cells[0]) is None and (named := _header(cells)):
-                places, columns = named, max(i for i, cell in enumerate(cells) if cell) + 1
-                continue
+            # A line with two numbers is a rating, even if it starts with #REF! or has the title "Time".
+            numbers = sum(_whole_number(cell) is not None for cell in cells)
+            is_comment = numbers < 2 and cells[0].startswith("#")
             filled = [i for i, cell in enumerate(cells) if cell]
+            if numbers < 2 and (named := _header(cells, is_comment)):
+                places, columns = named, filled[-1] + 1
+                continue
+            if is_comment or (places is None and not numbers and not UNSPLIT_RATING.fullmatch(cells[0])):
+                continue  # the latter is a title
             if places is None:
-                if not any(_whole_number(cell) is not None for cell in cells):
-                    continue  # a title
                 if len(filled) != 4:
                     raise ValueError(
                         f"without a header, expected user, item, rating and timestamp, got {cells}"
@@ -120,17 +125,23 @@ def _events(text: str) -> Iterator[tuple[int, int, float]]:
             raise RatingsError(f"line {line}: {error}") from None
 
 
-def read(path: Path) -> Histories:
+def read(path: Path, encoding: str = ENCODING) -> Histories:
     """Reads `u.data`, `ratings.dat`, `ratings.csv` or RecBole's `.inter`. Any rating counts as a view."""
     by_user = defaultdict(list)
     try:
-        data = path.read_bytes()
-        if data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf")):
-            raise RatingsError("this is an archive or a workbook: unpack it, or save it as CSV")
-        for user, item, time in _events(_decode(data)):
-            by_user[user].append((time, item))
-    except (OSError, csv.Error, RatingsError) as error:
+        text = path.read_text(encoding)
+    except (OSError, LookupError) as error:
         raise RatingsError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    except UnicodeError as error:
+        raise RatingsError(
+            f"{path}: {error}. Give its --encoding, such as utf-16 or cp1252. "
+            "If it is an archive or a workbook, unpack it or save it as CSV"
+        ) from None
+    try:
+        for user, item, time in _events(text):
+            by_user[user].append((time, item))
+    except RatingsError as error:
+        raise RatingsError(f"{path}: {error}") from None
     # Many ratings share a second. Ordering those by item would leak an easy pattern, so they keep the file's.
     users = [sorted(by_user[user], key=lambda event: event[0]) for user in sorted(by_user)]
     users = [events for events in users if len(events) >= SHORTEST]

@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdlib>
 #include <iostream>
 #include <sstream>
 #include <stdexcept>
@@ -63,6 +64,8 @@ void append_timed_history(const std::string& text, int64_t item_count, Batch& ba
 
 int main(int argc, char** argv) try {
   if (argc < 3) throw std::invalid_argument("usage: serve MODEL.pt2 \"ITEM ITEM ...\" ...");
+  // A package reads its inputs with the dtypes and strides of the export's example, and checks them only if asked.
+  setenv("AOTI_RUNTIME_CHECK_INPUTS", "1", /*overwrite=*/1);
   torch::inductor::AOTIModelPackageLoader model(argv[1]);
   auto metadata = model.get_metadata();
   const at::Device device(metadata.at("AOTI_DEVICE_KEY"));
