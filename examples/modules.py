@@ -97,7 +97,7 @@ class DropoutAddRMSNorm(_DropoutAddNorm):
 
 @dataclass
 class STULayerConfig:
-    """The names and defaults are generative-recommenders', whose own config serves too."""
+    """The settings of generative-recommenders, whose own config serves too, and then TorchEasyRec's."""
 
     embedding_dim: int
     num_heads: int
@@ -114,6 +114,9 @@ class STULayerConfig:
     recompute_y: bool = True
     sort_by_length: bool = True  # ignored
     contextual_seq_len: int = 0
+    sla_k1: int = 0  # the semi-local mask's window. With this or the next, that mask replaces the usual one.
+    sla_k2: int = 0  # its first keys
+    scaling_seqlen: int = -1  # if positive, attention's divisor in place of each batch's `max_seq_len`
 
 
 class STULayer(nn.Module):
@@ -121,7 +124,9 @@ class STULayer(nn.Module):
 
     def __init__(self, config: STULayerConfig, is_inference: bool = False) -> None:
         super().__init__()
-        self.config, width, heads = config, config.embedding_dim, config.num_heads
+        # A copy, as theirs keep. It refuses another library's config with a setting that would be lost.
+        self.config = config = STULayerConfig(**vars(config))
+        width, heads = config.embedding_dim, config.num_heads
         attn_width = heads * config.hidden_dim
         uvqk_width = 2 * (attn_width + heads * config.attention_dim)
         norm_size = heads if config.use_group_norm else attn_width
@@ -148,10 +153,25 @@ class STULayer(nn.Module):
         if kv_caching_lengths is not None:
             raise ValueError("kv_caching_lengths must be None: this layer keeps no cache")
         config = self.config
+        if not config.target_aware:
+            num_targets = None
+        if config.sla_k1 or config.sla_k2:
+            from .masks import semi_local_ranges  # so that this file serves alone without that mask
+
+            first_keys = max(config.sla_k2, config.contextual_seq_len)
+            ranges = semi_local_ranges(x_offsets, x.size(0), config.sla_k1, first_keys, num_targets)
+            mask: dict[str, Any] = dict(key_ranges=ranges)
+        else:
+            mask = dict(
+                causal=config.causal,
+                num_targets=num_targets,
+                max_attn_len=config.max_attn_len or 0,
+                contextual_seq_len=config.contextual_seq_len,
+            )
         return torch.ops.normops.hstu_layer(
             x,
             x_offsets,
-            max_seq_len,
+            config.scaling_seqlen if config.scaling_seqlen > 0 else max_seq_len,
             self._input_norm_weight,
             self._input_norm_bias,
             self._uvqk_weight,
@@ -166,12 +186,9 @@ class STULayer(nn.Module):
             dropout_ratio=config.output_dropout_ratio,
             training=self.training,
             group_norm=config.use_group_norm,
-            causal=config.causal,
-            num_targets=num_targets if config.target_aware else None,
-            max_attn_len=config.max_attn_len or 0,
-            contextual_seq_len=config.contextual_seq_len,
             recompute_normed_x=config.recompute_normed_x,
             recompute_uvqk=config.recompute_uvqk,
             recompute_y=config.recompute_y,
+            **mask,
             **ranges_and_bias,
         )

@@ -87,6 +87,37 @@ def test_without_context_or_targets(parts, device):
     check(grouped_target_ranges(offsets, tokens), offsets, dense(partial(grouped, 1), parts), True)
 
 
+def test_the_semi_local_mask_counts_the_cached_tokens():
+    ranges = semi_local_ranges(torch.tensor([0, 3]), 3, 4, 2, cache_lengths=torch.tensor([9]))
+    assert ranges.tolist() == [[[0, 2], [6, 10]], [[0, 2], [7, 11]], [[0, 2], [8, 12]]]
+
+
+@pytest.mark.parametrize("mask", ["semi-local", "grouped"])
+@pytest.mark.parametrize("op", ["paged", "delta"])
+def test_with_a_cache_the_new_rows_are_those_of_a_full_pass(op, mask, device):
+    """Each sequence has six new tokens. The second has none cached, so its context is among them."""
+    ops, tensor = torch.ops.normops, partial(torch.tensor, device=device)
+    offsets, _, contexts, targets = batch(device, [(2, 7, 5), (2, 3, 1), (0, 9, 0)])
+    new_offsets, cached = tensor([0, 6, 12, 18]), offsets.diff() - 6
+    new = (offsets[1:, None] + torch.arange(-6, 0, device=device)).flatten()
+    if mask == "grouped":
+        build = partial(grouped_target_ranges, num_contexts=contexts, num_targets=targets, group_size=2)
+    else:
+        build = partial(semi_local_ranges, window=3, first_keys=2, num_targets=targets)
+    q, k, v = torch.randn(3, 29, 1, 8, device=device)
+    want = ops.hstu_mha(16, 0.5, q, k, v, offsets, causal=False, key_ranges=build(offsets, 29))[new]
+
+    options = dict(key_ranges=build(new_offsets, 18, cache_lengths=cached))
+    options |= dict(contextual_seq_len=2 if mask == "grouped" else 0)
+    if op == "delta":
+        got = ops.delta_hstu_mha(16, 0.5, q[new], k, v, offsets, **options)
+    else:
+        pages = offsets[:-1, None] + torch.arange(8, device=device)  # of one token each
+        cache = k[:, None], v[:, None], pages, cached
+        got = ops.paged_hstu_mha(16, 0.5, q[new], k[new], v[new], new_offsets, *cache, **options)
+    torch.testing.assert_close(got, want)
+
+
 def both(offsets, tokens, contexts, targets):
     return (
         semi_local_ranges(offsets, tokens, 3, 2, targets),
@@ -122,6 +153,10 @@ def test_they_compile_as_one_graph(device):
         (partial(semi_local_ranges, window=1, first_keys=-2), "must be at least 0, got 1 and -2"),
         (partial(grouped_target_ranges, group_size=0), "group_size must be at least 1, got 0"),
         (partial(grouped_target_ranges, num_targets=torch.tensor([1])), r"num_targets .* \[2\], got \[1\]"),
+        (
+            partial(grouped_target_ranges, cache_lengths=torch.tensor([1])),
+            r"cache_lengths .* \[2\], got \[1\]",
+        ),
         (partial(grouped_target_ranges, num_contexts=torch.tensor(1)), r"num_contexts .* \[2\], got \[\]"),
     ],
 )

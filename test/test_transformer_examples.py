@@ -1,5 +1,7 @@
 """The quickstart, the modules, the plain ops and the GPT."""
 
+from types import SimpleNamespace
+
 import oracle
 import pytest
 import torch
@@ -67,6 +69,52 @@ def test_stu_layer(group_norm):
     assert not torch.allclose(layer.train()(**batch), want, atol=0.1)
     with pytest.raises(ValueError, match="keeps no cache"):
         layer(**batch, kv_caching_lengths=targets)
+
+
+def stu_layer(**settings):
+    """Always with the same weights."""
+    torch.manual_seed(0)
+    return modules.STULayer(modules.STULayerConfig(8, 2, 3, 4, **settings)).eval()
+
+
+def test_stu_layer_divides_by_a_fixed_scaling_seqlen():
+    """The input is small, or the norm after attention would hide the divisor."""
+    x, offsets = torch.randn(9, 8) * 1e-4, torch.tensor([0, 4, 9])
+    layer = stu_layer(scaling_seqlen=200)
+    weights = None, None, layer._uvqk_weight, None, None, None, layer._output_weight
+    got = layer(x, None, offsets, 5, None)
+    torch.testing.assert_close(got, plain.hstu_layer(x, offsets, 200, *weights, 2, 4, 3))
+    assert not torch.allclose(got, stu_layer()(x, None, offsets, 5, None), rtol=0.1)
+
+
+@pytest.mark.parametrize("target_aware", [False, True])
+def test_stu_layers_semi_local_mask_replaces_the_usual_one(target_aware):
+    x, offsets, targets = torch.randn(8, 8), torch.tensor([0, 8]), torch.tensor([1])
+    layer = stu_layer(sla_k1=3, sla_k2=1, contextual_seq_len=2, max_attn_len=1, target_aware=target_aware)
+    ranges = [[[0, min(i + 1, 2)], [i - 2, i + 1]] for i in range(8)]
+    if target_aware:
+        ranges[-1] = [[0, 7], [0, 0]]
+    want = stu_layer()(x, None, offsets, 8, None, key_ranges=torch.tensor(ranges))
+    torch.testing.assert_close(layer(x, None, offsets, 8, targets), want)
+
+
+def test_stu_layer_copies_another_librarys_config_and_loses_none_of_it():
+    theirs = SimpleNamespace(embedding_dim=8, num_heads=2, hidden_dim=3, attention_dim=4, max_attn_len=2)
+    layer = modules.STULayer(theirs)
+    theirs.max_attn_len, theirs.norm_eps = 5, 0.1
+    assert layer.config == modules.STULayerConfig(8, 2, 3, 4, max_attn_len=2)
+    with pytest.raises(TypeError, match="norm_eps"):
+        modules.STULayer(theirs)
+
+
+def test_the_plain_layer_refuses_what_it_would_get_wrong():
+    x, offsets, weights = torch.randn(9, 8), torch.tensor([0, 6, 9]), (torch.randn(8, 28), torch.randn(18, 8))
+    arguments = None, None, weights[0], None, None, None, weights[1], 2, 4, 3
+    with pytest.raises(RuntimeError, match="longer than the padded length"):
+        plain.hstu_layer(x, offsets, 5, *arguments)
+    for name, value in dict(num_targets=torch.tensor([1, 1]), max_attn_len=2, group_norm=True).items():
+        with pytest.raises(NotImplementedError, match=name):
+            plain.hstu_layer(x, offsets, 6, *arguments, **{name: value})
 
 
 def ranges_and_bias(tokens, device):

@@ -8,6 +8,21 @@ from torch import Tensor
 
 from .rows import layer_norm, layer_norm_mul_dropout
 
+MASK_AND_BIAS = (
+    "causal",
+    "key_ranges",
+    "position_bias",
+    "time_bias",
+    "time_boundaries",
+    "query_times",
+    "key_times",
+)
+
+
+def _count_up_to(boundaries: Tensor, values: Tensor) -> Tensor:
+    # `| 0` makes a copy that Inductor keeps. On a GPU, torch 2.11's searches a slice from its base's start.
+    return torch.bucketize(values, boundaries | 0, right=True)
+
 
 def hstu_mha(
     max_seq_len: int,
@@ -26,8 +41,9 @@ def hstu_mha(
     key_times: Any = None,
 ) -> Tensor:
     """Attention on a batch padded to `max_seq_len`, with a dense mask and a dense bias."""
-    index = torch.arange(max_seq_len, device=q.device)
-    rows = torch.where(index < seq_offsets.diff()[:, None], seq_offsets[:-1, None] + index, len(q))
+    index, lengths = torch.arange(max_seq_len, device=q.device), seq_offsets.diff()
+    torch._assert_async((lengths <= max_seq_len).all(), "a sequence is longer than the padded length")
+    rows = torch.where(index < lengths[:, None], seq_offsets[:-1, None] + index, len(q))
 
     def padded(jagged: Tensor) -> Tensor:
         """[tokens, m, n] becomes [batch, m, max_seq_len, n]."""
@@ -43,7 +59,7 @@ def hstu_mha(
         scores = scores + look_up(position_bias, (index - index[:, None]).clamp(-reach, reach) + reach)
     if time_bias is not None:
         gaps = padded(query_times[:, None, None]) - padded(key_times[:, None, None]).mT
-        scores = scores + look_up(time_bias, torch.bucketize(gaps.abs(), time_boundaries, right=True))
+        scores = scores + look_up(time_bias, _count_up_to(time_boundaries, gaps.abs()))
     weights = F.silu(scores)
     if causal:
         weights = weights * (index[:, None] >= index)
@@ -52,18 +68,17 @@ def hstu_mha(
         weights = weights * ((start <= index) & (index < end)).any(1, keepdim=True)
     out = (weights / max_seq_len @ padded(v)).transpose(1, 2).flatten(0, 1)
     token = torch.arange(len(q), device=q.device)
-    sequence = torch.searchsorted(seq_offsets, token, right=True) - 1
+    sequence = _count_up_to(seq_offsets, token) - 1
     place = sequence * max_seq_len + token - seq_offsets[sequence]
     real = token < seq_offsets[-1]
     return out.index_select(0, place * real) * real[:, None, None]
 
 
-def _mask_and_bias(options: dict[str, Any]) -> dict[str, Any]:
-    """Those of a larger op's options that `hstu_mha` takes."""
-    times = ("time_bias", "time_boundaries", "query_times", "key_times")
-    return {
-        name: options[name] for name in ("causal", "key_ranges", "position_bias", *times) if name in options
-    }
+def _refuse(options: dict[str, Any]) -> None:
+    """An option that is not written out here must be off, unless it changes no value."""
+    for name, value in options.items():
+        if not name.startswith(("recompute_", "sort_by_length")) and (isinstance(value, Tensor) or value):
+            raise NotImplementedError(f"the plain ops have no {name}")
 
 
 def hstu_preprocess_and_attention(
@@ -83,10 +98,12 @@ def hstu_preprocess_and_attention(
     silu_qkv: bool = False,
     **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    mask_and_bias = {name: options.pop(name) for name in MASK_AND_BIAS if name in options}
+    _refuse(options)
     uvqk = F.linear(layer_norm(x, norm_weight, norm_bias, norm_eps), uvqk_weight.T, uvqk_bias)
     u, *vqk = uvqk.split([num_heads * size for size in (hidden_dim, hidden_dim, attn_dim, attn_dim)], 1)
     v, q, k = [(F.silu(t) if silu_qkv else t).unflatten(1, (num_heads, -1)) for t in vqk]
-    attn = hstu_mha(max_seq_len, attn_alpha, q, k, v, seq_offsets, **_mask_and_bias(options))
+    attn = hstu_mha(max_seq_len, attn_alpha, q, k, v, seq_offsets, **mask_and_bias)
     return F.silu(u), attn.flatten(1), k, v
 
 
@@ -103,8 +120,9 @@ def hstu_compute_output(
     p: float,
     training: bool,
     concat_ux: bool,
-    **unused: Any,
+    **options: Any,
 ) -> Tensor:
+    _refuse(options)
     return (
         x
         + layer_norm_mul_dropout(attn, u, norm_weight, norm_bias, norm_eps, p, training, concat_ux)
