@@ -224,6 +224,17 @@ def test_the_prepared_forward_follows_autocast(dtype, product_dtype, kernels, po
     assert (found - want).abs().max() <= torch.finfo(product_dtype).eps * (want - arguments["x"]).abs().max()
 
 
+@pytest.mark.cuda
+def test_cublas_may_be_told_to_add_in_float16_at_any_time(monkeypatch):
+    arguments = sized(2, 8, 4, "silu_qkv", device="cuda")
+    with torch.autocast("cuda", torch.float16):
+        want = run(table.Sample(LAYER), arguments)
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+        found = run(table.Sample(LAYER), arguments)
+    for name, value in want.items():
+        assert (found[name] - value).norm() <= 8 * torch.finfo(torch.float16).eps * value.norm(), name
+
+
 def test_the_gradient_through_a_saturated_silu_is_accurate(kernels):
     arguments = sized(2, 4, 4, "silu_qkv", device=kernels.device)
     arguments["uvqk_bias"][8:12] = -14  # the first head's v

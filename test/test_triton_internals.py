@@ -34,8 +34,10 @@ def test_interpreted():
         (triton.knobs.compilation, "instrumentation_mode", "consan"),
         (triton.knobs.runtime, "launch_enter_hook", print),
         (triton.knobs.runtime.launch_enter_hook, "calls", [print]),
+        (triton.knobs.runtime, "launch_exit_hook", print),
+        (triton.knobs.runtime.launch_exit_hook, "calls", [print]),
     ],
-    ids=["debug", "sanitizer", "hook", "chained hook"],
+    ids=["debug", "sanitizer", "hook", "chained hook", "exit hook", "chained exit hook"],
 )
 def test_is_instrumented(knobs, name, value, monkeypatch):
     assert not triton_internals.is_instrumented()
@@ -44,11 +46,12 @@ def test_is_instrumented(knobs, name, value, monkeypatch):
 
 
 @pytest.mark.cuda
-def test_a_profilers_hook_sees_every_launch(monkeypatch):
+@pytest.mark.parametrize("hook", ["launch_enter_hook", "launch_exit_hook"])
+def test_a_profilers_hook_sees_every_launch(hook, monkeypatch):
     x, seen = torch.ones(2, 16, device="cuda"), []
     torch.ops.normops.rms_norm(x)
     monkeypatch.setattr(
-        triton.knobs.runtime.launch_enter_hook, "calls", [lambda data: seen.append(data.get()["name"])]
+        getattr(triton.knobs.runtime, hook), "calls", [lambda data: seen.append(data.get()["name"])]
     )
     for _ in range(2):
         torch.ops.normops.rms_norm(x)

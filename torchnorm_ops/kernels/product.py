@@ -78,9 +78,10 @@ def prepare(a: ProductAndSilu) -> Launch:
     launcher = Launcher(product_and_silu, device, constants=constants, warps=_WARPS, stages=_STAGES)
 
     def launch(a: ProductAndSilu, results: ProductAndSiluResults, empty: Empty) -> None:
-        # A descriptor needs a CUDA context, which autograd's thread may still lack.
+        # A descriptor needs a CUDA context, which autograd's thread may still lack. Any call of the runtime
+        # gives it one, and this one leaves a green context in place and is allowed during a capture.
         if device.gpu is not None:
-            torch.cuda.set_device(device.gpu)
+            torch.cuda.is_current_stream_capturing()
         if rows := a.x.shape[0]:  # a descriptor cannot be empty
             launcher.launch(
                 (ceil_div(rows, _TILE) * ceil_div(width, _TILE), 1),

@@ -56,6 +56,7 @@ def direct_launch(
     start, handles = triton_internals.entry_point(compiled)
     scope = dict(
         constants,
+        compiled=compiled,  # Triton unloads a kernel that nothing holds
         start=start,
         handles=handles,
         gpu=gpu,

@@ -25,8 +25,10 @@ def unspecialized_names(kernel: Any) -> list[str]:
 
 def is_instrumented() -> bool:
     """Whether debugging, a sanitizer or a profiler's hook needs Triton to see each launch."""
-    hook = _runtime.launch_enter_hook  # a chain of hooks, unless a program has assigned its own
-    return bool(_runtime.debug or _compilation.instrumentation_mode or getattr(hook, "calls", hook))
+    # Each is a chain of hooks, unless a program has assigned its own.
+    before, after = _runtime.launch_enter_hook, _runtime.launch_exit_hook
+    has_hook = getattr(before, "calls", before) or getattr(after, "calls", after)
+    return bool(has_hook or _runtime.debug or _compilation.instrumentation_mode)
 
 
 def entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:

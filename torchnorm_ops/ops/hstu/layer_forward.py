@@ -80,15 +80,24 @@ def _prepare_projection(a: meta.Forward, example: meta.Results) -> Callable[[met
     return run
 
 
+def _add_rounded_product(skip: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+    return skip.add_(torch.mm(y, weight, out=y.new_empty(skip.shape)))  # `out` keeps autocast away
+
+
+def _add_float32_product(skip: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+    if y.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        return _add_rounded_product(skip, y, weight)  # PyTorch then refuses a float32 result
+    return torch.addmm(skip, y, weight, out_dtype=torch.float32, out=skip)
+
+
 def _adder_of_products(skip: Tensor, y: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """What adds y @ weight to a skip in place, for tensors like these."""
     if skip.dtype == y.dtype:
         return Tensor.addmm_
     is_nvidia = skip.is_cuda and torch.version.hip is None
     if skip.dtype == torch.float32 and is_nvidia and torch.cuda.get_device_capability(skip.device) >= (8, 0):
-        return lambda skip, y, weight: torch.addmm(skip, y, weight, out_dtype=torch.float32, out=skip)
-    # `out` keeps autocast away.
-    return lambda skip, y, weight: skip.add_(torch.mm(y, weight, out=y.new_empty(skip.shape)))
+        return _add_float32_product
+    return _add_rounded_product
 
 
 def _with_two_tokens(a: meta.Forward) -> meta.Forward:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ....source import source_hash
+
 ROWS = 64  # of every tile, which is the height of Hopper's matrix product
 FEW_CONTEXT_TOKENS = 16  # the narrowest product
 _SHARED_BYTES = 224 * 1024  # for tiles
@@ -82,6 +84,8 @@ class Setting:
     ranges: int  # of keys, for each query
     has_few_context_tokens: bool
     retries: bool  # whether an item that overflows gets a second attempt
+    # Triton's cache is keyed on these fields, and sees neither the properties nor the kernel's named tuples.
+    source: str = source_hash()
 
     @property
     def block(self) -> int:
