@@ -5,7 +5,7 @@ from types import FunctionType
 import torch
 
 FLOAT32_EPS = torch.finfo(torch.float32).eps
-NO_GRADIENT = ("rowscale", "cos", "sin")
+FROZEN = ("rowscale", "cos", "sin")  # as in most models. test_rare_gradients.py trains them.
 
 
 def is_float(value):
@@ -35,7 +35,7 @@ def map_floats(function, arguments):
 
 
 def differentiable_names(arguments):
-    return [name for name, value in arguments.items() if is_float(value) and name not in NO_GRADIENT]
+    return [name for name, value in arguments.items() if is_float(value) and name not in FROZEN]
 
 
 def trained(arguments, requires_grad=True):

@@ -134,6 +134,13 @@ def fill_new_memory(monkeypatch):
 
 
 @pytest.fixture
+def disarmed():
+    """The kernels run on after a failed assertion, as some of their programs do before a GPU stops."""
+    with launches.without_assertions():
+        yield
+
+
+@pytest.fixture
 def poisoned(fill_new_memory):
     """New memory holds NaN, which exposes outputs and scratch that nothing wrote."""
     fill_new_memory(torch.nan)

@@ -62,6 +62,20 @@ def attention_kernel(hopper):
         yield
 
 
+@contextlib.contextmanager
+def without_assertions():
+    """For the launchers that are made in the block."""
+    make = Launcher.__init__
+
+    def make_disarmed(launcher, *args, asserts=False, **kwargs):
+        make(launcher, *args, asserts=asserts, **kwargs)
+        if asserts:
+            launcher.constants["armed"] = 0
+
+    with mock.patch.object(Launcher, "__init__", make_disarmed):
+        yield
+
+
 TRACED = []  # for each traced launch: its launcher, its tensors' and integers' names, and its other arguments
 
 

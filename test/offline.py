@@ -1,10 +1,12 @@
 """Compiling and launching for absent GPUs, for test_offline.py: `python test/offline.py GPU,... CHECK...`"""
 
+import gc
 import importlib
 import itertools
 import pkgutil
 import sys
 import warnings
+import weakref
 from unittest import mock
 
 import absent_gpu
@@ -21,13 +23,15 @@ from test_layer import LAYER, sized
 from triton.runtime.jit import JITFunction
 
 from torchnorm_ops import kernels
+from torchnorm_ops.meta.hstu.paged import Append, Place
 from torchnorm_ops.meta.hstu.pieces import ProductAndSilu
+from torchnorm_ops.ops.hstu.paged import place_tokens
 from torchnorm_ops.ops.hstu.pieces import product_and_silu
 
 # These two launch no kernel of their own.
 SAMPLES = table.samples([entry for entry in table.forms() if "hstu_compute" not in entry.name], ("rich",))
-GATED, RMS, MHA = table.samples(
-    map(table.entry, ("layer_norm_mul_dropout", "rms_norm", "hstu_mha")), ("rich",)
+GATED, RMS, ROPE, MHA = table.samples(
+    map(table.entry, ("layer_norm_mul_dropout", "rms_norm", "rms_norm_rope", "hstu_mha")), ("rich",)
 )
 
 
@@ -55,6 +59,9 @@ def every_kernel_compiles(gpu):
         for sample in SAMPLES:
             run(sample, sample((16,), 300, dtype=torch.bfloat16))
         table.APPEND.op(**table.APPEND(dtype=torch.bfloat16))
+        place_tokens(Place.of(Append(**table.APPEND())))
+        with mock.patch("compare.FROZEN", ()):
+            run(ROPE, ROPE(dtype=torch.bfloat16))
         run(RMS, RMS((2,), 40000, dtype=torch.float16))
     only_for_hopper = {"product_and_silu"}
     assert {launch.name for launch in launches} == every_kernel() - only_for_hopper
@@ -113,7 +120,11 @@ def a_paged_cache_fits(gpu):
         for size, page_size in ((128, 32), (256, 7)):
             whole = batch([99], "cpu", sizes=(size, size), dtype=torch.bfloat16)
             torch.ops.normops.paged_hstu_mha(**paged(whole, [9], page_size))
+        whole = batch([99], "cpu", sizes=(128, 128), dtype=torch.float16, max_attn_len=9)  # three attempts
+        torch.ops.normops.paged_hstu_mha(**paged(whole, [9], 32))
     compile_and_fit(launches, gpu)
+    if gpu == "sm_90":
+        sass.assert_sound(launches)
 
 
 def unequal_heads_are_assembled_right(gpu):
@@ -255,6 +266,17 @@ def direct_launches_are_tritons_own(gpu):
         triton.knobs.runtime.debug = True
         expect(False, rms_norm, small)
         triton.knobs.runtime.debug = False
+
+
+def a_launch_keeps_its_kernel_loaded(gpu):
+    """Triton drops a kernel from its cache when another thread has compiled the same one."""
+    with recorded_launches() as launches:
+        torch.ops.normops.rms_norm(torch.empty(2, 48, dtype=torch.float16))
+    (launch,) = launches
+    compiled = weakref.ref(launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid))
+    launch.kernel.device_caches.clear()
+    gc.collect()
+    assert compiled() is not None
 
 
 if __name__ == "__main__":

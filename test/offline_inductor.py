@@ -13,7 +13,7 @@ import torch
 from compare import Wrapped, results_and_grads
 from functorch.compile import make_boxed_func
 from launches import Launch
-from offline import MHA, RMS, SAMPLES, compile_and_fit, every_kernel
+from offline import MHA, RMS, ROPE, SAMPLES, compile_and_fit, every_kernel
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code
 from torch._inductor.sizevars import SizeVarAllocator
@@ -26,6 +26,8 @@ CPP_KEYWORDS = """
 auto case char const default delete do double export extern float inline int long new operator private public
 register short signed static switch template this union unsigned virtual void
 """
+
+SCALED = table.Sample(table.entry("dropout_add_rms_norm"), ("rowscale",))
 
 
 def inductors_copy(kernel):
@@ -124,6 +126,19 @@ def launches_with_a_dynamic_stride():
     return launches
 
 
+def launches_that_place_tokens():
+    """For the append of a package. Its write cannot follow here, since no kernel runs."""
+
+    def place(cache, values, seq_offsets, page_table, cache_lengths, num_targets):
+        where = (seq_offsets, page_table, cache_lengths, num_targets)
+        return torch.ops.normops._place_tokens(*where, values.shape[0], *cache.shape[:2])
+
+    backend = aot_autograd(fw_compiler=check_graph)
+    with launches_of_graphs() as launches:
+        torch.compile(place, fullgraph=True, dynamic=True, backend=backend)(**table.APPEND())
+    return launches
+
+
 def main():
     absent_gpu.install("sm_90")
     # The subset form's stores depend on what it loads, which is the hard case for Inductor's analysis.
@@ -139,6 +154,9 @@ def main():
         heads = table.Heads(2, 32, 32)
         for sample in layers:
             launches += traced_launches(sample, 304, trains=False, layer_heads=heads)
+    launches += launches_that_place_tokens()
+    with mock.patch("compare.FROZEN", ()):
+        launches += traced_launches(ROPE, 300) + traced_launches(SCALED, 300)
     launches += launches_with_a_dynamic_stride()
     copies = {launch.kernel: inductors_copy(launch.kernel) for launch in launches}
     never_traced = {"append_kernel", "silu_backward", "product_and_silu", "attention_table_gradients"}

@@ -133,7 +133,7 @@ def _dropout_add_norm(
 ):
     factor = rowscale_const if x0_subset is not None else 1.0
     if rowscale is not None:
-        factor = rowscale.detach().to(x0.dtype).reshape(*x0.shape[:-1], 1)
+        factor = rowscale.to(x0.dtype).reshape(*x0.shape[:-1], 1)
     total = _affine(_drop(x0 * factor, dropout_p, seed), layerscale, None)
     width = x0.shape[-1]
     if x0_subset is not None:
@@ -241,7 +241,7 @@ def rms_norm_rope(
     size, column = cos.shape[-1], torch.arange(cos.shape[-1], device=x.device)
     partner = column ^ 1 if interleaved else column.roll(size // 2)
     turned = torch.where(partner > column, -n[..., partner], n[..., partner])
-    cos, sin = [table.detach().to(x.dtype)[..., None, :] for table in (cos, sin)]
+    cos, sin = [table.to(x.dtype)[..., None, :] for table in (cos, sin)]
     return torch.cat([n[..., :size] * cos + turned * sin, n[..., size:]], -1)
 
 

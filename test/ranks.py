@@ -3,6 +3,7 @@
 import copy
 import math
 import sys
+from unittest import mock
 
 import pytest
 import table
@@ -136,6 +137,47 @@ def shards_that_cannot_be_reshaped_are_gathered(world):
         compare(rope, arguments, line(world), [Shard(split)], names, local=False)
     modulated = table.Sample(table.entry("modulated_layer_norm"))
     compare(modulated, modulated((1, 5), device=world.device), line(world), [Shard(0)], local=False)
+
+
+@check
+@mock.patch("compare.FROZEN", ())
+def rotary_tables_and_a_rowscale_get_their_gradients(world):
+    rope = table.Sample(table.entry("rms_norm_rope"))
+    for dim in range(3):
+        compare(rope, rope(device=world.device), line(world), [Shard(dim)], local=False)
+    scaled = table.Sample(table.entry("dropout_add_rms_norm"), ("rowscale", "prenorm"))
+    compare(scaled, scaled(device=world.device), line(world), [Shard(0)])
+
+
+@check
+def a_write_to_what_backward_reads_is_refused(world):
+    def refused():
+        return pytest.raises(RuntimeError, match="modified by an inplace operation")
+
+    ops, x = torch.ops.normops, table.Data(device=world.device).randn(4, 8)
+    leaf = distribute_tensor(x, line(world), [Shard(0)]).requires_grad_()
+    h = leaf * 2
+    h += ops.layer_norm(h).tanh()
+    with refused():
+        h.sum().backward()
+    out, stream, _ = ops.dropout_add_rms_norm(leaf, leaf, None, None, 0.0, 1e-5, prenorm=True)
+    stream *= 2
+    with refused():
+        out.sum().backward()
+
+    def gradient(x):  # this writes only what backward does not read
+        residual = x * 2
+        out, stream, _ = ops.dropout_add_rms_norm(x, residual, None, None, 0.0, 1e-5, prenorm=True)
+        residual += 1
+        return torch.autograd.grad((out.mul_(3) * stream * residual).sum(), x)[0]
+
+    torch.testing.assert_close(whole(gradient(leaf)), gradient(x.requires_grad_()))
+
+    given = distribute(table.APPEND(device=world.device), line(world), [], ())
+    loss = (given["cache"] * torch.ones_like(given["cache"], requires_grad=True)).sum()
+    table.APPEND.op(**given)
+    with refused():
+        loss.backward()
 
 
 @check

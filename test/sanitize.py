@@ -10,7 +10,7 @@ from unittest import mock
 import table
 import torch
 from compare import call, run
-from launches import attention_kernel
+from launches import attention_kernel, without_assertions
 from pages import CACHES, paged
 from test_attention import batch
 from test_bias import BOUNDARIES, INT64, with_biases
@@ -18,8 +18,10 @@ from test_key_ranges import indices, random_ranges
 from test_layer import LAYER, sized
 
 from torchnorm_ops.kernels.attention import tiling as attention_tiling
+from torchnorm_ops.meta.hstu.paged import Append, Place
 from torchnorm_ops.meta.hstu.pieces import ProductAndSilu
 from torchnorm_ops.ops.hstu import pieces
+from torchnorm_ops.ops.hstu.paged import place_tokens
 
 MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
 LENGTHS = ([100, 0, 151], [701, 333], [2501, 2100])
@@ -88,6 +90,7 @@ def serving(size, dtype, page_size, extras):
         where = [arguments[name] for name in ("seq_offsets", "page_table", "cache_lengths", "num_targets")]
         for name in arguments.keys() & CACHES:
             torch.ops.normops.append_to_cache(arguments[CACHES[name]], arguments[name], *where)
+        place_tokens(Place.of(Append(arguments["k_cache"], arguments["k"], *where)))
     call(MHA.op, batch([2100], "cuda", heads=2, sizes=(size, size), dtype=dtype, **MASK))
 
 
@@ -109,6 +112,11 @@ def rows(sample, width):
     run(sample, sample((3001 if width < 1024 else 301,), width, dtype=torch.bfloat16, device="cuda"))
 
 
+def trained_rowscale(width):
+    with mock.patch("compare.FROZEN", ()):
+        rows(table.Sample(table.entry("dropout_add_rms_norm"), ("rowscale", "prenorm")), width)
+
+
 def samples_of_rows(name, flags, width):
     """Shared modulators and tables, and for rope and the plain norm, heads that end their projection."""
     sample = table.Sample(table.entry(name), flags)
@@ -122,7 +130,9 @@ def float32_tables(size, interleaved, across_heads):
     sample, data = table.Sample(table.entry("rms_norm_rope")), table.Data(device="cuda")
     arguments = dict(x=data.randn(7, 201, 3, size).bfloat16(), weight=data.randn(size))
     arguments |= dict(cos=data.randn(201, size), sin=data.randn(201, size))
-    run(sample, arguments | dict(interleaved=interleaved, across_heads=across_heads))
+    for frozen in (("cos", "sin"), ()):
+        with mock.patch("compare.FROZEN", frozen):
+            run(sample, arguments | dict(interleaved=interleaved, across_heads=across_heads))
 
 
 def jobs():
@@ -162,6 +172,8 @@ def jobs():
         yield product, depth, width
     for sample, width in itertools.product(table.samples(table.forms(table.ROW_OPS), ("rich",)), WIDTHS):
         yield rows, sample, width
+    for width in (3, 768, 16384, 40001):
+        yield trained_rowscale, width
     for form, width in itertools.product(
         (
             ("add_modulated_layer_norm", ()),
@@ -181,7 +193,8 @@ if __name__ == "__main__":
     # Python can abort if it exits while autograd's thread is still letting go of a graph.
     torch.autograd.set_multithreading_enabled(False)
     share = [job for job in jobs() if sys.argv[3:] in ([], [job[0].__name__])][index::count]
-    for function, *arguments in share:
-        function(*arguments)
+    with without_assertions():  # some jobs have bad values
+        for function, *arguments in share:
+            function(*arguments)
     torch.cuda.synchronize()
     print(f"ran {len(share)} jobs")

@@ -37,7 +37,7 @@ def launches_of(family, width, dtype):
         results = workload.call(torch.ops.normops, *inputs)
         results = [r for r in (results if isinstance(results, (tuple, list)) else [results]) if r is not None]
         torch.autograd.grad(results, inputs, [torch.empty_like(result) for result in results])
-    return [launch for launch in launches if not launch.name.startswith("add_up")]
+    return [launch for launch in launches if launch.name.endswith(("forward", "backward"))]
 
 
 def code_of(launch):

@@ -202,7 +202,7 @@ class TestSubset:
         ignored = dict(rowscale_const=3.0, out_numrows=7)
         assert_same(run(basic, basic() | ignored, getattr(ops, name)), run(basic, basic()))
 
-    def test_kernels_stay_in_bounds_on_bad_indices(self, name, kernels):
+    def test_kernels_stay_in_bounds_on_bad_indices(self, name, kernels, disarmed):
         sample = Sample(table.entry(name), ("prenorm",))
         arguments = sample((2,), device=kernels.device)
         bad = torch.tensor([-5, 3, 2**31 + 1, -(2**40)], device=kernels.device)

@@ -8,22 +8,22 @@ import table
 import torch
 from compare import assert_same
 from hypothesis import HealthCheck, given, settings
+from launches import recorded_launches
 from test_paged import laid_out
 
-from torchnorm_ops.meta.hstu.paged import Append
-from torchnorm_ops.reference.append import write_without_reading_values
+from torchnorm_ops.meta.hstu.paged import Append, Place
+from torchnorm_ops.ops.hstu.paged import place_tokens
+from torchnorm_ops.reference.append import traced_places, write_to_places
 
 APPEND = table.APPEND
 
 
-def as_traced(**arguments):
-    write_without_reading_values(Append(**arguments))
-
-
-@pytest.fixture(params=["kernel", "traced"])
-def unchecked(request, kernels):
-    """The two ways that cannot raise on a bad value."""
-    return APPEND.op if request.param == "kernel" else as_traced
+def as_packaged(**arguments):
+    """With the kernel that places the tokens, if the test has kernels."""
+    a = Append(**arguments)
+    (places,) = place_tokens(Place.of(a))
+    assert_same(traced_places(Place.of(a)).places, places)
+    write_to_places(a, places)
 
 
 def request_of(cached, new, device, targets=None, page_size=4, token=(3,), dtype=torch.float32, padding=2):
@@ -71,7 +71,7 @@ def assert_appends(append, arguments, as_if=None):
 )
 def test_it_writes_all_but_the_targets_and_nothing_else(sequences, page_size, padding, has_targets, backend):
     cached, new, targets = [[sequence[n] for sequence in sequences] for n in range(3)]
-    for append in (APPEND.op, as_traced):
+    for append in (APPEND.op, as_packaged):
         options = dict(targets=targets if has_targets else None, page_size=page_size, padding=padding)
         assert_appends(append, request_of(cached, new, backend.device, **options))
 
@@ -88,7 +88,7 @@ def test_any_dtype_and_shape_of_token(kind, token, backend):
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (3, 1, 2, 0)], ids=str)
 def test_any_layout_is_written_in_place(order, backend):
-    for append in (APPEND.op, as_traced):
+    for append in (APPEND.op, as_packaged):
         arguments = request_of([3, 0], [6, 2], backend.device, token=(2, 8), dtype=torch.int16)
         arguments |= {name: laid_out(arguments[name], order) for name in ("cache", "values", "page_table")}
         gaps = arguments["cache"]._base[:, 0].clone()
@@ -97,27 +97,27 @@ def test_any_layout_is_written_in_place(order, backend):
 
 
 @pytest.mark.parametrize("bad", [-1, 9, 2**32, -(2**63)])
-def test_a_token_whose_page_is_out_of_range_is_dropped(bad, unchecked, kernels):
+def test_the_kernel_never_writes_to_a_page_that_is_out_of_range(bad, kernels, disarmed):
     arguments = request_of([2, 1], [6, 2], kernels.device)
     assert len(arguments["cache"]) == 9
     arguments["page_table"][0, 1] = bad
-    assert_appends(unchecked, arguments, as_if=dict(num_targets=[4, 0]))
+    assert_appends(APPEND.op, arguments, as_if=dict(num_targets=[4, 0]))
 
 
 @pytest.mark.parametrize(("length", "dropped"), [(7, 5), (8, 6), (2**63 - 1, 6), (-1, 6)])
-def test_a_token_outside_the_table_is_dropped(length, dropped, unchecked, kernels):
+def test_the_kernel_never_writes_outside_the_table(length, dropped, kernels, disarmed):
     arguments = request_of([2, 1], [6, 2], kernels.device)
     arguments["page_table"], arguments["cache_lengths"][0] = arguments["page_table"][:, :2], length
-    assert_appends(unchecked, arguments, as_if=dict(num_targets=[dropped, 0]))
+    assert_appends(APPEND.op, arguments, as_if=dict(num_targets=[dropped, 0]))
 
 
 @pytest.mark.parametrize("offsets", [[0, 30, 5], [0, 5, 2**40], [-7, 5, 9], [9, -(2**40), 1]], ids=str)
-def test_bad_offsets_write_to_no_other_pages(offsets, unchecked, kernels):
+def test_bad_offsets_write_to_no_other_pages(offsets, kernels, disarmed):
     arguments = request_of([2, 1], [6, 2], kernels.device, dtype=torch.int32)
     others = torch.ones(9, dtype=torch.bool, device=kernels.device)
     others[arguments["page_table"][:, :-1]] = False
     before = arguments["cache"][others]
-    unchecked(**arguments | dict(seq_offsets=torch.tensor(offsets, device=kernels.device)))
+    APPEND.op(**arguments | dict(seq_offsets=torch.tensor(offsets, device=kernels.device)))
     assert_same(arguments["cache"][others], before)
 
 
@@ -133,6 +133,22 @@ def test_the_reference_writes_nothing_if_it_raises(page, message):
     with pytest.raises(RuntimeError, match=message):
         APPEND.op(**arguments)
     assert_same(arguments["cache"], before)
+
+
+def test_values_whose_strides_keep_changing_need_few_kernels(kernels):
+    with recorded_launches() as launches:
+        for new in range(2, 14):
+            arguments = request_of([3], [new], kernels.device, token=(2, 8), dtype=torch.int16)
+            heads_first = arguments["values"].transpose(0, 1).contiguous()
+            assert_appends(APPEND.op, arguments | dict(values=heads_first.transpose(0, 1)))
+    assert len({launch.arguments["VALUE_STRIDES"] for launch in launches}) == 5
+
+
+def test_sequences_may_append_to_other_slots_of_one_page(backend):
+    arguments = request_of([0, 2], [2, 2], backend.device)
+    arguments["page_table"][1, 0] = arguments["page_table"][0, 0]
+    for _ in range(2):  # the second may find the first's scratch memory
+        assert_appends(APPEND.op, arguments)
 
 
 def test_autograd_sees_the_write_and_passes_no_gradient(backend):

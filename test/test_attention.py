@@ -116,6 +116,14 @@ def test_the_references_mask(mask):
     visits(batch(device="cpu", **mask))
 
 
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("targets", [None, 0, 2])
+@pytest.mark.parametrize("window", [0, 1])
+def test_sequences_around_the_length_of_their_context(causal, targets, window, backend):
+    lengths, mask = [1, 4, 5, 6, 7], dict(causal=causal, contextual_seq_len=5, max_attn_len=window)
+    visits(batch(lengths, backend.device, targets=None if targets is None else [targets] * 5, **mask))
+
+
 def test_a_target_counts_itself_once(tile, kernels):
     visits(batch([128], kernels.device, targets=[64], max_attn_len=5))
 
@@ -333,7 +341,7 @@ def test_cached_queries_equal_those_rows_of_a_full_pass(new, options, backend, p
 @pytest.mark.parametrize(
     "offsets", [[0, 30, 10, 20], [0, 5, 10, 2**40], [-7, 5, 10, 20], [9, 3, -(2**40), 1]], ids=str
 )
-def test_kernels_stay_in_bounds_on_bad_offsets(offsets, kernels, fill_new_memory):
+def test_kernels_stay_in_bounds_on_bad_offsets(offsets, kernels, disarmed, fill_new_memory):
     arguments = batch([5, 5, 10], kernels.device, targets=[-3, 2**40, 1])
     arguments["seq_offsets"] = torch.tensor(offsets, device=kernels.device)
     # The inputs lie inside NaN, which would show in the results if it were read.

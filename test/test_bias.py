@@ -116,7 +116,7 @@ def test_times_may_be_in_any_order(backend):
 
 
 @pytest.mark.parametrize("count", [3, 1024])
-def test_kernels_stay_in_bounds_on_any_times_and_boundaries(count, kernels, poisoned):
+def test_kernels_stay_in_bounds_on_any_times_and_boundaries(count, kernels, disarmed, poisoned):
     def anything(size):
         values = torch.randint(INT64.min, INT64.max, (size,)) >> torch.randint(64, (size,))
         values[:2] = torch.tensor([INT64.max, INT64.min])

@@ -162,6 +162,28 @@ def test_a_budget_of_zero_takes_only_a_given_seed(sample, exported, scope, devic
         results(arguments | dict(seed=None))
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._functorch.config, "activation_memory_budget_require_full_coverage"),
+    reason="this torch has no budget for a part of a graph",
+)
+@pytest.mark.parametrize(("region_is_first", "frozen"), [(True, False), (False, False), (False, True)])
+def test_a_budget_of_zero_is_refused_in_a_region_beside_the_dropout(region_is_first, frozen, device):
+    scale = torch.ones((), device=device, requires_grad=True)
+
+    def elsewhere(x):
+        with region(0.0):
+            return x * scale
+
+    def function(x):
+        return two_dropouts(elsewhere(x)) if region_is_first else elsewhere(two_dropouts(x))
+
+    with (
+        torch._functorch.config.patch(activation_memory_budget_require_full_coverage=False),
+        pytest.raises(Exception, match="must be above 0"),
+    ):
+        torch.compile(function, fullgraph=True)(torch.ones(8, 64, device=device, requires_grad=not frozen))
+
+
 def test_a_budget_of_zero_is_refused_where_only_a_later_op_has_a_gradient(device):
     """Its backward would compute the dropout again."""
     x, scale = torch.ones(8, 64, device=device), torch.ones((), device=device, requires_grad=True)

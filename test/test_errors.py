@@ -92,7 +92,6 @@ BAD_ARGUMENTS = {
         dict(cos=ones(5, 23), sin=ones(5, 23)),
         dict(cos=ones(5, 26), sin=ones(5, 26)),
         dict(sin=ones(5, 12)),
-        dict(sin=ones(5, 24, requires_grad=True)),
     ],
     "sandwich_rms_norm": [dict(residual=None), dict(residual=ones(24)), dict(weight1=ones(3, 24))],
     "hstu_mha": [
@@ -104,7 +103,7 @@ BAD_ARGUMENTS = {
         dict(seq_offsets=ones(3)),
         dict(seq_offsets=ones(0, dtype=torch.int64)),
         dict(num_targets=index([1])),
-        dict(max_seq_len=0),
+        dict(max_seq_len=-1),
         dict(max_attn_len=-1),
         dict(contextual_seq_len=-1),
         dict(min_full_attn_seq_len=-1),
@@ -152,7 +151,7 @@ BAD_ARGUMENTS = {
     "hstu_compute_uqvk": [dict(x=ones(3, 5, 24)), dict(attn_dim=300), dict(uvqk_weight=ones(28, 24))],
     "hstu_compute_output": [dict(x=ones(14, 10)), dict(concat_ux=True), dict(group_norm=True)],
     "hstu_layer": [
-        dict(scaling_seqlen=0),
+        dict(scaling_seqlen=-1),
         dict(attn_dim=0),
         dict(
             num_heads=2**20, attn_dim=1, hidden_dim=2, uvqk_weight=ones(1).expand(24, 6 << 20), uvqk_bias=None
@@ -164,13 +163,14 @@ BAD_ARGUMENTS = {
         dict(dropout_ratio=2.0),
     ],
 }
-# Only the reference reads these values: a kernel would have to wait for the GPU.
+# Only the reference's messages can give these values. test_bad_values.py has the other paths.
 BAD_VALUES = {
     "dropout_add_layer_norm_subset": [
         dict(x0_subset=torch.arange(30)),
         dict(out_subset=index([*range(1, 15), 14, *[0] * 15])),
     ],
     "hstu_mha": [
+        dict(max_seq_len=0),
         dict(seq_offsets=index([1, 5])),
         dict(seq_offsets=index([0, 16])),
         dict(seq_offsets=index([0, 9, 5])),

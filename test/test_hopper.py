@@ -165,7 +165,7 @@ def test_nan_stays_in_its_sequence_and_padding_is_zero(poisoned):
     "offsets", [[0, 600, 200, 400], [0, 5, 500, 2**40], [-7, 5, 100, 200], [90, 3, -(2**40), 1]], ids=str
 )
 @pytest.mark.parametrize("options", [{}, dict(targets=[-3, 2**40, 1], contextual_seq_len=5)], ids=str)
-def test_bad_offsets_stay_in_bounds(offsets, options, fill_new_memory):
+def test_bad_offsets_stay_in_bounds(offsets, options, disarmed, fill_new_memory):
     arguments = ordinary([200, 200, 200], **options) | dict(seq_offsets=torch.tensor(offsets, device="cuda"))
     for name in "qkv":  # each lies inside NaN, which would show in the results if it were read
         padded = torch.nn.functional.pad(arguments[name], (0, 0, 0, 0, 512, 512), value=torch.nan)
@@ -274,6 +274,25 @@ def test_descriptors_can_be_the_first_work_of_a_thread():
         del _  # which leaves memory that takes no call to the driver
         with ThreadPoolExecutor(1) as thread:
             assert_same(thread.submit(compute).result(), want)
+
+
+def test_a_green_context_is_left_in_place():
+    sample = table.Sample(table.entry("hstu_layer"))
+    arguments = sized(2, 64, 64, "silu_qkv", tokens=900, width=128, dtype=BF16, device="cuda")
+    want, context = (
+        call(sample.op, arguments),
+        torch.cuda.green_contexts.GreenContext.create(num_sms=64, device_id=0),
+    )
+    torch.cuda.synchronize()
+    context.set_context()
+    try:
+        with recorded_launches() as launches:
+            found = call(sample.op, arguments)
+        torch.cuda.current_stream().synchronize()
+    finally:
+        context.pop_context()
+    assert {"product_and_silu", "hopper_attention"} <= {launch.name for launch in launches}
+    torch.testing.assert_close(found, want, rtol=0.02, atol=0.02)  # cuBLAS suits its kernels to the SMs
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])

@@ -23,6 +23,7 @@ def test_one_pass_each_way(sample, kernels):
     }
     with recorded_launches() as launches:
         run(sample, arguments | views)
+    launches = [launch for launch in launches if launch.name != "invert_subsets"]  # which reads only indices
     forward, backward, sums, *more_sums = [launch.name for launch in launches]
     assert forward.endswith("_forward") and backward.endswith("_backward")
     assert all(name.startswith("add_up") for name in (sums, *more_sums))

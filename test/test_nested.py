@@ -194,6 +194,46 @@ def test_a_sequences_modulator_reaches_its_tokens_and_no_others(lengths, compile
     torch.testing.assert_close(*(torch.autograd.grad(out, scale, values) for out in (got, want)))
 
 
+def shifts_by_sequence(offsets, lengths, device, wrap=lambda function: function):
+    """What each of five rows gets, if a sequence's shift is its number from 1. Then the shifts' gradient."""
+    x = from_jagged(*[torch.tensor(v, device=device) for v in ([[0.0] * 2] * 5, offsets, lengths)])
+    shift = torch.arange(1.0, len(lengths) + 1, device=device)[:, None, None].repeat(1, 1, 2).requires_grad_()
+    rows = wrap(lambda x, shift: ops.modulated_layer_norm(x, None, shift).values())(x, shift)[:, 0]
+    return rows.tolist(), torch.autograd.grad(rows.sum(), shift)[0][:, 0, 0].tolist()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("offsets", "lengths", "want"),
+    [([3, 0, 5], [2, 3], [2, 2, 2, 1, 1]), ([4, 1, 0, 2, 5], [1, 0, 2, 1], [3, 3, 4, 0, 1])],
+    ids=["swapped", "with a hole and an empty one"],
+)
+def test_sequences_may_lie_in_any_order(offsets, lengths, want, compiled, device):
+    wrap = compile_for(device) if compiled else lambda function: function
+    assert shifts_by_sequence(offsets, lengths, device, wrap) == (want, lengths)
+
+
+def test_sequences_that_overlap_cannot_have_their_own_modulators():
+    with pytest.raises(RuntimeError, match="x must have sequences that do not overlap"):
+        shifts_by_sequence([0, 2, 5], [3, 3], "cpu")
+
+
+def test_a_write_to_a_jagged_input_is_right_or_refused(device):
+    def gradient(add):
+        torch.manual_seed(0)
+        values = torch.randn(ROWS, 8, device=device, requires_grad=True)
+        h = from_jagged(values, torch.tensor(OFFSETS, device=device)) * 2
+        return torch.autograd.grad(add(h, ops.layer_norm(h).tanh()).values().square().sum(), values)
+
+    want = gradient(torch.add)
+    try:
+        got = gradient(torch.Tensor.add_)
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+    else:
+        torch.testing.assert_close(got, want)
+
+
 def test_the_gradient_of_a_sequences_modulator_is_repeatable(device):
     x = from_jagged(torch.randn(20000, 64, device=device), torch.tensor([0, 9000, 20000], device=device))
     scale, threads = torch.randn(2, 1, 64, device=device, requires_grad=True), torch.get_num_threads()

@@ -8,7 +8,12 @@ pytestmark = pytest.mark.slow
 CHECKS = {
     "sm_80": ["every_kernel_compiles"],
     "sm_86": ["the_largest_tiles_fit", "key_ranges_and_the_bias_fit", "a_paged_cache_fits"],
-    "sm_90": ["the_largest_tiles_fit", "a_paged_cache_fits", "direct_launches_are_tritons_own"],
+    "sm_90": [
+        "the_largest_tiles_fit",
+        "a_paged_cache_fits",
+        "direct_launches_are_tritons_own",
+        "a_launch_keeps_its_kernel_loaded",
+    ],
     "gfx942": ["every_kernel_compiles", "the_largest_tiles_fit", "direct_launches_are_tritons_own"],
     "sm_70,sm_75,sm_89,sm_100,sm_120": ["a_sample_compiles_and_fits"],
 }

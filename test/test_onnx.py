@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 import table
 import torch
-from compare import assert_accurate, call
+from compare import Wrapped, assert_accurate, call
 from table import OPS, ROW_OPS, each, forms, one_per_private_op
 from test_export import Everything
 
@@ -66,6 +66,14 @@ def test_a_module_exports_with_dynamic_sizes(device):
         torch.testing.assert_close(*run_in_onnxruntime(program, [x]), model(x.to(device)).cpu())
     exported = torch.export.export(model, (x.to(device),)).run_decompositions()
     assert exported.graph.find_nodes(op="call_function", target=ops._norm.default)  # others still get the op
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_a_tiny_eps_outlasts_the_optimizer(name):
+    module, x = Wrapped(getattr(ops, name), dict(x=torch.zeros(2, 8), eps=1e-12)).eval(), torch.zeros(2, 8)
+    x[1, 0] = 1e-6
+    program = torch.onnx.export(module, (x,), verbose=False)
+    torch.testing.assert_close(tuple(run_in_onnxruntime(program, [x])), module(x))
 
 
 @each(one_per_private_op([entry for entry in table.RANDOM if entry not in ATTENTION]), ("base",))

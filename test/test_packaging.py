@@ -5,6 +5,7 @@ import tarfile
 import zipfile
 
 import pytest
+import torch
 from programs import ROOT, python
 
 USE = """
@@ -91,3 +92,47 @@ def test_an_upgrade_never_runs_the_old_compile_cache(tmp_path):
         source.read_text().replace("eps=eps, weight_offset", "center=False, eps=eps, weight_offset")
     )
     assert python("-c", COMPILED, cwd=tmp_path).split() == ["0.45", "0"]
+
+
+KEYS = """
+import sys, torch
+sys.path.insert(0, sys.argv[1])
+import torchnorm_ops
+from torchnorm_ops.kernels.attention.hopper.setting import Setting
+assert ".zip" in torchnorm_ops.__file__
+print(torch.compiler.config.cache_key_tag, Setting(*[0] * 11), sep="\\n")
+"""
+
+
+def test_any_change_reaches_the_keys_of_both_caches_even_from_a_zip_file(tmp_path):
+    """Triton keys the Hopper kernel on its setting's text."""
+
+    def keys(name):
+        archive = shutil.make_archive(tmp_path / name, "zip", tmp_path / "source")
+        return python("-c", KEYS, archive, cwd=tmp_path).splitlines()
+
+    copy_package(tmp_path / "source")
+    before, source = keys("old"), tmp_path / "source/torchnorm_ops/kernels/attention/hopper/setting.py"
+    source.write_text(source.read_text().replace("self.groups * ROWS", "ROWS * self.groups"))
+    assert [old != new for old, new in zip(before, keys("new"), strict=True)] == [True, True]
+
+
+WITHOUT_SHORTCUTS = """
+import torch
+del torch._C._dynamo.guards._empty_strided_cuda, torch._C._dynamo.guards._reinterpret_tensor
+any_requires_grad = torch._C._any_requires_grad
+del torch._C._any_requires_grad
+import torchnorm_ops
+torch._C._any_requires_grad = any_requires_grad  # which PyTorch itself needs
+import table
+from compare import assert_accurate
+for sample in table.samples(map(table.entry, ("rms_norm", "hstu_layer")), ("rich",)):
+    assert_accurate(sample, sample(device="cuda" if torch.cuda.is_available() else "cpu"))
+print("passed")
+"""
+
+
+def test_a_torch_without_the_private_shortcuts_gets_the_public_calls():
+    patched = "import interpreter; interpreter.patch()\n" * (not torch.cuda.is_available())
+    environment = {} if torch.cuda.is_available() else dict(TRITON_INTERPRET="1")
+    assert python("-c", patched + WITHOUT_SHORTCUTS, **environment) == "passed\n"

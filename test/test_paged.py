@@ -6,7 +6,7 @@ import table
 import torch
 from compare import assert_accurate, assert_same, call, map_floats
 from hypothesis import HealthCheck, given, settings
-from pages import new_rows, paged
+from pages import CACHES, junk, new_rows, paged
 from test_attention import MHA, batch, tile  # noqa: F401
 from test_bias import BOUNDARIES, with_biases
 from test_key_ranges import indices, random_ranges
@@ -134,7 +134,7 @@ def test_nan_stays_in_its_sequence(backend, poisoned):
 
 @pytest.mark.parametrize("page_size", [8, 32])
 @pytest.mark.parametrize("bad", [-1, 14, 2**32, -(2**63)])
-def test_the_kernels_skip_a_page_that_is_out_of_range(bad, page_size, kernels, poisoned):
+def test_the_kernels_never_read_a_page_that_is_out_of_range(bad, page_size, kernels, disarmed, poisoned):
     whole = with_biases(batch([3 * page_size + 2], kernels.device))
     arguments = paged(whole, [2], page_size)
     for name in ("k_cache", "v_cache"):  # inside NaN, which would show if it were read
@@ -150,7 +150,7 @@ def test_the_kernels_skip_a_page_that_is_out_of_range(bad, page_size, kernels, p
 
 
 @pytest.mark.parametrize(("length", "stands_for"), [(65, 64), (2**62, 64), (-3, 0)])
-def test_the_kernels_keep_a_length_within_the_table(length, stands_for, kernels):
+def test_the_kernels_keep_a_length_within_the_table(length, stands_for, kernels, disarmed):
     arguments = paged(batch([66, 66], kernels.device), [2, 2], 32)
     arguments["page_table"] = arguments["page_table"][:, :2]
     found = [
@@ -158,6 +158,41 @@ def test_the_kernels_keep_a_length_within_the_table(length, stands_for, kernels)
         for first in (length, stands_for)
     ]
     assert_same(*found)
+
+
+UNSEEN = {  # the entries of the table that none of the last 3 of 203 tokens sees, with pages of 16
+    "window": (dict(max_attn_len=20), slice(0, 11)),
+    "window and context": (dict(max_attn_len=20, contextual_seq_len=4, targets=[2]), slice(0, 11)),
+    "ranges": (dict(key_ranges=torch.tensor([[0, 16], [176, 203]]).expand(203, 2, 2)), slice(1, 11)),
+    "one range that jumps": (
+        dict(key_ranges=(torch.arange(203) % 2 * 180)[:, None, None] + torch.tensor([0, 9])),
+        slice(1, 11),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered")
+@pytest.mark.parametrize("mask", UNSEEN)
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_page_that_no_query_sees_may_be_missing_or_hold_anything(mask, biased, dtype, backend, poisoned):
+    options, unseen = UNSEEN[mask]
+    options = {name: v.to(backend.device) if torch.is_tensor(v) else v for name, v in options.items()}
+    whole = batch([203], backend.device, heads=2, dtype=dtype, **options)
+    arguments = paged(with_biases(whole) if biased else whole, [3], 16)
+    want, pages = attend(arguments), arguments["page_table"][0, unseen].clone()
+    assert_accurate(PAGED, arguments)
+    for name in arguments.keys() & CACHES.values():
+        arguments[name][pages] = junk(arguments[name], 1)
+    assert_same(attend(arguments), want)
+    arguments["page_table"][0, unseen] = -1
+    assert_same(attend(arguments), want)
+
+
+def test_nan_in_a_page_that_a_query_sees_stays_visible(backend):
+    arguments = paged(batch([203], backend.device, max_attn_len=20), [3], 16)
+    arguments["v_cache"][arguments["page_table"][0, 11]] = torch.nan
+    assert attend(arguments).isnan().all()
 
 
 def test_only_new_tokens_are_targets(backend):

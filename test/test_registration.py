@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchnorm_ops import internals
 
 ops = torch.ops.normops
-# No saved program names these. The first two decompose to ATen ops, and only private ops call the others.
+# No saved program names these. The first two decompose further, and only private ops call the others.
 PIECES = ("_append_to_cache", "_append_to_cache_view", "_norm_and_skip", "_product_and_silu", "_silu")
 PRIVATE_FORWARDS = sorted(
     n for n in registered_names() if n.startswith("_") and not n.endswith("_backward") and n not in PIECES
@@ -68,7 +68,8 @@ class PrivateCalls(TorchDispatchMode):
 
 
 def test_an_entry_stands_for_each_private_op():
-    assert sorted(entry.private_op for entry in one_per_private_op()) == PRIVATE_FORWARDS
+    of_an_append = "_place_tokens"
+    assert sorted([of_an_append, *(entry.private_op for entry in one_per_private_op())]) == PRIVATE_FORWARDS
     for entry in one_per_private_op():
         sample = table.Sample(entry, entry.rich)
         with PrivateCalls() as recorder:
@@ -232,7 +233,7 @@ class TestInternals:
     def test_a_traced_node_its_budget_and_its_mark(self):
         def function(x):
             node = internals.traced_node(y := x.sin())
-            assert internals.activation_memory_budget(node) == 1
+            assert internals.least_memory_budget(node.graph) == 1
             internals.never_recompute(node)
             return y.cos()
 

@@ -89,13 +89,3 @@ def test_queries_and_keys_may_take_turns(backend):
     for heads in (4, 1, 3, 4):
         arguments = heads_of(backend.device, (2, 5), heads, 16, 16, (5,))
         assert_accurate(ROPE, arguments | dict(weight=arguments["weight"][0]))
-
-
-def test_the_tables_may_require_a_gradient_where_none_is_taken(device):
-    arguments = heads_of(device, (5,), 2, 8, 8)
-    want = ROPE.op(**arguments)
-    arguments["cos"].requires_grad_()
-    with torch.no_grad():
-        assert_same(ROPE.op(**arguments), want)
-    with pytest.raises(RuntimeError, match="cos must not require a gradient"):
-        ROPE.op(**arguments)

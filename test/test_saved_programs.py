@@ -31,13 +31,12 @@ def trains(call):
     return table.entry(call.target.overloadpacket.__name__).differentiable
 
 
-def gradients(program, inputs, calls):
+def gradients(program, inputs, calls, frozen):
     """A program takes a tuple of inputs for each public op that it calls."""
-    tables = {str(node) for call in calls if "rope" in str(call.target) for node in call.args[2:4]}
     inputs = [
         tuple(
             t.detach().requires_grad_(
-                trains(call) and t.is_floating_point() and f"inputs_{i}_{j}" not in tables
+                trains(call) and t.is_floating_point() and f"inputs_{i}_{j}" not in frozen
             )
             for j, t in enumerate(tensors)
         )
@@ -57,13 +56,17 @@ def test_they_load_give_their_values_and_train(folder):
 
     # The exported form calls today's public ops, whose gradients the oracle has checked.
     calls = [node for node in exported.graph.nodes if str(node.target).startswith("normops.")]
-    found = gradients(decomposed, inputs, calls)
+    # Before 0.6.0, a decomposed program detached its rowscale.
+    detached = [node.args[0] for node in decomposed.graph.nodes if "detach" in str(node.target)]
+    frozen = {str(node) for node in detached if node.op == "placeholder" and folder.name < "0.6.0"}
+    found = gradients(decomposed, inputs, calls, frozen)
     assert [grads[0] is not None for grads in found] == list(map(trains, calls))
-    torch.testing.assert_close(found, gradients(exported, inputs, calls), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(found, gradients(exported, inputs, calls, frozen), rtol=1e-5, atol=1e-5)
 
 
 def test_together_they_use_every_op_that_a_program_can_name():
     used = set().union(*[targets(load(f, form)) for f in FOLDERS for form in FORMS])
+    used |= targets(load(FOLDERS[-1], "decomposed_step"))
     assert used == {entry.name for entry in table.OPS} | set(PRIVATE_FORWARDS)
 
 

@@ -123,16 +123,71 @@ def test_compiled_layers_write_their_own_parts_of_a_pool(dynamic, device):
         assert_same(given, want)
 
 
-def test_two_fixed_views_of_one_cache_may_be_separate_inputs(device):
-    def append(k_cache, v_cache, k, v, *where):
-        ops.append_to_cache(k_cache, k, *where)
-        ops.append_to_cache(v_cache, v, *where)
+class CopyThenAppend(torch.nn.Module):
+    """A write of PyTorch's own gives the traced cache another offset, and its views with it."""
 
-    (kv, _, *others), (want, *_) = inputs([4, 5], [3, 4], device), inputs([4, 5], [3, 4], device)
-    _, (code,) = run_and_get_code(torch.compile(append, fullgraph=True), kv[:, 0], kv[:, 1], *others)
-    append(want[:, 0], want[:, 1], *others)
-    assert_same(kv, want)
-    assert not copies_the_cache(code)
+    def forward(self, kv, q, k, v, offsets, table, lengths, targets):
+        k_cache, page = kv[:, 0], table[:1, 0]
+        kv[page] = kv[page - 1]
+        ops.append_to_cache(k_cache, k, offsets, table, lengths, targets)
+        kv[3].zero_()
+        return Step("va")(kv, q, k, v, offsets, table, lengths, targets)
+
+
+@pytest.mark.parametrize(
+    "form", ["static", "dynamic", "decomposed", pytest.param("packaged", marks=pytest.mark.slow)]
+)
+def test_an_append_after_another_write_stays_in_its_layer(form, device, tmp_path):
+    (pool, *others), (want, *_) = pooled(PAGES, device), pooled(PAGES, device)
+    if form in ("static", "dynamic"):
+        step = torch.compile(CopyThenAppend(), fullgraph=True, dynamic=form == "dynamic")
+    else:
+        program = torch.export.export(CopyThenAppend(), (pool.clone()[1], *others))
+        if form == "packaged":
+            packaged(program, tmp_path / "step.pt2")
+        step = (
+            aoti_load_package(str(tmp_path / "step.pt2"))
+            if form == "packaged"
+            else program.run_decompositions().module()
+        )
+    for layer in (1, 2, 0):
+        torch.testing.assert_close(step(pool[layer], *others), CopyThenAppend()(want[layer], *others))
+        assert_same(pool, want)
+
+
+def append_both(k_cache, v_cache, k, v, *where):
+    ops.append_to_cache(k_cache, k, *where)
+    ops.append_to_cache(v_cache, v, *where)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_overlapping_views_are_refused_as_separate_inputs(dynamic, device):
+    pool, _, *others = pooled(PAGES, device)
+    with pytest.raises(Exception, match="pass one tensor, and take the views inside"):
+        torch.compile(append_both, dynamic=dynamic)(pool[1, :, 0], pool[1, :, 1], *others)
+    assert_same(pool, pooled(PAGES, device)[0])
+
+
+def test_views_that_lie_apart_may_be_separate_inputs(device):
+    (pool, _, *others), (want, *_) = pooled(PAGES, device), pooled(PAGES, device)
+    step = torch.compile(append_both, fullgraph=True)
+    for layer in (1, 0):
+        _, codes = run_and_get_code(step, pool[layer, :, 0], pool[layer + 1, :, 1], *others)
+        append_both(want[layer, :, 0], want[layer + 1, :, 1], *others)
+        assert_same(pool, want)
+        assert not any(map(copies_the_cache, codes))
+
+
+def test_a_step_may_be_a_compile_region(device):
+    region = torch.compiler.nested_compile_region(lambda *given: Step("akv")(*given))
+    with torch.no_grad():
+        assert_steps_as_eager_does(
+            torch.compile(lambda *given: region(*given), fullgraph=True), device, "akv"
+        )
+
+
+def test_a_step_may_be_functionalized(backend):
+    assert_steps_as_eager_does(torch.func.functionalize(Step()), backend.device)
 
 
 def test_exported_programs_write_the_cache(device):

@@ -2,5 +2,5 @@
 
 from . import ops as _ops  # noqa: F401
 
-__version__ = "0.5.1"
+__version__ = "0.6.0"
 __all__ = ["__version__"]

@@ -5,6 +5,7 @@ The compiler's modules are imported where they are needed: loading them takes se
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -12,27 +13,51 @@ from typing import Any
 import torch
 import torch.fx.traceback
 from torch import Tensor
+from torch._functorch.pyfunctorch import FunctionalizeInterpreter
 from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import (
+    FunctionalTensor,
+    FunctionalTensorMode,
+    FunctorchFunctionalizeAPI,
+)
 from torch.autograd import forward_ad
 from torch.nested._internal import nested_tensor
 from torch.nested._internal import ops as jagged_ops
 from torch.utils.checkpoint import CheckpointPolicy
 
-any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+
+def _shortcut(path: str, public: Callable[..., Any]) -> Callable[..., Any]:
+    """That function of `torch._C`, which only saves host time, or the public one if this build lacks it."""
+    try:
+        return attrgetter(path)(torch._C)
+    except AttributeError:
+        return public
+
+
+any_requires_grad = _shortcut(
+    "_any_requires_grad", lambda *tensors: any(t is not None and t.requires_grad for t in tensors)
+)
 assert_in_graph = torch.ops.aten._assert_scalar.default
+assert_on_device = torch._assert_async
 below_autograd = torch._C._AutoDispatchBelowAutograd
 check = torch._check
+shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 is_symbolic: Callable[[Tensor], bool] = attrgetter("_has_symbolic_sizes_strides")
 transforms_active = torch._C._are_functorch_transforms_active
 # A view that autograd takes for a new tensor, so that users may write to it in place.
 unsafe_view = torch.ops.aten._unsafe_view.default
 # Takes a tensor, a shape, strides and a further offset. Only for a tensor that `is_untracked`.
-quick_view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+quick_view = _shortcut(
+    "_dynamo.guards._reinterpret_tensor",
+    lambda tensor, shape, strides, offset: tensor.as_strided(
+        shape, strides, tensor.storage_offset() + offset
+    ),
+)
 without_autocast = torch._C._DisableAutocast
-# Builds without CUDA lack these.
-current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-current_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+current_cuda_device = _shortcut("_cuda_getDevice", torch.cuda.current_device)
+current_cuda_stream = _shortcut(
+    "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
 FUNCTIONALIZATION = FunctionalTensorMode
 TRACER_KEY = torch._C._dispatch_key_parse("Tracer")  # torch.jit.trace
 # torch.func, and the older vmap behind `is_grads_batched`.
@@ -49,7 +74,10 @@ IS_PLAIN = (
     " or not ({0}._is_zerotensor() or is_freed({0})))"
 )
 
-_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_empty_strided_cuda = _shortcut(
+    "_dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
@@ -66,7 +94,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 def is_freed(tensor: Tensor) -> bool:
     """Whether its storage has been resized to nothing, as FSDP does to a parameter between uses."""
     if transforms_active():
-        tensor = _under_transforms(tensor)
+        tensor = under_transforms(tensor)
     if type(tensor) not in PLAIN_TYPES and is_wrapper(tensor):
         return False
     try:
@@ -107,15 +135,18 @@ def is_tracing() -> bool:
     )
 
 
-def _under_transforms(tensor: Tensor) -> Tensor:
+def under_transforms(tensor: Tensor) -> Tensor:
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether a compiler made this tensor, which then has no values."""
-    return isinstance(_under_transforms(tensor), (FakeTensor, FunctionalTensor))
+    """Whether a compiler made this tensor, which then has no values, or is taking it for a constant."""
+    return isinstance(under_transforms(tensor), (FakeTensor, FunctionalTensor)) or (
+        _dispatch_modes() > 0
+        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+    )
 
 
 def is_functionalized(tensor: Tensor) -> bool:
@@ -134,6 +165,55 @@ def is_vmapped(tensor: Tensor) -> bool:
 def base_of(view: Tensor) -> Tensor | None:
     """What a traced tensor is a view of. Autograd does not note that in inference mode."""
     return getattr(view, "_inference_mode_base", None) if view._base is None else view._base
+
+
+def _current_value(tensor: Tensor) -> Tensor:
+    """After a write, a functionalized tensor still reports the strides and the offset of its first value."""
+    if isinstance(tensor, FunctionalTensor):
+        torch._sync(tensor.elem)
+        return torch._from_functional_tensor(tensor.elem)
+    if torch._C._functorch.is_functionaltensor(tensor):
+        torch._sync(tensor)
+        return _current_value(torch._C._functorch.get_unwrapped(tensor))
+    return tensor
+
+
+def place_in_base(view: Tensor, base: Tensor) -> tuple[Sequence[int], int, Sequence[int]]:
+    """A traced view's strides, its offset from the start of its base, and the base's strides."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    view, base, mode = _current_value(view), _current_value(base), get_proxy_mode()
+    # Inductor gets a tensor's own offset wrong. That cancels here, so the graph computes the rest from sizes.
+    with disable_proxy_modes_tracing():
+        offset: Any = view.storage_offset() - base.storage_offset()
+    if is_constant(offset):
+        offset = size_hint(offset)
+    elif mode is not None:
+        sizes = {size: mode.tracer.sympy_expr_tracker[size].value for size in offset.node.expr.free_symbols}
+        offset = sympy_interp(PythonReferenceAnalysis, sizes, offset.node.expr)
+    return view.stride(), offset, base.stride()
+
+
+def _locals_of_callers(function: str, name: str) -> list[Any]:
+    """That variable, in each call of that function on the stack. The compiler has no other way to tell."""
+    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == function]
+    return [frame.f_locals[name] for frame in frames if name in frame.f_locals]
+
+
+def merges_inputs(base: Tensor) -> bool:
+    """Whether the compiler has put this tensor in place of overlapping inputs, which are views of it."""
+    views = [view for inputs in _locals_of_callers("wrapped_flat_fn", "unpacked_args") for view in inputs]
+    return any(isinstance(view, Tensor) and base_of(view) is base for view in views)
+
+
+def functionalizer() -> Any:
+    """What wraps and unwraps tensors for `torch.func.functionalize`, if that is the innermost transform."""
+    innermost = torch._C._functorch.peek_interpreter_stack()
+    if innermost is None or innermost.key() != torch._C._functorch.TransformType.Functionalize:
+        return None
+    return FunctorchFunctionalizeAPI(FunctionalizeInterpreter(innermost))
 
 
 def size_hint(size: int) -> int:
@@ -219,6 +299,19 @@ def save_for_backward(ctx: Any, tensors: tuple[Tensor | None, ...]) -> None:
     ctx.to_save, ctx.materialize_grads = tensors, False
 
 
+def saved_by(result: Tensor) -> Sequence[Tensor | None]:
+    """By the function that made it. Nothing under saved-tensor hooks, where autograd watches no version."""
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return () if has_hooks else getattr(result.grad_fn, "saved_tensors", ())
+
+
+def version_watcher(wrapper: Tensor) -> Callable[[], tuple[int, int]]:
+    """What gives a wrapper subclass's version now and as it was, without keeping its memory."""
+    with torch._C._DisableTorchDispatch():
+        shell, version = wrapper.detach(), wrapper._version
+    return lambda: (shell._version, version)
+
+
 def let_go_of_saved(ctx: Any) -> None:
     """Unless the graph is kept, backward then frees a saved tensor by dropping its own reference."""
     ctx.maybe_clear_saved_tensors()
@@ -254,22 +347,24 @@ def building_aot_package() -> bool:
 
 
 @functools.cache
-def teach_inductor_storage_offsets() -> None:
-    """It takes a view's symbolic offset for 0, and would write to the wrong part of the view's base."""
-    from torch._inductor.lowering import register_lowering
-    from torch._inductor.virtualized import V
+def nonzero_unless_rehearsed() -> int:
+    """A kernel's argument that is 0 only while Inductor runs it on made-up inputs, as for a package."""
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
-    @register_lowering(torch.ops.aten.sym_storage_offset.default, type_promotion_kind=None)
-    def storage_offset(view: Any) -> Any:
-        offset = V.graph.current_node.meta["val"]
-        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+    marker, make_up = 0x6E6F726D, PythonWrapperCodegen.generate_example_arg_value
+
+    def make_up_or_zero(wrapper: Any, argument: Any, *args: Any, **kwargs: Any) -> Any:
+        return "0" if str(argument) == str(marker) else make_up(wrapper, argument, *args, **kwargs)
+
+    PythonWrapperCodegen.generate_example_arg_value = make_up_or_zero  # type: ignore[assignment]
+    return marker
 
 
 def traced_node(tensor: Tensor) -> torch.fx.Node | None:
     """What made this tensor, in the graph that is being recorded."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
-    tensor = _under_transforms(tensor)
+    tensor = under_transforms(tensor)
     if isinstance(tensor, FunctionalTensor):
         tensor = torch._from_functional_tensor(tensor.elem)
     mode = get_proxy_mode()
@@ -277,13 +372,19 @@ def traced_node(tensor: Tensor) -> torch.fx.Node | None:
     return slot.proxy.node if slot else None
 
 
-def activation_memory_budget(node: torch.fx.Node) -> float:
-    """The one that the compiler's partitioner will apply to this node: its region's, or else the global."""
+def least_memory_budget(graph: torch.fx.Graph) -> float:
+    """That the compiler's partitioner may apply to a graph. Any region's budget serves the whole of it.
+
+    A region may still lie ahead, in the captured graph that is being run to record this one.
+    """
     from torch._functorch import config
 
-    of_region = getattr(torch.fx.traceback, "_get_memory_budget_annotation", lambda _: None)(node)
-    budgets = (of_region, node.meta.get("memory_budget"), config.activation_memory_budget)
-    return next(budget for budget in budgets if budget is not None)
+    running = _locals_of_callers("run", "self")
+    graphs = [graph, *(each.graph for each in running if isinstance(each, torch.fx.Interpreter))]
+    of_region = getattr(torch.fx.traceback, "_get_memory_budget_annotation", lambda _: None)
+    nodes = [node for each in graphs for node in each.nodes]
+    budgets = {budget for node in nodes for budget in (of_region(node), node.meta.get("memory_budget"))}
+    return min((budget for budget in budgets if budget is not None), default=config.activation_memory_budget)
 
 
 def never_recompute(node: torch.fx.Node) -> None:

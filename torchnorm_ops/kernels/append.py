@@ -6,15 +6,19 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from ..meta.checks import FLOATS
 from ..meta.common import Empty, Launch
 from ..meta.hstu.paged import BITS, Append, NoResults
-from .attention.plan import MOST_CACHED, clamp
+from .places import REQUEST_SIZES, check_request, locate, request_arguments, request_type
 from .runtime.device import device_of
 from .runtime.launcher import Launcher, ceil_div
+from .runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last_kernel
 
 _TILE_BYTES = 4096
 _MOST_ROWS = 128
+_MOST_LAYOUTS = 4  # of the values, that a prepared call compiles in. It copies values with any other.
 
 
 @triton.jit
@@ -27,14 +31,15 @@ def offset_of(element, SIZES: tl.constexpr, STRIDES: tl.constexpr):
     return offset + element.to(tl.int64) * STRIDES[len(SIZES) - 1]
 
 
-@triton.jit(do_not_specialize=["tokens", "batch", "table_width", "page_count", "page_size"])
+@triton.jit(do_not_specialize=[*REQUEST_SIZES, "checkers"])
 def append_kernel(
     cache_ptr,
     values_ptr,
     offsets_ptr,
-    page_table_ptr,
-    cache_lengths_ptr,
     targets_ptr,
+    cache_lengths_ptr,
+    page_table_ptr,
+    claims_ptr,
     tokens,
     batch,
     table_width,
@@ -43,39 +48,45 @@ def append_kernel(
     page_stride,
     slot_stride,
     token_stride,
+    checkers,
+    armed,
     SIZES: tl.constexpr,
     CACHE_STRIDES: tl.constexpr,
     VALUE_STRIDES: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
-    """cache[page, slot] = values[row], for each row that is no target or padding, and has a page."""
+    """cache[page, slot] = values[row], for each row that is no target or padding.
+
+    The first `checkers` programs only check the request.
+    """
+    let_next_kernel_start(OVERLAP)
+    wait_for_last_kernel(OVERLAP)
+    request = request_type()(
+        offsets_ptr,
+        targets_ptr,
+        cache_lengths_ptr,
+        page_table_ptr,
+        tokens,
+        batch,
+        table_width,
+        page_count,
+        page_size,
+    )
+    tile = tl.program_id(0) - checkers
+    if tile < 0:
+        check_request(request, tl.program_id(0), claims_ptr, None, armed)
+        return
     CHUNKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    row = (tl.program_id(0) // CHUNKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    element = tl.program_id(0) % CHUNKS * BLOCK + tl.arange(0, BLOCK)[None, :]
+    row = (tile // CHUNKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    element = tile % CHUNKS * BLOCK + tl.arange(0, BLOCK)[None, :]
     source = values_ptr + row * token_stride + offset_of(element, SIZES, VALUE_STRIDES)
     values = tl.load(source, (row < tokens) & (element < WIDTH))
-
-    sequence, span = tl.zeros((ROWS, 1), tl.int32), tl.cast(batch, tl.int32)
-    while span > 1:  # binary search for the last sequence that starts at or before the row
-        middle = sequence + span // 2
-        sequence = tl.where(tl.load(offsets_ptr + middle) <= row, middle, sequence)
-        span -= span // 2
-    start = clamp(tl.load(offsets_ptr + sequence), tokens)
-    end = clamp(tl.load(offsets_ptr + sequence + 1), tokens)
-    if targets_ptr is not None:
-        end -= clamp(tl.load(targets_ptr + sequence), tokens)
-    cached = tl.load(cache_lengths_ptr + sequence).to(tl.int64)
-    index = cached + (row - start)
-    capacity = tl.minimum(tl.cast(table_width, tl.int64) * page_size, MOST_CACHED)
-    kept = (row >= start) & (row < end) & (cached >= 0) & (cached < capacity) & (index < capacity)
-    index = tl.where(kept, index, 0).to(tl.int32)
-    entry = page_table_ptr + sequence.to(tl.int64) * table_width + index // page_size
-    page = tl.load(entry, kept, other=-1).to(tl.int64)
-    target = cache_ptr + page * page_stride + (index % page_size).to(tl.int64) * slot_stride
-    written = (page >= 0) & (page < page_count) & (element < WIDTH)
-    tl.store(target + offset_of(element, SIZES, CACHE_STRIDES), values, written)
+    _, _, _, page, slot = locate(request, row)
+    target = cache_ptr + page * page_stride + slot.to(tl.int64) * slot_stride
+    tl.store(target + offset_of(element, SIZES, CACHE_STRIDES), values, (page >= 0) & (element < WIDTH))
 
 
 def _token_layout(sizes: Sequence[int], in_cache: Sequence[int], in_values: Sequence[int]) -> dict[str, Any]:
@@ -91,42 +102,45 @@ def _token_layout(sizes: Sequence[int], in_cache: Sequence[int], in_values: Sequ
     )
 
 
+def _as_bits(tensor: Tensor) -> Tensor:
+    """In a dtype that Triton copies unchanged."""
+    return tensor if tensor.dtype in FLOATS else tensor.view(BITS[tensor.element_size()])
+
+
 def prepare(a: Append) -> Launch:
-    device, bits = device_of(a.cache), BITS[a.cache.element_size()]
+    device, elements = device_of(a.cache), _TILE_BYTES // a.cache.element_size()
+    overlap = can_overlap(device)
     launchers: dict[tuple[Sequence[int], ...], Launcher] = {}
 
     def launcher_for(layout: tuple[Sequence[int], ...]) -> Launcher:
-        width, elements = math.prod(layout[0]), _TILE_BYTES // bits.itemsize
+        width = max(math.prod(layout[0]), 1)
         block = min(triton.next_power_of_2(width), elements)
         tile = dict(WIDTH=width, ROWS=min(elements // block, _MOST_ROWS), BLOCK=block)
-        return Launcher(append_kernel, device, constants=_token_layout(*layout) | tile, warps=4)
+        constants = dict(_token_layout(*layout), **tile, OVERLAP=overlap)
+        return Launcher(
+            append_kernel, device, constants=constants, warps=4, starts_early=overlap, asserts=True
+        )
 
     def launch(a: Append, results: NoResults, empty: Empty) -> None:
-        (pages, page_size, *sizes), (batch, table_width) = a.cache.shape, a.page_table.shape
-        if not batch or not a.values.numel() or not pages:
-            return
-        cache_strides, value_strides, tokens = a.cache.stride(), a.values.stride(), a.values.shape[0]
-        if (
-            launcher := launchers.get(layout := (tuple(sizes), cache_strides[2:], value_strides[1:]))
-        ) is None:
+        (pages, page_size, *sizes), cache_strides = a.cache.shape, a.cache.stride()
+        values, in_cache = _as_bits(a.values), (tuple(sizes), cache_strides[2:])
+        if len(launchers) >= _MOST_LAYOUTS and (*in_cache, values.stride()[1:]) not in launchers:
+            values = empty(values.shape, values.dtype).copy_(values)
+        tokens, strides = values.shape[0], values.stride()
+        if (launcher := launchers.get(layout := (*in_cache, strides[1:]))) is None:
             launcher = launchers[layout] = launcher_for(layout)
         tile = launcher.constants
+        tiles = 0 if 0 in sizes else ceil_div(tokens, tile["ROWS"]) * ceil_div(tile["WIDTH"], tile["BLOCK"])
+        checkers, request = request_arguments(a, empty, tokens, pages, page_size)
         launcher.launch(
-            (ceil_div(tokens, tile["ROWS"]) * ceil_div(tile["WIDTH"], tile["BLOCK"]), 1),
-            cache_ptr=a.cache.view(bits),
-            values_ptr=a.values.view(bits),
-            offsets_ptr=a.seq_offsets.contiguous(),
-            page_table_ptr=a.page_table.contiguous(),
-            cache_lengths_ptr=a.cache_lengths.contiguous(),
-            targets_ptr=None if a.num_targets is None else a.num_targets.contiguous(),
-            tokens=tokens,
-            batch=batch,
-            table_width=table_width,
-            page_count=pages,
-            page_size=page_size,
+            (checkers + tiles, 1),
+            cache_ptr=_as_bits(a.cache),
+            values_ptr=values,
             page_stride=cache_strides[0],
             slot_stride=cache_strides[1],
-            token_stride=value_strides[0],
+            token_stride=strides[0],
+            checkers=checkers,
+            **request,
         )
 
     return launch

@@ -22,12 +22,11 @@ class InPlaceOp(kernel_op.KernelOp[Arguments, Results]):
     """Inductor calls the op, since it would copy a view that a traced kernel writes to.
 
     For a view it calls a twin, which takes the base and makes the view itself. Left to do that, torch 2.11
-    counts the base's own offset twice. Packages and decomposed programs get the function `traced`.
+    counts the base's own offset twice. Packages and decomposed programs get the `traced_formula`.
     """
 
-    def __init__(self, *args: Any, traced: Callable[[Arguments], None], **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._traced = traced
         (self._written,) = [p.name for p in self.parameters if p.annotation is Mutated]
         twin_name = f"{self.name}_view"
         self._twin = schema.define(twin_name, [*_VIEW, *self.parameters], returns="()")
@@ -55,22 +54,30 @@ class InPlaceOp(kernel_op.KernelOp[Arguments, Results]):
     def _in_its_place(self, a: Arguments) -> Callable[[Arguments], Results] | None:
         if onnx.is_exporting():
             onnx.check_exportable(a)
-        internals.teach_inductor_storage_offsets()
+        base = internals.base_of(view := getattr(a, self._written))
+        if base is not None and internals.merges_inputs(base):
+            raise RuntimeError(
+                f"{self._written} must not overlap another input of a compiled function, since PyTorch would "
+                "use the first call's places in every call: pass one tensor, and take the views inside"
+            )
         if internals.export_keeps_custom_ops() or internals.building_aot_package():
             return self._trace_formula
-        base = internals.base_of(view := getattr(a, self._written))
         return None if base is None or base.dtype != view.dtype else self._trace_twin
+
+    def _functionalized(self, a: Arguments, functionalizer: Any) -> Results:
+        return self._trace_formula(a)
 
     def _trace_formula(self, a: Arguments) -> Results:
         results = self.fake(a)
-        self._traced(a)
+        self._traced_formula(a)
         return results
 
     def _trace_twin(self, a: Arguments) -> Results:
         results, view = self.fake(a), getattr(a, self._written)
         base: Any = internals.base_of(view)
         given = [base if name == self._written else getattr(a, name) for name in self.names]
-        self._twin(view.shape, view.stride(), view.storage_offset() - base.storage_offset(), *given)
+        strides, offset, _ = internals.place_in_base(view, base)
+        self._twin(view.shape, strides, offset, *given)
         return results
 
     @internals.not_a_compile_target

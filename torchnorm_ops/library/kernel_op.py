@@ -38,6 +38,7 @@ class KernelOp(PrivateOp[Arguments, Results]):
     """`check` and `allocate` come from `meta`, `formula` from `reference`, and `prepare` from `kernels`.
 
     `is_traceable` says whether Inductor can trace a call's fastest kernels. If not, it calls the op.
+    A package without the kernels traces `traced_formula`, if the formula reads values on the host.
     """
 
     def __init__(
@@ -49,13 +50,14 @@ class KernelOp(PrivateOp[Arguments, Results]):
         check: Callable[[Arguments], None] = lambda a: None,
         allocate: Callable[[Arguments, Any], Results],
         formula: Callable[[Arguments], Results],
+        traced_formula: Callable[[Arguments], Results] | None = None,
         prepare: Callable[[Arguments], Launch],
         is_traceable: Callable[[Arguments], bool] = lambda a: True,
         shard: sharding.Rule | None = None,
     ) -> None:
         super().__init__(name, arguments, results, shard)
         self._check, self._allocate, self._formula, self._prepare = check, allocate, formula, prepare
-        self._is_traceable = is_traceable
+        self._is_traceable, self._traced_formula = is_traceable, traced_formula or formula
         self.signature = signature_function(self.parameters)
         self.prepared: dict[Signature | None, Callable[..., Results]] = {}
 
@@ -89,8 +91,10 @@ class KernelOp(PrivateOp[Arguments, Results]):
     def reference(self, a: Arguments) -> Results:
         self._check(a)
         wanted = self._allocate(a, ShapeAndDtype)
+        is_packaged = internals.is_traced(self.first_input(a)) and internals.building_aot_package()
+        formula = self._traced_formula if is_packaged else self._formula
         with internals.without_autocast():
-            return self.results._make(map(_conform, self._formula(a), wanted))
+            return self.results._make(map(_conform, formula(a), wanted))
 
     def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results] | None:
         has_kernels = self._has_kernels(a) and not INTERPRET
@@ -142,6 +146,13 @@ class KernelOp(PrivateOp[Arguments, Results]):
             launch = self._prepare(a)
         launch(a, results, empty_on(self.first_input(a).device))
         return results
+
+
+class IndexOp(KernelOp[Arguments, Results]):
+    """Its inputs are integers, so only their device decides whether it has kernels."""
+
+    def _has_kernels(self, a: Arguments) -> bool:
+        return device_runs_kernels(self.first_input(a))
 
 
 class KernelSequenceOp(KernelOp[Arguments, Results]):

@@ -9,7 +9,8 @@ from torch import Tensor
 from .. import internals
 from ..meta.checks import broadcasts, check_dense, check_operand, check_rank, require
 from ..meta.modulated import MODULATORS
-from ..reference.indexing import row_repeater
+from ..reference.assertions import assert_all
+from ..reference.indexing import row_repeater, select_rows
 from ..reference.rows import arithmetic_dtype
 from .schema import NAMESPACE
 
@@ -57,9 +58,22 @@ def _for_each_sequence(name: str, modulator: Tensor, jagged: Any) -> Tensor:
     return modulator.expand(batch, *modulator.shape[1:])
 
 
+def _as_they_lie(jagged: Any) -> tuple[Tensor, Tensor]:
+    """With lengths, sequences may lie in any order. Returns that, and offsets that join each to its hole."""
+    starts, lengths = jagged.offsets()[:-1], jagged.lengths()
+    ends, order = torch.where(lengths > 0, starts + lengths, 0).sort()
+    offsets = torch.nn.functional.pad(ends, (1, 0))
+    are_apart = ends - lengths[order] >= offsets[:-1]
+    assert_all(are_apart, "x must have sequences that do not overlap, to give each its own modulator")
+    return order, offsets
+
+
 def _for_each_token(modulators: Mapping[str, Tensor], jagged: Any) -> dict[str, Tensor]:
-    dim = internals.ragged_dim(jagged) - 1
-    repeat = row_repeater(jagged.offsets(), total=jagged.values().shape[dim])
+    dim, offsets = internals.ragged_dim(jagged) - 1, jagged.offsets()
+    if jagged.lengths() is not None:
+        order, offsets = _as_they_lie(jagged)
+        modulators = {name: select_rows(rows, order) for name, rows in modulators.items()}
+    repeat = row_repeater(offsets, total=jagged.values().shape[dim])
     return {name: repeat(rows).movedim(0, dim) for name, rows in modulators.items()}
 
 

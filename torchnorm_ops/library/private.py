@@ -1,6 +1,7 @@
 """Private ops: deterministic functions with a fake, a reference and, going forward, a gradient."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
@@ -110,8 +111,19 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
         return self._differentiably(self._below_autograd, a)
 
     def _at_transform_key(self, a: Arguments) -> Results:
+        if (functionalizer := internals.functionalizer()) is not None:
+            return self._functionalized(a, functionalizer)
         keep_for_backward(getattr(a, "seed", None))
         return self.reference(a)
+
+    def _functionalized(self, a: Arguments, functionalizer: Any) -> Results:
+        """Under `torch.func.functionalize`, as in a compile region of torch 2.11 that writes to an input."""
+        tensors = dict(
+            zip(self.tensor_names, functionalizer.unwrap_tensors(self._tensors_of(a)), strict=True)
+        )
+        with functionalizer.redispatch_to_next():
+            results = self.dispatch(dataclasses.replace(a, **tensors))  # type: ignore[type-var]
+        return self.results._make(functionalizer.wrap_tensors(tuple(results)))
 
     def _below_autograd(self, a: Arguments) -> Results:
         with internals.below_autograd():

@@ -31,7 +31,7 @@ def keep_for_backward(seed: Tensor | None) -> None:
     node = internals.traced_node(seed)
     if node is None or torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return
-    if internals.activation_memory_budget(node) == 0:
+    if internals.least_memory_budget(node.graph) == 0:
         raise RuntimeError(
             "activation_memory_budget must be above 0 for dropout with seed=None, got 0: "
             "backward would draw a new mask"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import fields
+from .. import fields, internals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +75,32 @@ def _row_ids(shape: Sequence[int], mesh: Any, placements: Sequence[Any], device:
     return row_ids.flatten()
 
 
+def _watch_saved(shards: Iterable[Tensor | None], wrapped: Iterable[tuple[Any, Tensor | None]]) -> None:
+    """Makes backward refuse a DTensor that was written since its shard was saved, which autograd cannot see.
+
+    `shards` are an op's results, and `wrapped` pairs its inputs and results with their shards.
+    """
+    result = next((shard for shard in shards if shard is not None and shard.grad_fn is not None), None)
+    if result is None or internals.is_traced(result):  # a compiled graph writes to a copy
+        return
+    saved = [tensor for tensor in internals.saved_by(result) if tensor is not None]
+    watchers = [
+        internals.version_watcher(whole)
+        for whole, shard in wrapped
+        if any_dtensor([whole]) and any(internals.shares_memory(shard, tensor) for tensor in saved)
+    ]
+
+    def check_versions(_: Any) -> None:
+        for now, expected in (watcher() for watcher in watchers):
+            if now != expected:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an inplace "
+                    f"operation: a DTensor is at version {now}; expected version {expected} instead"
+                )
+
+    result.grad_fn.register_prehook(check_versions)  # type: ignore[union-attr]
+
+
 def run_on_shards(op: Callable[[Any], Any], fake: Callable[[Any], Any], rule: Rule | None, a: Any) -> Any:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -90,6 +116,7 @@ def run_on_shards(op: Callable[[Any], Any], fake: Callable[[Any], Any], rule: Ru
         placement if rule and type(placement) is Shard and rule.allows(a, placement.dim) else Replicate()
         for placement in getattr(first_input, "placements", replicated)
     ]
+    unwrapped = []
     for name, tensor in tensors.items():
         dims = [rule.dimension_of(a, name, p.dim) if rule and isinstance(p, Shard) else None for p in split]
         wanted = [Replicate() if dim is None else Shard(dim) for dim in dims]
@@ -109,6 +136,7 @@ def run_on_shards(op: Callable[[Any], Any], fake: Callable[[Any], Any], rule: Ru
             for p, own in zip(split, wanted, strict=True)
         ]
         local[name] = tensor.to_local(grad_placements=summed)
+        unwrapped.append((tensor, local[name]))
     if "seed" in tensors and split != replicated:
         local["row_ids"] = _row_ids(first_input.shape, mesh, split, first_input.device)
 
@@ -121,4 +149,8 @@ def run_on_shards(op: Callable[[Any], Any], fake: Callable[[Any], Any], rule: Ru
         )
 
     shards = op(dataclasses.replace(a, **local))
-    return shards._make(map(wrap, shards._fields, shards))
+    results = shards._make(map(wrap, shards._fields, shards))
+    if rule is not None and rule.written is not None:
+        torch.autograd.graph.increment_version(tensors[rule.written])  # in case autograd has saved it
+    _watch_saved(shards, [*unwrapped, *zip(results, shards, strict=True)])
+    return results

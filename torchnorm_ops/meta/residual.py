@@ -69,7 +69,7 @@ class Results(NamedTuple):
 class Backward(Forward):
     """Given `total`, its terms are not saved.
 
-    x1 and residual are then None. x0 is an empty tensor of its dtype, unless layerscale needs it.
+    x1 and residual are then None. x0 is an empty tensor of its dtype, unless layerscale or rowscale needs it.
     """
 
     x0_shape: Sequence[SymInt]
@@ -90,6 +90,7 @@ class Gradients(NamedTuple):
     weight1: Tensor | None
     bias1: Tensor | None
     layerscale: Tensor | None
+    rowscale: Tensor | None
 
 
 def total_dtype(a: Forward) -> torch.dtype:
@@ -158,4 +159,5 @@ def allocate_gradients(a: Backward, empty: Empty) -> Gradients:
         weight1=like(a.weight1, needs.weight1),
         bias1=like(a.bias1, needs.bias1),
         layerscale=like(a.layerscale, needs.layerscale),
+        rowscale=like(a.rowscale, needs.rowscale),
     )

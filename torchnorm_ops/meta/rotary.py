@@ -39,6 +39,8 @@ class Backward(Forward):
 class Gradients(NamedTuple):
     x: Tensor | None
     weight: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
 
 
 def row_width(a: Forward) -> int:

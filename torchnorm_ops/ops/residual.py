@@ -37,7 +37,8 @@ def _sum_or_terms(a: meta.Forward, results: meta.Results) -> tuple[Any, meta.Res
     """Backward reads the sum if it was returned anyway, and otherwise adds its terms up again."""
     saved = SimpleNamespace(**fields.by_name(a), x0_shape=a.x0.shape)
     if results.total is not None:
-        saved.x0, saved.x1, saved.residual = a.x0.new_empty(0) if a.layerscale is None else a.x0, None, None
+        reads_x0 = a.layerscale is not None or (a.rowscale is not None and a.rowscale.requires_grad)
+        saved.x0, saved.x1, saved.residual = a.x0 if reads_x0 else a.x0.new_empty(0), None, None
     return saved, results
 
 
@@ -67,7 +68,7 @@ dropout_add_norm_backward = KernelOp(
 register_gradient(
     dropout_add_norm,
     dropout_add_norm_backward,
-    no_gradient=("rowscale", "x0_subset", "out_subset", "seed", "row_ids"),
+    no_gradient=("x0_subset", "out_subset", "seed", "row_ids"),
     amend_saved=_sum_or_terms,
 )
 
@@ -117,7 +118,7 @@ def basic(
             rowscale.numel() == rows,
             lambda: f"rowscale must have one value for each of the {rows} rows, got {list(shape)}",
         )
-        rowscale = _reshape("rowscale", rowscale.detach(), x0.shape[:-1])
+        rowscale = _reshape("rowscale", rowscale, x0.shape[:-1])
     a = meta.Forward(
         x0,
         residual=residual,

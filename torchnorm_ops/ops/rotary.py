@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..internals import surely
+from ..library.autocast import cast_argument
 from ..library.autograd import register_gradient
 from ..library.kernel_op import KernelOp
 from ..library.public import public_op
@@ -14,6 +15,7 @@ from ..meta import rotary as meta
 from ..meta.checks import broadcasts, check_operand, require
 from ..meta.common import allocate_gradients
 from ..reference import rotary as reference
+from ..reference.rows import arithmetic_dtype
 
 
 def _kernels() -> ModuleType:
@@ -58,13 +60,11 @@ rotary_norm_backward = KernelOp(
     formula=reference.gradients,
     prepare=lambda a: _kernels().prepare_backward(a),
 )
-register_gradient(rotary_norm, rotary_norm_backward, no_gradient=("cos", "sin"))
+register_gradient(rotary_norm, rotary_norm_backward)
 
 
 def _for_each_token(name: str, table: Tensor, x: Tensor) -> Tensor:
     check_operand(name, table, x.device)
-    if table.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError(f"{name} must not require a gradient, since it gets none: detach it")
     tokens = x.shape[:-2]
     require(
         table.dim() > 0 and broadcasts(table.shape[:-1], tokens),
@@ -73,6 +73,8 @@ def _for_each_token(name: str, table: Tensor, x: Tensor) -> Tensor:
             f"{list(tokens)}, got {list(table.shape)}"
         ),
     )
+    if table.requires_grad and torch.is_grad_enabled():  # so that its gradient is summed unrounded
+        table = cast_argument(name, table, arithmetic_dtype(x.dtype))
     return gathered(table, up_to=1).expand(*tokens, -1)
 
 

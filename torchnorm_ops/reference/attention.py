@@ -1,18 +1,18 @@
 """Jagged HSTU attention, a sequence at a time."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import internals
-from ..meta.hstu.attention import PER_TOKEN_INPUTS, Backward, Forward, Gradients, Results
+from ..meta.hstu.attention import Backward, Forward, Gradients, Results
 from .bias import Lookup, look_up, table_gradient, time_buckets
 from .rows import activate, activate_grad, arithmetic_dtype, sum_rows
 from .sequences import lengths_and_targets, values_of
+
+NEEDS_DIVISOR = "max_seq_len or scaling_seqlen must be at least 1"
 
 
 class Sequence(NamedTuple):
@@ -26,19 +26,22 @@ class Tokens(NamedTuple):
     row: Tensor  # of q or k
 
 
-class _Pairs(NamedTuple):
+class Pairs(NamedTuple):
     """What the arguments say of each query and key."""
 
     allowed: Tensor
     lookups: dict[str, Lookup]  # by the name of each bias table that is given
 
 
-def _pairs(a: Forward, queries: Tokens, keys: Tokens, history_end: Tensor | int) -> _Pairs:
-    """The mask and the bias of docs/hstu.md, for a sequence whose targets start at `history_end`."""
-    i, j = queries.place, keys.place
+def _positions(a: Forward, index: Tensor, history_end: Tensor | int) -> tuple[Tensor, Tensor | int]:
+    """These tokens' positions, and the one that the targets share."""
     context = max(a.contextual_seq_len - 1, 0)
-    last = history_end - context
-    pos_i, pos_j = [(index - context).clamp(min=0).clamp(max=last) for index in (i, j)]
+    return (index - context).clamp(min=0).clamp(max=history_end - context), history_end - context
+
+
+def mask(a: Forward, queries: Tokens, j: Tensor, history_end: Tensor | int) -> Tensor:
+    """That of docs/hstu.md, for a sequence whose targets start at `history_end`."""
+    (pos_i, last), (pos_j, _) = [_positions(a, index, history_end) for index in (queries.place, j)]
     distance = pos_i - pos_j if a.causal else (pos_i - pos_j).abs()
     allowed = distance > 0
     if a.max_attn_len > 0:
@@ -48,21 +51,26 @@ def _pairs(a: Forward, queries: Tokens, keys: Tokens, history_end: Tensor | int)
         allowed = allowed & near
     if a.contextual_seq_len > 0:
         allowed = allowed | ((pos_i == 0) & (pos_j < last))
-    allowed = allowed | (i == j)
+    allowed = allowed | (queries.place == j)
     if a.key_ranges is not None:
         start, end = a.key_ranges[queries.row].unbind(-1)
         allowed = allowed & ((start <= j[..., None]) & (j[..., None] < end)).any(-1)
+    return allowed
+
+
+def pairs_of(a: Forward, queries: Tokens, keys: Tokens, history_end: Tensor | int) -> Pairs:
     lookups = {}
     if a.position_bias is not None:
         reach = a.position_bias.shape[0] // 2
+        (pos_i, _), (pos_j, _) = [_positions(a, tokens.place, history_end) for tokens in (queries, keys)]
         lookups["position_bias"] = Lookup(a.position_bias, (pos_j - pos_i + reach).clamp(0, 2 * reach))
     if a.time_bias is not None:
         lookups["time_bias"] = Lookup(a.time_bias, time_buckets(a, queries.row, keys.row))
-    return _Pairs(allowed, lookups)
+    return Pairs(mask(a, queries, keys.place, history_end), lookups)
 
 
 def _scale(a: Forward) -> float:
-    return 1 / (a.scaling_seqlen if a.scaling_seqlen > 0 else a.max_seq_len)
+    return 1 / (a.scaling_seqlen if a.scaling_seqlen > 0 else max(a.max_seq_len, 1))
 
 
 def _check_boundaries(boundaries: Tensor) -> None:
@@ -73,6 +81,8 @@ def _check_boundaries(boundaries: Tensor) -> None:
 
 def _sequences_of(a: Forward) -> list[Sequence]:
     lengths, targets = lengths_and_targets(a, a.k.shape[0])
+    if any(lengths) and max(a.max_seq_len, a.scaling_seqlen) < 1:
+        raise RuntimeError(f"{NEEDS_DIVISOR} if there are tokens, got {max(a.max_seq_len, a.scaling_seqlen)}")
     queries = [a.q.shape[0] // len(lengths) for _ in lengths] if a.cached else lengths
     for index, (length, count) in enumerate(zip(lengths, queries, strict=True)):
         if length < count:
@@ -82,7 +92,7 @@ def _sequences_of(a: Forward) -> list[Sequence]:
     return list(map(Sequence, lengths, queries, targets))
 
 
-def _each(a: Forward, sequences: list[Sequence], *per_query: Tensor) -> Iterator[tuple[_Pairs, list[Tensor]]]:
+def _each(a: Forward, sequences: list[Sequence], *per_query: Tensor) -> Iterator[tuple[Pairs, list[Tensor]]]:
     """Each sequence's pairs, and its k, v, q and share of `per_query`, as [heads, tokens, size]."""
     if a.time_boundaries is not None:
         _check_boundaries(a.time_boundaries)
@@ -98,7 +108,10 @@ def _each(a: Forward, sequences: list[Sequence], *per_query: Tensor) -> Iterator
     for (length, count, targets), *tensors in zip(sequences, *pieces, strict=True):
         j, query_end = torch.arange(length, device=a.q.device), query_end + count
         i = j[length - count :, None]
-        yield _pairs(a, Tokens(i, i + (query_end - length)), Tokens(j, j + start), length - targets), tensors
+        yield (
+            pairs_of(a, Tokens(i, i + (query_end - length)), Tokens(j, j + start), length - targets),
+            tensors,
+        )
         start += length
 
 
@@ -108,25 +121,23 @@ def _join(pieces: list[Tensor], like: Tensor, size: int) -> Tensor:
     return torch.cat([*(piece.transpose(0, 1) for piece in pieces), padding])
 
 
-def _scores(a: Forward, pairs: _Pairs, q: Tensor, k: Tensor) -> Tensor:
+def _scores(a: Forward, pairs: Pairs, q: Tensor, k: Tensor) -> Tensor:
     scores = a.alpha * q @ k.mT
     for lookup in pairs.lookups.values():
         scores = scores + look_up(lookup, scores.dtype)
     return scores
 
 
-def _attend(a: Forward, pairs: _Pairs, k: Tensor, v: Tensor, q: Tensor) -> Tensor:
+def attend_pairs(a: Forward, pairs: Pairs, k: Tensor, v: Tensor, q: Tensor) -> Tensor:
     return torch.where(pairs.allowed, activate(_scores(a, pairs, q, k), "silu"), 0) @ v
 
 
 def attend(a: Forward, sequences: list[Sequence]) -> Tensor:
-    pieces = [_attend(a, pairs, *tensors) for pairs, tensors in _each(a, sequences)]
+    pieces = [attend_pairs(a, pairs, *tensors) for pairs, tensors in _each(a, sequences)]
     return _join(pieces, a.q, a.v.shape[2]) * _scale(a)
 
 
 def results(a: Forward) -> Results:
-    if internals.is_traced(a.q) and internals.building_aot_package():
-        return Results(_padded_forward(a))
     return Results(attend(a, _sequences_of(a)))
 
 
@@ -158,49 +169,3 @@ def gradients(a: Backward) -> Gradients:
         time_bias=dtables.get("time_bias"),
         gradient_sums=sums,
     )
-
-
-def _with_zero_row(tensor: Tensor) -> Tensor:
-    return torch.nn.functional.pad(tensor, (0, 0) * (tensor.dim() - 1) + (1, 0))
-
-
-def up_to_longest(lengths: Tensor) -> Tensor:
-    # Broadcasting treats sizes 0 and 1 apart, so the compiler has to know that this is neither.
-    longest = torch.nn.functional.pad(lengths, (0, 0, 0, 1), value=2).max().item()
-    internals.check(longest >= 2)
-    return torch.arange(longest, device=lengths.device)
-
-
-def attend_padded(a: Forward, queries: Tokens, keys: Tokens, history_end: Tensor) -> Tensor:
-    """For a graph of ATen ops, which cannot loop over the batch, and so gives each sequence a padded row.
-
-    The tokens' rows count from 1, and are 0 for the padding.
-    """
-
-    def padded(tensor: Tensor, rows: Tensor) -> Tensor:
-        return _with_zero_row(tensor.to(arithmetic_dtype(a.q.dtype)))[rows].transpose(1, 2)
-
-    per_token = {name: getattr(a, name) for name in PER_TOKEN_INPUTS}
-    one_based: dict[str, Any] = {name: _with_zero_row(t) for name, t in per_token.items() if t is not None}
-    pairs = _pairs(
-        dataclasses.replace(a, **one_based),
-        Tokens(queries.place[:, None, :, None], queries.row[:, None, :, None]),
-        Tokens(keys.place, keys.row[:, None, None]),
-        history_end[..., None, None],
-    )
-    out = _attend(a, pairs, padded(a.k, keys.row), padded(a.v, keys.row), padded(a.q, queries.row))
-    jagged = out.new_zeros((a.q.shape[0] + 1, *a.v.shape[1:])).index_put([queries.row], out.transpose(1, 2))
-    scaling = jagged.new_full((), a.scaling_seqlen)
-    return jagged[1:] / torch.where(scaling > 0, scaling, jagged.new_full((), a.max_seq_len))
-
-
-def _padded_forward(a: Forward) -> Tensor:
-    starts, lengths = a.seq_offsets[:-1, None].long(), a.seq_offsets.diff()[:, None].long()
-    j = up_to_longest(lengths)
-    keys = Tokens(j, torch.where(j < lengths, starts + j + 1, 0))
-    queries = Tokens(j.expand_as(keys.row), keys.row)
-    if a.cached:
-        rows = torch.arange(1, a.q.shape[0] + 1, device=j.device).view(lengths.shape[0], -1)
-        queries = Tokens(lengths - rows.shape[1] + torch.arange(rows.shape[1], device=j.device), rows)
-    history_end = lengths if a.num_targets is None else lengths - a.num_targets[:, None]
-    return attend_padded(a, queries, keys, history_end)

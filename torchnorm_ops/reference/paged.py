@@ -4,17 +4,16 @@ import dataclasses
 import itertools
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import internals
 from ..meta.hstu.attention import Results
 from ..meta.hstu.paged import Attend
 from . import attention
-from .sequences import counts_of, lengths_and_targets, places
+from .sequences import check_room, counts_of, lengths_and_targets, pages_and_slots
 
 
-def _with_keys(a: Attend, pages: Tensor, slots: Tensor, order: Tensor) -> Attend:
+def with_keys(a: Attend, pages: Tensor, slots: Tensor, order: Tensor) -> Attend:
     """`order` picks the keys from those cached tokens, followed by the new ones."""
 
     def joined(cache: Tensor, new: Tensor) -> Tensor:
@@ -24,42 +23,34 @@ def _with_keys(a: Attend, pages: Tensor, slots: Tensor, order: Tensor) -> Attend
     return dataclasses.replace(a, k=joined(a.k_cache, a.k), v=joined(a.v_cache, a.v), key_times=times)
 
 
-def results(a: Attend) -> Results:
-    if internals.is_traced(a.q) and internals.building_aot_package():
-        return Results(_padded(a))
-    new, targets = lengths_and_targets(a, a.q.shape[0])
-    # A sequence without new tokens needs no pages.
-    cached = [
-        old if count else 0
-        for old, count in zip(counts_of("cache_lengths", a.cache_lengths), new, strict=True)
-    ]
-    pages, slots = places(a.page_table, a.k_cache, [range(length) for length in cached])
-    pieces = torch.arange(sum(cached) + sum(new), device=a.q.device).split([*cached, *new])
-    by_sequence = itertools.chain.from_iterable(zip(pieces[: len(new)], pieces[len(new) :], strict=True))
-    whole = _with_keys(a, pages, slots, torch.cat([pages[:0], *by_sequence]))
-    sequences = [
-        attention.Sequence(length=old + count, queries=count, targets=min(target, count))
-        for old, count, target in zip(cached, new, targets, strict=True)
-    ]
-    return Results(attention.attend(whole, sequences))
-
-
-def _padded(a: Attend) -> Tensor:
-    """For a graph of ATen ops. As in the kernels, a token without a page adds nothing."""
-    (count, size), (batch, width) = a.k_cache.shape[:2], a.page_table.shape
-    starts, new = a.seq_offsets[:-1, None].long(), a.seq_offsets.diff()[:, None].long()
-    cached = a.cache_lengths[:, None].long().clamp(min=0).clamp(max=width * size)
-    i, j = attention.up_to_longest(new), attention.up_to_longest(cached + new)
-    page = F.pad(a.page_table, (0, 1), value=-1)[:, (j // size).clamp(max=width)].long()
-    is_cached, is_new = (j < cached) & (page >= 0) & (page < count), (j >= cached) & (j < cached + new)
-    place = torch.arange(batch, device=j.device)[:, None] * j.shape[0] + j
-    order = torch.where(is_new, place.numel() + starts + j - cached, place).flatten()
-    slots = (j % size).expand_as(page)
-    whole = _with_keys(a, torch.where(is_cached, page, 0).flatten(), slots.flatten(), order)
-    targets = 0 if a.num_targets is None else a.num_targets[:, None].minimum(new)
-    return attention.attend_padded(
-        whole,
-        queries=attention.Tokens(cached + i, torch.where(i < new, starts + i + 1, 0)),
-        keys=attention.Tokens(j, torch.where(is_cached | is_new, place + 1, 0)),
-        history_end=cached + new - targets,
+def _seen(a: Attend, sequence: attention.Sequence, first_row: int) -> Tensor:
+    """The indices of the cached tokens that some new one sees. Under `vmap`, in any sample."""
+    cached = sequence.length - sequence.queries
+    new, j = (
+        torch.arange(sequence.queries, device=a.q.device)[:, None],
+        torch.arange(cached, device=a.q.device),
     )
+    queries = attention.Tokens(cached + new, first_row + new)
+    is_seen = attention.mask(a, queries, j, sequence.length - sequence.targets).any(0)
+    indices = internals.under_transforms(torch.where(is_seen, j, -1)).unique()
+    return indices[indices >= 0]
+
+
+def results(a: Attend) -> Results:
+    (new, targets), (count, size) = lengths_and_targets(a, a.q.shape[0]), a.k_cache.shape[:2]
+    sequences, seen, first_rows = [], [], [0, *itertools.accumulate(new)]
+    for index, cached in enumerate(counts_of("cache_lengths", a.cache_lengths)):
+        cached = cached if new[index] else 0  # a sequence without new tokens needs no pages
+        check_room(a.page_table, size, index, cached)
+        sequences.append(attention.Sequence(cached + new[index], new[index], min(targets[index], new[index])))
+        seen.append(_seen(a, sequences[-1], first_rows[index]))
+    pages, slots = pages_and_slots(a.page_table, count, size, seen)
+
+    order, places = [pages[:0]], torch.arange(len(pages), device=a.q.device).split([len(its) for its in seen])
+    for (length, queries, _), its_seen, its_places, first_row in zip(
+        sequences, seen, places, first_rows, strict=False
+    ):
+        # The first new token stands in for those that none sees, whose pages may hold anything.
+        new_rows = torch.arange(queries - length, queries, device=a.q.device).clamp(min=0) + first_row
+        order.append((len(pages) + new_rows).index_put([its_seen], its_places))
+    return Results(attention.attend(with_keys(a, pages, slots, torch.cat(order)), sequences))

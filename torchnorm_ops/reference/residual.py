@@ -5,13 +5,20 @@ from torch import Tensor
 
 from .. import internals
 from ..meta.residual import X0_STREAM, X1_STREAM, Backward, Forward, Gradients, Results, total_dtype
+from .assertions import assert_all
 from .mask import Dropout
 from .rows import affine, affine_grads, arithmetic_dtype, rounded, standardize, standardize_grad
 
 
 def _check_subset(name: str, subset: Tensor | None, rows: int) -> None:
-    if subset is None or internals.is_traced(subset) or internals.is_vmapped(subset):
+    if subset is None:
         return
+    if internals.is_traced(subset) or internals.is_vmapped(subset):
+        index = subset.long()
+        clamped = index.clamp(min=0).clamp(max=rows)
+        counts = index.new_zeros(rows + 1).scatter_add(0, clamped, torch.ones_like(index))
+        is_right = (counts[1:] == 1).all() & (index == clamped).all()
+        return assert_all(is_right, f"{name} must hold each row's number once and otherwise 0")
     named = subset[subset != 0].sort().values.long()
     expected = torch.arange(1, rows + 1, device=subset.device)
     if len(named) != rows:
@@ -38,7 +45,7 @@ def _compact(stream: Tensor, subset: Tensor | None, rows: int) -> Tensor:
 
 def _scale_rows(a: Forward, z: Tensor) -> Tensor:
     if a.rowscale is not None:
-        return z * a.rowscale.detach().to(z.dtype)[..., None]
+        return z * a.rowscale.to(z.dtype)[..., None]
     return z if a.x0_subset is None else z * a.rowscale_const
 
 
@@ -105,7 +112,8 @@ def gradients(a: Backward) -> Gradients:
     dlayerscale = None
     if a.needs.layerscale:
         dlayerscale = (dbranch * drop0(_scale_rows(a, a.x0.to(dtype)))).sum_to_size(total.shape[-1:])
-    dx0 = _scale_rows(a, drop0(affine(dbranch, a.layerscale)))
+    dscaled = drop0(affine(dbranch, a.layerscale))
+    dx0, drowscale = _scale_rows(a, dscaled), (dscaled * a.x0.to(dtype)).sum(-1) if a.needs.rowscale else None
     dx1 = drop1(dtotal) if a.needs.x1 else None
     # An op's results may not share memory.
     dx0, dx1 = [dx.clone() if dx is dtotal else dx for dx in (dx0, dx1)]  # type: ignore[assignment]
@@ -118,4 +126,5 @@ def gradients(a: Backward) -> Gradients:
         weight1=dweight1,
         bias1=dbias1,
         layerscale=dlayerscale,
+        rowscale=drowscale,
     )

@@ -35,10 +35,17 @@ def results(a: Forward) -> Results:
     return Results(_rotate(a, affine(_as_weighted(a, xhat), a.weight, offset=a.weight_offset)), stats)
 
 
+def _table_gradients(a: Backward, xhat: Tensor) -> tuple[Tensor, Tensor]:
+    normed = affine(_as_weighted(a, xhat), a.weight, offset=a.weight_offset)
+    normed, dy = [z.narrow(-1, 0, a.cos.shape[-1]) for z in (normed, a.dy.to(xhat.dtype))]
+    return (dy * normed).sum(-2), (dy * _quarter_turn(normed, a.interleaved)).sum(-2)
+
+
 def gradients(a: Backward) -> Gradients:
     xhat, stats = standardize(_as_rows(a, a.x.to(arithmetic_dtype(a.x.dtype))), a.eps, center=False)
     dnormed, dweight = _rotate(a, a.dy.to(xhat.dtype), transposed=True), None
     if a.weight is not None:
         dweight, _ = affine_grads(dnormed, _as_weighted(a, xhat), a.weight.shape, a.needs.weight, False)
     dxhat = _as_rows(a, affine(dnormed, a.weight, offset=a.weight_offset))
-    return Gradients(x=standardize_grad(dxhat, xhat, stats, center=False), weight=dweight)
+    dcos, dsin = _table_gradients(a, xhat) if a.needs.cos or a.needs.sin else (None, None)
+    return Gradients(x=standardize_grad(dxhat, xhat, stats, center=False), weight=dweight, cos=dcos, sin=dsin)

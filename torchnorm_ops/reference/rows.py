@@ -39,7 +39,10 @@ def standardize(z: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor]:
         z = z - mean
         error = z.mean(-1, keepdim=True)  # of that mean's rounding, which would otherwise be normalized too
         z, mean = z.sub_(error), mean + error
-    rstd = torch.rsqrt(z.square().mean(-1, keepdim=True) + eps)
+    # As a scalar, a small eps would pass for 0 in ONNX's optimizer, which would drop the addition.
+    rstd = torch.rsqrt(
+        z.square().mean(-1, keepdim=True) + torch.full((1,), eps, dtype=z.dtype, device=z.device)
+    )
     return (multiply_into(z, rstd), torch.cat([rstd, mean], -1)) if center else (z * rstd, rstd)
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import internals
+from ..meta.hstu.paged import MAX_CACHED
+from .assertions import assert_all
 
 
 def values_of(name: str, tensor: Tensor) -> list[Any]:
@@ -40,24 +42,34 @@ def lengths_and_targets(a: Any, tokens: int) -> tuple[list[int], list[int]]:
     return lengths, [0] * len(lengths) if a.num_targets is None else counts_of("num_targets", a.num_targets)
 
 
-def places(page_table: Tensor, cache: Tensor, tokens: list[range]) -> tuple[Tensor, Tensor]:
-    """The pages and the slots of these tokens of each sequence, end to end."""
-    (count, size), table = cache.shape[:2], values_of("page_table", page_table)
-    found: list[Tensor] = [torch.zeros(2, 0, dtype=torch.int64)]
-    for sequence, (row, wanted) in enumerate(zip(table, tokens, strict=True)):
-        if not wanted:
-            continue
-        if wanted.stop > len(row) * size:
+def assert_sequences(a: Any, tokens: int) -> None:
+    """The checks of `lengths_and_targets`, for a graph of ATen ops."""
+    assert_all(a.seq_offsets[0] == 0, "seq_offsets must start at 0")
+    assert_all(a.seq_offsets[-1] <= tokens, "seq_offsets must end within the tokens")
+    assert_all(a.seq_offsets[:-1] <= a.seq_offsets[1:], "seq_offsets must not decrease")
+    for name in ("num_targets", "cache_lengths"):
+        if (counts := getattr(a, name, None)) is not None:
+            assert_all(counts >= 0, f"{name} must be at least 0")
+
+
+def check_room(page_table: Tensor, size: int, sequence: int, tokens: int) -> None:
+    if tokens > min((width := page_table.shape[1]) * size, MAX_CACHED):
+        raise RuntimeError(
+            f"page_table must have room for the {tokens} tokens of sequence {sequence}, "
+            f"got {width} pages of {size}" + f", and at most {MAX_CACHED} tokens" * (tokens > MAX_CACHED)
+        )
+
+
+def pages_and_slots(page_table: Tensor, count: int, size: int, tokens: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Of the tokens at these indices in each sequence, end to end. The cache has `count` pages."""
+    found = [page_table.new_zeros(2, 0, dtype=torch.int64)]
+    for sequence, (row, index) in enumerate(zip(page_table, tokens, strict=True)):
+        pages = row[index // size].long()
+        if any(missing := values_of("page_table", (pages < 0) | (pages >= count))):
+            entry = int(index[missing.index(True)]) // size
             raise RuntimeError(
-                f"page_table must have room for the {wanted.stop} tokens of sequence {sequence}, "
-                f"got {len(row)} pages of {size}"
+                f"page_table must name one of the {count} pages, got {int(row[entry])} at {[sequence, entry]}"
             )
-        for entry in range(wanted.start // size, (wanted.stop - 1) // size + 1):
-            if not 0 <= row[entry] < count:
-                raise RuntimeError(
-                    f"page_table must name one of the {count} pages, got {row[entry]} at {[sequence, entry]}"
-                )
-        index = torch.arange(wanted.start, wanted.stop)
-        found.append(torch.stack([torch.tensor(row)[index // size], index % size]))
-    pages, slots = torch.cat(found, 1).to(cache.device)
+        found.append(torch.stack([pages, index % size]))
+    pages, slots = torch.cat(found, 1)
     return pages, slots

@@ -156,8 +156,8 @@ def attention_backward(
                 or (dk_ptr is not None and overflowed(dk))
                 or (dv_ptr is not None and overflowed(dv))
             ):
-                dk, dk_shrink = start_attempt(dk, attempt)
-                dv, dv_shrink = start_attempt(dv, attempt)
+                dk, dk_shrink = start_attempt(dk, attempt > 0)
+                dv, dv_shrink = start_attempt(dv, attempt > 0)
                 for search in tl.static_range(lookups(time_ptr)):
                     for step in tl.range(
                         steps_with(search, steps, cells_ptr),
@@ -211,7 +211,7 @@ def attention_backward(
         steps = tl.where(targets >= 0, step_count(schedule, ranges), 0)
         for attempt in tl.static_range(attempts(own_q.dtype)):
             if attempt == 0 or overflowed(dq):
-                dq, dq_shrink = start_attempt(dq, attempt)
+                dq, dq_shrink = start_attempt(dq, attempt > 0)
                 for search in tl.static_range(lookups(time_ptr)):
                     for step in tl.range(
                         steps_with(search, steps, cells_ptr),

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...meta.common import Empty
 from ...meta.hstu.attention import Forward
 from ...meta.hstu.bias import has_bias
+from ..runtime.assertions import assert_all
 from ..runtime.device import Device
 from ..runtime.launcher import Launcher
 from ..runtime.layout import contiguous
@@ -43,7 +44,7 @@ def store_cells(table_ptr, cell, edge, below, above):
 
 
 @triton.jit
-def fill_cells(time_bias_ptr, boundaries_ptr, cells_ptr, count):
+def fill_cells(time_bias_ptr, boundaries_ptr, cells_ptr, count, armed):
     cell = tl.program_id(0) * CELLS_A_PROGRAM + tl.arange(0, CELLS_A_PROGRAM)
     low = tl.zeros((CELLS_A_PROGRAM,), tl.int32)  # the bucket of a cell's least difference
     high = tl.zeros((CELLS_A_PROGRAM,), tl.int32)  # and of its greatest
@@ -52,6 +53,7 @@ def fill_cells(time_bias_ptr, boundaries_ptr, cells_ptr, count):
         index = first + tl.arange(0, CHUNK)
         boundary = tl.load(boundaries_ptr + index, index < count, other=0)
         following = tl.load(boundaries_ptr + index + 1, index + 1 < count, other=0)
+        assert_all((index + 1 >= count) | (boundary <= following), armed, "time_boundaries must not decrease")
         before = tl.where(index < count, tl.where(boundary > 0, cell_of(boundary - 1), -1), CELLS)
         at = tl.where(index < count, tl.where(boundary > 0, cell_of(boundary), -1), CELLS)
         low += tl.sum((before[None, :] < cell[:, None]).to(tl.int32), 1)
@@ -67,13 +69,13 @@ def fill_cells(time_bias_ptr, boundaries_ptr, cells_ptr, count):
 
 @triton.jit(do_not_specialize=["reach", "count"])
 def bias_tables(
-    position_bias_ptr, time_bias_ptr, boundaries_ptr, position_ptr, time_ptr, cells_ptr, reach, count
+    position_bias_ptr, time_bias_ptr, boundaries_ptr, position_ptr, time_ptr, cells_ptr, reach, count, armed
 ):
     if position_ptr is not None:
         halve(position_bias_ptr, position_ptr, 2 * reach + 1, MARGIN)
     if time_ptr is not None:
         halve(time_bias_ptr, time_ptr, count + 1, margin=0)
-        fill_cells(time_bias_ptr, boundaries_ptr, cells_ptr, count)
+        fill_cells(time_bias_ptr, boundaries_ptr, cells_ptr, count, armed)
 
 
 _POINTERS = ("position_ptr", "time_ptr", "boundaries_ptr", "cells_ptr", "query_times_ptr", "key_times_ptr")
@@ -100,7 +102,7 @@ class BiasTables:
     """`fill` gives an attention kernel's arguments."""
 
     def __init__(self, a: Forward, device: Device) -> None:
-        self._launcher = Launcher(bias_tables, device, constants=_table_sizes(a), warps=4)
+        self._launcher = Launcher(bias_tables, device, constants=_table_sizes(a), warps=4, asserts=True)
 
     def fill(self, a: Forward, empty: Empty) -> dict[str, Any]:
         if not has_bias(a):

@@ -191,11 +191,14 @@ def attention_forward(
         q_rows = head_rows(q_ptr, q_start, head + n, q_gap, q_stride, Q_STRIDE, A)
         q += (load_tile(q_rows, first, length, BLOCK, A_COLUMNS, A, rotation),)
         out += (tl.zeros((BLOCK, V_COLUMNS), tl.float32),)
-    for attempt in tl.static_range(attempts(q[0].dtype)):
+    # A page that no query sees may hold NaN, which a weight of 0 does not hide. If any sum shows that, one
+    # more attempt clears the values without a weight.
+    CLEARS: tl.constexpr = PAGE_SIZE is not None and (window is not None or RANGES > 0)
+    for attempt in tl.static_range(attempts(q[0].dtype) + CLEARS):
         if attempt == 0 or any_overflowed(out):
             shrink = ()
             for n in tl.static_range(SHARE):
-                zeros, factors = start_attempt(out[n], attempt)
+                zeros, factors = start_attempt(out[n], attempt > CLEARS)
                 out = with_item(out, n, zeros)
                 shrink += (factors,)
             for loop in tl.static_range(
@@ -267,6 +270,9 @@ def attention_forward(
                                 RANGES=RANGES,
                                 APPROXIMATE=APPROXIMATE,
                             )
+                            if CLEARS and attempt > 0:
+                                has_weight = ((weights != 0) & (first + row < length)).to(tl.int32)
+                                v = tl.where(tl.max(has_weight, 0)[:, None] > 0, v, tl.zeros_like(v))
                             weights = (weights * shrink[n]).to(v.dtype)
                             out = with_item(out, n, tl.dot(weights, v, out[n], input_precision=PRECISION))
             for n in tl.static_range(SHARE):

@@ -73,10 +73,8 @@ def reach(query_pos, rule):
 
 
 @triton.jit
-def allowed(i, j, rule, CAUSAL: tl.constexpr):
-    """Besides itself a query sees one run of keys, so the work for each element is a few comparisons."""
-    if CAUSAL and rule.targets is None and rule.context is None and rule.window is None:
-        return j <= i
+def run_of_keys(i, rule, CAUSAL: tl.constexpr):
+    """The start and the end of those that a query sees besides itself."""
     pos = position(i, rule)
     start, end = 0, first_from(pos, rule)
     if rule.window is not None:
@@ -88,6 +86,15 @@ def allowed(i, j, rule, CAUSAL: tl.constexpr):
         is_context = (pos == 0) | (i >= rule.length)
         start = tl.where(is_context, 0, start)
         end = tl.where(is_context, tl.maximum(end, first_from(target_position(rule), rule)), end)
+    return start, end
+
+
+@triton.jit
+def allowed(i, j, rule, CAUSAL: tl.constexpr):
+    """Takes only a few comparisons for each element."""
+    if CAUSAL and rule.targets is None and rule.context is None and rule.window is None:
+        return j <= i
+    start, end = run_of_keys(i, rule, CAUSAL)
     sees = j < end
     if rule.window is not None:
         sees &= j >= start

@@ -31,10 +31,10 @@ def overflowed(sums):
 
 
 @triton.jit
-def start_attempt(sums, ATTEMPT: tl.constexpr):
+def start_attempt(sums, SHRINKS: tl.constexpr):
     """Takes the last attempt's sums. Returns zeros, and the factor for each row of this attempt."""
-    if ATTEMPT == 0:
-        factors = tl.full((sums.shape[0], 1), 1.0, tl.float32)
-    else:
+    if SHRINKS:
         factors = tl.where(is_finite(tl.sum(sums, 1, keep_dims=True)), 1.0, SHRINK)
+    else:
+        factors = tl.full((sums.shape[0], 1), 1.0, tl.float32)
     return tl.zeros_like(sums), factors

@@ -1,6 +1,6 @@
 """Reading a sequence whose first tokens lie in a paged cache, and whose new ones are jagged.
 
-A token whose page is out of range reads as zeros, and so adds nothing to any sum.
+A token whose page is out of range reads as zeros. The plan has checked that no query sees it.
 """
 
 from typing import Any

@@ -2,7 +2,7 @@
 
 A small kernel works that out from the offsets, so the host never waits for them, and the grid
 follows from the tensors' shapes and owes nothing to max_seq_len. It is also the one place where
-offsets are read, and clamped to lie inside the tensors.
+offsets are read: some of its programs check them, and the others clamp them to lie inside the tensors.
 
 Sequence b's tiles take the slots from `seq_offsets[b] // BLOCK + b` on. That leaves room for them
 all, and at most one empty slot a sequence. The padding rows count as one more sequence.
@@ -25,13 +25,15 @@ from torch import Tensor
 from ...meta.common import Empty
 from ...meta.hstu.attention import Forward
 from ...meta.hstu.bias import has_bias
-from ...meta.hstu.paged import Attend, is_serving
+from ...meta.hstu.paged import MAX_CACHED, Attend, is_serving
+from ..runtime.assertions import assert_all
 from ..runtime.device import Device
-from ..runtime.launcher import Launcher, ceil_div
+from ..runtime.launcher import Launcher, at_least, ceil_div
 from ..runtime.launcher import clamp as clamp_size
 from ..runtime.layout import contiguous
 from ..runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last_kernel
-from .mask import rule_sizes
+from .checks import check_pages, check_sequences
+from .mask import rule_sizes, rule_type
 from .tiling import Splitting
 
 # A slot's entry. LENGTH is 0 if the slot is empty, and TARGETS is -1 for the padding.
@@ -50,13 +52,24 @@ CACHED = tl.constexpr(9)  # how many of the sequence's tokens are there
 TABLE_ROW = tl.constexpr(10)  # where its pages start in the table
 FIELDS = tl.constexpr(11)
 
-MOST_CACHED = tl.constexpr(2**30)  # so that sums with an index fit 32 bits
+MOST_CACHED = tl.constexpr(MAX_CACHED)
 MOST_WORK = tl.constexpr(2**20)  # tiles with more count as equal
 WAYS = tl.constexpr(6)  # into which a step of the search cuts, since it takes a load's latency
 RATES = tl.constexpr(16)
 
 _SLOTS_A_PROGRAM = 128
 _FEW_SLOTS = 32  # one warp plans these in half the time
+_NO_PAGES = dict.fromkeys(
+    (
+        "cache_lengths_ptr",
+        "page_table_ptr",
+        "key_ranges_ptr",
+        "table_width",
+        "page_size",
+        "page_count",
+        "ranges",
+    )
+)
 
 
 @triton.jit
@@ -103,13 +116,20 @@ def parts_for(steps, spare, WAVE: tl.constexpr, WAVE_STEPS: tl.constexpr, FEWEST
         "context",
         "table_width",
         "page_size",
+        "page_count",
+        "ranges",
         "window",
+        "full",
+        "max_seq_len",
+        "scaling_seqlen",
     ]
 )
 def attention_plan(
     offsets_ptr,
     targets_ptr,
     cache_lengths_ptr,
+    page_table_ptr,
+    key_ranges_ptr,
     plan_ptr,
     taken_ptr,
     slots,
@@ -119,8 +139,14 @@ def attention_plan(
     delta,
     table_width,
     page_size,
+    page_count,
+    ranges,
     context,
     window,
+    full,
+    max_seq_len,
+    scaling_seqlen,
+    armed,
     WAVE: tl.constexpr,
     WAVE_STEPS: tl.constexpr,
     FEWEST_STEPS: tl.constexpr,
@@ -133,12 +159,45 @@ def attention_plan(
 
     `delta` is the number of queries in each sequence if the rest are cached, else None.
     `taken_ptr`, if given, is a work queue's count of tickets taken, which this sets to 0.
-    With a WAVE, tiles may be split, and the plan has `spare` more slots. The grid's second axis then has a
-    program for each, which writes every tile's part of that number.
+    With a WAVE, tiles may be split, and the plan has `spare` more slots. There is then a program for each,
+    which writes every tile's part of that number. Otherwise a program plans SLOTS slots.
+
+    The next programs check SLOTS sequences each, and the last ones each a row of the page table.
     """
     let_next_kernel_start(OVERLAP)
     wait_for_last_kernel(OVERLAP)
-    first_slot = slots - (tl.program_id(0) + 1) * SLOTS  # program 0 has the last slots
+    checker = tl.program_id(0) - tl.maximum(tl.cdiv(slots, SLOTS), spare)
+    if checker >= 0:
+        paged_sequence = checker - tl.cdiv(batch + 1, SLOTS)
+        if paged_sequence < 0:
+            own = checker * SLOTS + tl.arange(0, SLOTS)
+            counts = check_sequences(offsets_ptr, targets_ptr, cache_lengths_ptr, own, batch, tokens, armed)
+            has_divisor = (max_seq_len > 0) | (scaling_seqlen > 0)
+            assert_all(has_divisor | (counts == 0), armed, "max_seq_len or scaling_seqlen must be at least 1")
+            if delta is not None:
+                has_queries = (own >= batch) | (counts >= delta)
+                assert_all(has_queries, armed, "seq_offsets must give each sequence its new tokens")
+        elif page_table_ptr is not None:
+            first_row = clamp(tl.load(offsets_ptr + paged_sequence), tokens)
+            new = clamp(tl.load(offsets_ptr + paged_sequence + 1), tokens) - first_row
+            old = clamp(tl.load(cache_lengths_ptr + paged_sequence), MOST_CACHED + 1)
+            its_targets = None if targets_ptr is None else clamp(tl.load(targets_ptr + paged_sequence), new)
+            room = tl.minimum(tl.cast(table_width, tl.int64) * page_size, MOST_CACHED)
+            assert_all((new <= 0) | (old <= room), armed, "page_table must have room for the cache_lengths")
+            check_pages(
+                page_table_ptr + paged_sequence.to(tl.int64) * table_width,
+                page_size,
+                page_count,
+                rule_type()(old + new, its_targets, context, window, full),
+                tl.where(new > 0, tl.minimum(old, room), 0),
+                None if key_ranges_ptr is None else key_ranges_ptr + 2 * first_row * ranges,
+                ranges,
+                armed,
+            )
+        return
+
+    program, part = tl.where(spare > 0, 0, tl.program_id(0)), tl.where(spare > 0, tl.program_id(0), 0)
+    first_slot = slots - (program + 1) * SLOTS  # program 0 has the last slots
     slot = first_slot + tl.arange(0, SLOTS)
     if delta is None:
         sequence = tl.zeros((SLOTS,), tl.int32)
@@ -179,10 +238,10 @@ def attention_plan(
         first_query = first_key
 
     # The last tiles to start are the shortest, so that no SM is left working alone.
-    place, part, parts = slot, tl.program_id(1), tl.full((SLOTS,), 1, tl.int32)
-    if tl.program_id(0) == 0:
+    place, parts = slot, tl.full((SLOTS,), 1, tl.int32)
+    if program == 0:
         keys = tl.minimum(first_query + BLOCK, length)
-        if window is not None:
+        if window is not None and full is None:
             keys = tl.minimum(keys, window + BLOCK)
         steps = tl.where(real & (slot >= 0), clamp(tl.cdiv(keys, STEP), MOST_WORK), 0).to(tl.int32)
         if WAVE is not None:
@@ -222,8 +281,9 @@ class Planner:
         sizes, is_paged = rule_sizes(a), isinstance(a, Attend)
         rotates = a.causal and a.key_ranges is None and not has_bias(a) and not is_serving(a)
         constants: dict[str, Any] = dict(
-            context=sizes["context"] if rotates else None,
-            window=sizes["window"] if splitting and not sizes["full"] else None,
+            context=sizes["context"] if rotates or is_paged else None,
+            window=sizes["window"] if splitting else None,
+            full=sizes["full"] if splitting else None,
             WAVE=splitting and splitting.wave,
             WAVE_STEPS=splitting and splitting.wave_keys // step,
             FEWEST_STEPS=splitting and ceil_div(splitting.fewest_keys, step),
@@ -231,7 +291,7 @@ class Planner:
             BLOCK=block,
             STEP=step,
         )
-        constants |= {} if is_paged else dict(cache_lengths_ptr=None, table_width=None, page_size=None)
+        constants |= {} if is_paged else _NO_PAGES
         self._launchers = {
             slots: Launcher(
                 attention_plan,
@@ -239,6 +299,7 @@ class Planner:
                 constants=dict(constants, SLOTS=slots),
                 warps=slots // 32,
                 starts_early=constants["OVERLAP"],
+                asserts=True,
             )
             for slots in (_FEW_SLOTS, _SLOTS_A_PROGRAM)
         }
@@ -275,13 +336,23 @@ class Planner:
             batch=batch,
             tokens=tokens,
             delta=delta,
+            max_seq_len=a.max_seq_len,
+            scaling_seqlen=a.scaling_seqlen,
         )
         if isinstance(a, Attend):
-            lengths, width = contiguous(a.cache_lengths), a.page_table.shape[1]
-            arguments.update(cache_lengths_ptr=lengths, table_width=width, page_size=a.k_cache.shape[1])
+            arguments.update(
+                cache_lengths_ptr=contiguous(a.cache_lengths),
+                page_table_ptr=contiguous(a.page_table),
+                key_ranges_ptr=None if a.key_ranges is None else contiguous(a.key_ranges),
+                table_width=a.page_table.shape[1],
+                page_size=a.k_cache.shape[1],
+                page_count=a.k_cache.shape[0],
+                ranges=None if a.key_ranges is None else a.key_ranges.shape[1],
+            )
         while self._to_compile:
             self._to_compile.pop().compile(**arguments)
         are_few = self.most_parts and type(slots) is int and slots <= _FEW_SLOTS
-        grid = (ceil_div(slots, _SLOTS_A_PROGRAM), clamp_size(spare, 1, self.most_parts))
-        self._launchers[_FEW_SLOTS if are_few else _SLOTS_A_PROGRAM].launch(grid, **arguments)
+        each = _FEW_SLOTS if are_few else _SLOTS_A_PROGRAM
+        checkers = ceil_div(batch + 1, each) + (batch if isinstance(a, Attend) else 0)
+        self._launchers[each].launch((at_least(ceil_div(slots, each), spare) + checkers, 1), **arguments)
         return Plan(plan, spare)

@@ -48,7 +48,9 @@ def masked(
     QUERIES: tl.constexpr = values.shape[1 if TRANSPOSED else 0]
     KEYS: tl.constexpr = values.shape[0 if TRANSPOSED else 1]
     # Otherwise the rule allows every pair. Those outside the sequence meet zeros, and need no mask.
-    RULED: tl.constexpr = CAUSAL or rule.targets is not None or rule.window is not None
+    RULED: tl.constexpr = (
+        CAUSAL or rule.targets is not None or rule.window is not None or rule.context is not None
+    )
     if RULED or RANGES:
         whole = all_allowed(first_i, first_j, rule, QUERIES, KEYS, CAUSAL) if RULED else True
         if RANGES:
@@ -87,4 +89,6 @@ def masked_silu(
 
 @triton.jit
 def output_scale(max_seq_len, scaling_seqlen):
-    return 1.0 / tl.cast(tl.where(scaling_seqlen > 0, scaling_seqlen, max_seq_len), tl.float32)
+    """A batch without tokens may have a divisor of 0, and its padding must still get zeros."""
+    divisor = tl.where(scaling_seqlen > 0, scaling_seqlen, tl.maximum(max_seq_len, 1))
+    return 1.0 / tl.cast(divisor, tl.float32)

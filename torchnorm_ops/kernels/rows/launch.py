@@ -60,24 +60,33 @@ def prepare_row_forward(
     width: int | None = None,
     cached: Sequence[str] = (),
     sizes: Sizes | None = None,
+    scratch: Sequence[str] = (),
+    asserts: bool = False,
 ) -> Launch:
     """`results` is the op's class for them.
 
     A row is the input's last dimension, or one of its `heads` parts, unless `width` says otherwise. The
     tiling takes no account of the inputs that `cached` names, such as those that many rows share.
+    `scratch` names further parameters, whose values the launch takes last.
     """
     input_names, inputs_of, input_constants, streamed = match_inputs(kernel, a, sizes or {}, cached)
     device, width = device_of(streamed[0]), width or int(streamed[0].shape[-1]) // (heads or 1)
     tile = tiling.forward(width, work, traffic_of(streamed), device)
     constants = dict(constants, **input_constants, WIDTH=width, ROWS=tile.rows, BLOCK=tile.block)
-    positional = (*input_names, "rows", *(f"{name}_ptr" for name in results._fields))
+    positional = (*input_names, "rows", *(f"{name}_ptr" for name in results._fields), *scratch)
     launcher = _launcher(
-        kernel, device, constants=constants, positional=positional, warps=tile.warps, registers=tile.registers
+        kernel,
+        device,
+        constants=constants,
+        positional=positional,
+        warps=tile.warps,
+        registers=tile.registers,
+        asserts=asserts,
     )
 
-    def launch(a: Any, results: Any, empty: Empty) -> None:
+    def launch(a: Any, results: Any, empty: Empty, *more: Tensor) -> None:
         rows = results.stats.shape[0]
-        launcher.launch((ceil_div(rows, tile.rows), 1), *inputs_of(a), rows, *results)
+        launcher.launch((ceil_div(rows, tile.rows), 1), *inputs_of(a), rows, *results, *more)
 
     return launch
 
@@ -90,8 +99,10 @@ def prepare_row_backward(
     constants: dict[str, Any],
     summed: Sequence[str],
     summed_by_group: Sequence[str] = (),
+    summed_by_row: str = "",
     column_sums: str = "",
     gapped: Sequence[str] = (),
+    left_out: Sequence[str] = (),
     reloaded: Sequence[Tensor | None] = (),
     tables: Sequence[Tensor] = (),
     table_repeats: int = 1,
@@ -105,8 +116,10 @@ def prepare_row_backward(
     """`summed` names the parameters. In place of their gradients, the kernel gets room for partial sums.
 
     Each has a value a column, or with `heads` a value a head, unless `parameter_size` says otherwise.
-    `summed_by_group` names the inputs whose gradients go through `group_sums.py`. `column_sums` names a
-    result with a sum for each column of the input. `gapped` names the gradients that may have gaps.
+    `summed_by_group` names the inputs whose gradients go through `group_sums.py`. `summed_by_row` names
+    one with a value a row, which gets room for a sum for each chunk. `column_sums` names a result with a sum
+    for each column of the input. `gapped` names the gradients that may have gaps, and `left_out` those that
+    another kernel gives.
 
     The kernel's pipeline loads the `tables` at every step, and the `reloaded` too if told to RELOAD. Its
     reduction pass leaves a pair of sums for each of its `norms`.
@@ -125,14 +138,17 @@ def prepare_row_backward(
 
     summed = [name for name in summed if getattr(a.needs, name)]
     by_group = [name for name in summed_by_group if getattr(a.needs, name)]
-    written = [name for name in a.needs._fields if name not in (*summed, *by_group, column_sums)]
+    others = (*summed, *by_group, summed_by_row, column_sums, *left_out)
+    written = [name for name in a.needs._fields if name not in others]
     gapped = [name for name in gapped if getattr(a.needs, name)]
     written_of, totals_of, group_totals_of = [
         fields.of_named_tuple(type(a.needs), names) for names in (written, summed, by_group)
     ]
     outputs = [f"d{name}_ptr" for name in (*written, *summed, *by_group)]
     sums_columns, input_width = getattr(a.needs, column_sums, False), width * team_size
-    extras = [f"d{name}_gap" for name in gapped] + [f"{column_sums}_ptr"] * sums_columns
+    sums_rows = getattr(a.needs, summed_by_row, False)
+    extras = [f"d{name}_gap" for name in gapped]
+    extras += [f"d{summed_by_row}_ptr"] * sums_rows + [f"{column_sums}_ptr"] * sums_columns
     overlap = can_overlap(device)
     add_up = prepare_add_up(device, parameter_size, len(summed), overlap)
     add_up_columns = prepare_add_up(device, input_width, 1, overlap)
@@ -174,12 +190,17 @@ def prepare_row_backward(
             [empty_partials(totals, grid[0], empty) for totals in group_totals_of(grads)] if by_group else ()
         )
         extras = [getattr(grads, name).stride(0) - input_width for name in gapped]
+        if sums_rows:
+            extras.append(chunk_sums := empty((rows, chunks), torch.float32))
         if sums_columns:
             extras.append(empty((teams * (tile.rows if heads else 1), input_width), torch.float32))
         main_pass.launch(grid, *inputs, rows, sums, *written_of(grads), *partials, *group_partials, *extras)
         add_up(partial_rows, partials, totals_of(grads))
         if by_group:
             add_up_groups(rows, grid[0], group_partials, group_totals_of(grads))
+        if sums_rows:
+            row_sums = getattr(grads, summed_by_row)
+            row_sums.copy_(chunk_sums.sum(1).view(row_sums.shape))
         if sums_columns:
             add_up_columns(extras[-1].shape[0], extras[-1:], [getattr(grads, column_sums)])
 

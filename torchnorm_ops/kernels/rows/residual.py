@@ -1,6 +1,7 @@
 """Dropout, add, norm: the basic, subset and parallel forms. A row is one of the residual stream."""
 
 import dataclasses
+import functools
 import math
 from operator import attrgetter
 from typing import Any
@@ -10,6 +11,7 @@ import triton.language as tl
 
 from ...meta import residual as meta
 from ...meta.common import Launch
+from ..runtime.device import device_of
 from ..runtime.overlap import let_next_kernel_start
 from .dropout import drop, keep_mask, load_seed, logical_rows
 from .forward_loop import normalize_rows
@@ -17,6 +19,7 @@ from .inputs import Sizes
 from .launch import dropout_arguments, prepare_row_backward, prepare_row_forward, rounding_to
 from .partial_sums import store_partial
 from .standardize import gradient_sums, restandardize, standardize_grad
+from .subsets import check_subsets, with_namers
 from .tile import load, load_parameter, rounded, store, tile_columns, tile_rows, trim
 from .wide import in_pass_order, own_chunk
 from .work import Work
@@ -128,6 +131,7 @@ def residual_forward(
     mask0_ptr,
     mask1_ptr,
     stats_ptr,
+    namers_ptr,
     rows,
     x0_gap,
     x1_gap,
@@ -139,6 +143,7 @@ def residual_forward(
     eps,
     rowscale_const,
     weight_offset,
+    armed,
     CENTER: tl.constexpr,
     ROUND_SUM_TO: tl.constexpr,
     ROUND_TO: tl.constexpr,
@@ -205,6 +210,8 @@ def residual_forward(
         BLOCK=BLOCK,
         SAVED_AS=tl.float32 if total_ptr is None or ROUND_SUM_TO is not None else total_ptr.dtype.element_ty,
     )
+    if x0_subset_ptr is not None:
+        check_subsets(x0_subset_ptr, out_subset_ptr, namers_ptr, rows, x0_rows, out_rows, ROWS, armed)
 
 
 @triton.jit(do_not_specialize=["rows", "x0_rows", "out_rows", "threshold"])
@@ -233,6 +240,7 @@ def residual_backward(
     dweight1_ptr,
     dbias1_ptr,
     dlayerscale_ptr,
+    drowscale_ptr,
     sums_out_ptr,
     sums_in_ptr,
     rows,
@@ -266,6 +274,7 @@ def residual_backward(
     dx0         = drop(dresidual·layerscale)·rowscale        dx1 = drop(dresidual)
     dweight     = Σ dout·xhat        dbias = Σ dout, and likewise dweight1 and dbias1
     dlayerscale = Σ dresidual·drop(x0·rowscale)
+    drowscale   = Σ drop(dresidual·layerscale)·x0, along the row
     """
     let_next_kernel_start(OVERLAP)
     first = own_chunk(WIDTH, BLOCK)
@@ -289,7 +298,8 @@ def residual_backward(
         keep0 = keep_mask(seed, mask_row, first, threshold, X0_STREAM, BLOCK)
         keep1 = keep_mask(seed, mask_row, first, threshold, X1_STREAM, BLOCK)
         factor = row_factor(rowscale_ptr, row, row_mask, rowscale_const)
-        branch = drop(load(x0_ptr, x0_row, column, has_x0 & in_row, WIDTH, x0_gap) * factor, keep0, scale)
+        x0 = load(x0_ptr, x0_row, column, has_x0 & in_row, WIDTH, x0_gap)
+        branch = drop(x0 * factor, keep0, scale)
         if total_ptr is not None:
             total = load(total_ptr, row, column, has_out & in_row, WIDTH, total_gap)
         else:
@@ -321,9 +331,11 @@ def residual_backward(
         store(dresidual_ptr, row, column, mask, WIDTH, dtotal)
         store(dx1_ptr, row, column, mask, WIDTH, drop(dtotal, keep1, scale))
         dlayerscale += tl.where(has_x0, dtotal * branch, 0.0)
-        store(
-            dx0_ptr, x0_row, column, has_x0 & in_row, WIDTH, drop(dtotal * layerscale, keep0, scale) * factor
-        )
+        dscaled = drop(dtotal * layerscale, keep0, scale)
+        store(dx0_ptr, x0_row, column, has_x0 & in_row, WIDTH, dscaled * factor)
+        if drowscale_ptr is not None:
+            drowscale = tl.sum(tl.where(mask, dscaled * x0, 0.0), 1, keep_dims=True)
+            tl.store(drowscale_ptr + row * tl.num_programs(1) + tl.program_id(1), drowscale, row_mask)
     store_partial(dweight_ptr, dweight, WIDTH)
     store_partial(dbias_ptr, dbias, WIDTH)
     store_partial(dweight1_ptr, dweight1, WIDTH)
@@ -361,24 +373,25 @@ def _sizes(a: meta.Forward) -> Sizes:
 
 
 def prepare_forward(a: meta.Forward) -> Launch:
-    return prepare_row_forward(
-        residual_forward,
-        a,
-        meta.Results,
-        work=_work(a),
-        constants=dict(_constants(a), eps=a.eps),
-        sizes=_sizes(a),
+    prepare = functools.partial(
+        prepare_row_forward, residual_forward, a, meta.Results, work=_work(a), sizes=_sizes(a)
     )
+    constants = dict(_constants(a), eps=a.eps)
+    if a.x0_subset is None:
+        return prepare(constants=dict(constants, armed=None))
+    return with_namers(prepare(constants=constants, scratch=("namers_ptr",), asserts=True), device_of(a.x0))
 
 
 def prepare_backward(a: meta.Backward) -> Launch:
-    x0: Any = a.x0 if a.total is None or a.needs.layerscale else None  # otherwise it is not read
+    reads_x0 = a.total is None or a.needs.layerscale or a.needs.rowscale
+    x0: Any = a.x0 if reads_x0 else None
     return prepare_row_backward(
         residual_backward,
         dataclasses.replace(a, x0=x0),
         work=_work(a),
         constants=_constants(a),
         summed=("weight", "bias", "weight1", "bias1", "layerscale"),
+        summed_by_row="rowscale",
         reloaded=(a.weight, a.weight1),
         sizes=_sizes(a),
     )

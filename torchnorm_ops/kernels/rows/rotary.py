@@ -16,6 +16,7 @@ from .forward_loop import normalize_rows
 from .inputs import Sizes
 from .launch import prepare_row_backward, prepare_row_forward, rounding_to
 from .pairs import load_pairs, load_table, quarter_turn, side_of_pairs, store_pairs
+from .rotary_tables import with_table_gradients
 from .standardize import gradient_sums, restandardize, standardize_grad
 from .tile import rounded, row_stride, tile_columns, tile_rows, trim
 from .wide import in_pass_order, own_chunk
@@ -314,12 +315,13 @@ def prepare_backward(a: meta.Backward) -> Launch:
     # The pipeline copies 16 bytes at a time, past the L1 cache. If a table's dtype is wider than that of x, a
     # thread needs two copies, and each fetches the whole 32-byte sector. Done for each head, that is slow.
     pipelined = bool(_period(a)) or a.cos.element_size() <= a.x.element_size()
-    return prepare_row_backward(
+    launch = prepare_row_backward(
         rotary_backward,
         a,
         work=Work.ROTARY,
         constants=dict(_constants(a), PIPELINE_TABLES=pipelined, PERIOD=_period(a)),
         summed=("weight",),
+        left_out=_TABLES,
         reloaded=(a.weight,),
         cached=_TABLES,
         tables=(a.cos, a.sin) if pipelined else (),
@@ -329,3 +331,4 @@ def prepare_backward(a: meta.Backward) -> Launch:
         parameter_size=_weight_heads(a) * int(a.x.shape[-1]),
         sizes=_SIZES,
     )
+    return with_table_gradients(a, launch)

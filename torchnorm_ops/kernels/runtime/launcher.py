@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ... import internals
 from . import triton_internals
 from .device import Device
 from .direct_launch import direct_launch
@@ -30,13 +31,21 @@ class Launcher:
         stages: int = 1,
         registers: int | None = None,
         starts_early: bool = False,
+        asserts: bool = False,
     ) -> None:
-        """`registers` is a cap for each thread. `starts_early` lets it overlap the kernel ahead of it."""
+        """`registers` is a cap for each thread. `starts_early` lets it overlap the kernel ahead of it.
+
+        `asserts` says that it has the assertions of `assertions.py`.
+        """
+        if asserts:
+            constants = dict(constants, armed=internals.nonzero_unless_rehearsed() if device.traced else None)
         self.kernel, self.device, self.constants, self.positional = kernel, device, constants, positional
         nvidia_only = {"maxnreg": registers, "launch_pdl": starts_early}
         # Triton 3.9 warns that it will stop fusing multiplications with additions unless it is asked to.
         self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
         self.options |= {name: value for name, value in nvidia_only.items() if value and device.nvidia}
+        if asserts and not device.traced:  # Inductor sets these itself
+            self.options |= {"debug": True, "sanitize_overflow": False}
         self.launch: Callable[..., None] = self.launch_through_triton
 
     def compile(self, **arguments: Any) -> None:
@@ -67,6 +76,13 @@ class Launcher:
 
 def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
+
+
+def at_least(value: Any, least: Any) -> int:
+    """A symbolic value stays symbolic."""
+    if type(value) is int and type(least) is int:
+        return least if value < least else value
+    return torch.sym_max(value, least)
 
 
 def clamp(value: Any, least: int, most: int) -> int:

@@ -149,7 +149,7 @@ def allocate(a: Forward, empty: Empty) -> Results:
             lambda: f"delta_q must have a multiple of the batch size, {batch}, as its rows, got {queries}",
         )
         check_at_most("the number of rows of delta_q", queries, "that of k", tokens)
-    check_at_least("max_seq_len", a.max_seq_len, 1)
+    check_at_least("max_seq_len", a.max_seq_len, 0)
     return Results(empty((queries, heads, hidden_dim), a.q.dtype))
 
 

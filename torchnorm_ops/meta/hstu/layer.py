@@ -114,7 +114,7 @@ def allocate(a: Forward, empty: Empty) -> Results:
     vqk_width, y_width = attn_width + 2 * a.num_heads * a.attn_dim, attn_width * (3 if a.concat_ux else 1)
     check_shape("uvqk_weight", a.uvqk_weight, (width, attn_width + vqk_width))
     check_shape("output_weight", a.output_weight, (y_width, width))
-    check_at_least("scaling_seqlen", a.scaling_seqlen, 1)
+    check_at_least("scaling_seqlen", a.scaling_seqlen, 0)
     batch_size(a)
     check_per_token(a, queries=tokens, keys=tokens)
     return Results(

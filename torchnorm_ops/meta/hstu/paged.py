@@ -12,6 +12,7 @@ from ..common import Empty, Mutated, PerRow, SymInt
 from . import attention
 
 CACHES = ("k_cache", "v_cache", "time_cache")
+MAX_CACHED = 2**30  # tokens of a sequence, so that sums with an index fit 32 bits
 # What any dtype of that size is copied as.
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -44,6 +45,28 @@ class Append:
 
 class NoResults(NamedTuple):
     pass
+
+
+@dataclass(slots=True)
+class Place:
+    """An `Append`, with only the sizes of its values and its cache."""
+
+    seq_offsets: PerRow
+    page_table: PerRow
+    cache_lengths: PerRow
+    num_targets: PerRow | None
+    tokens: SymInt
+    page_count: SymInt
+    page_size: SymInt
+
+    @classmethod
+    def of(cls, a: Append) -> "Place":
+        (page_count, page_size), tokens = a.cache.shape[:2], a.values.shape[0]
+        return cls(a.seq_offsets, a.page_table, a.cache_lengths, a.num_targets, tokens, page_count, page_size)
+
+
+class Places(NamedTuple):
+    places: Tensor  # for each row: page·page_size + slot, or -1 for a target or the padding
 
 
 def is_serving(a: attention.Forward) -> bool:
@@ -110,3 +133,7 @@ def allocate_append(a: Append, empty: Empty) -> NoResults:
             require(size <= 1, lambda: f"cache must not be expanded, got the strides {list(strides)}")
     _check_batch(a)
     return NoResults()
+
+
+def allocate_places(a: Place, empty: Empty) -> Places:
+    return Places(empty((a.tokens,), torch.int64))

@@ -13,6 +13,7 @@ from ...meta.checks import check_allocated
 from ...meta.common import SymInt, allocate_gradients
 from ...meta.hstu import attention as meta
 from ...reference import attention as reference
+from ...reference import padded_attention
 
 
 def _kernels() -> ModuleType:
@@ -37,6 +38,7 @@ attention = KernelOp(
     check=meta.check,
     allocate=meta.allocate,
     formula=reference.results,
+    traced_formula=padded_attention.jagged_results,
     prepare=lambda a: _kernels().prepare_forward(a),
     is_traceable=_is_traceable,
     shard=Rule(("q", "k", "v"), allows=lambda a, dim: dim == 1),  # by head

@@ -7,7 +7,7 @@ from torch import Tensor
 from ...library.autocast import cast_argument, is_autocast_on
 from ...library.autograd import refuse_gradient
 from ...library.in_place_op import InPlaceOp
-from ...library.kernel_op import KernelOp
+from ...library.kernel_op import IndexOp, KernelOp
 from ...library.ordering import after_readers, note_reader
 from ...library.public import public_op
 from ...library.sharding import Rule
@@ -15,7 +15,7 @@ from ...meta.checks import FLOATS
 from ...meta.common import Mutated, SymInt
 from ...meta.hstu import paged as meta
 from ...meta.hstu.attention import Results
-from ...reference import append, paged
+from ...reference import append, padded_attention, paged
 
 
 def _attention_kernels() -> ModuleType:
@@ -30,6 +30,12 @@ def _append_kernel() -> ModuleType:
     return append
 
 
+def _places_kernel() -> ModuleType:
+    from ...kernels import places
+
+    return places
+
+
 def _in_a_cache(a: object, name: str, dim: int) -> int | None:
     """A cache has two dimensions in place of the tokens' one."""
     return dim + 1 if name in ("cache", "k_cache", "v_cache") else None
@@ -42,11 +48,21 @@ paged_attention = KernelOp(
     check=meta.check_attend,
     allocate=meta.allocate_attend,
     formula=paged.results,
+    traced_formula=padded_attention.paged_results,
     prepare=lambda a: _attention_kernels().prepare_forward(a),
     shard=Rule(("q", "k", "v"), allows=lambda a, dim: dim == 1, matching=_in_a_cache),  # by head
 )
 refuse_gradient(paged_attention, "paged_hstu_mha serves inference and has no backward: call it under no_grad")
 
+place_tokens: IndexOp[meta.Place, meta.Places] = IndexOp(
+    "_place_tokens",
+    meta.Place,
+    meta.Places,
+    allocate=meta.allocate_places,
+    formula=append.places,
+    traced_formula=append.traced_places,
+    prepare=lambda a: _places_kernel().prepare(a),
+)
 append_tokens: InPlaceOp[meta.Append, meta.NoResults] = InPlaceOp(
     "_append_to_cache",
     meta.Append,
@@ -54,7 +70,7 @@ append_tokens: InPlaceOp[meta.Append, meta.NoResults] = InPlaceOp(
     check=meta.check_append,
     allocate=meta.allocate_append,
     formula=append.write,
-    traced=append.write_without_reading_values,
+    traced_formula=lambda a: append.write_to_places(a, place_tokens(meta.Place.of(a)).places),
     prepare=lambda a: _append_kernel().prepare(a),
     shard=Rule(("values",), allows=lambda a, dim: dim > 0, matching=_in_a_cache, written="cache"),
 )
