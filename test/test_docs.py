@@ -6,7 +6,7 @@ import pytest
 import table
 from programs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SCHEMAS = {entry.name: entry.op.default._schema for entry in (*table.OPS, table.APPEND)}
 
 
