@@ -128,7 +128,7 @@ def a_paged_cache_fits(gpu):
 
 
 def unequal_heads_are_assembled_right(gpu):
-    """ptxas 12.8 got the first two wrong, when the narrower head was padded only to its own size."""
+    """ptxas 12.8 gets the first two and the paged one wrong, unless the narrower head is padded."""
     for sizes, dtype, precision, biased in (
         ((64, 32), torch.float32, "highest", False),
         ((48, 24), torch.float32, "high", False),
@@ -139,6 +139,10 @@ def unequal_heads_are_assembled_right(gpu):
         with recorded_launches(start=False) as launches, float32_precision(precision):
             run(MHA, with_biases(arguments) if biased else arguments)
         sass.assert_sound(launches)
+    whole = batch([299], "cpu", heads=2, sizes=(64, 32), dtype=torch.float16, max_attn_len=9)
+    with recorded_launches(start=False) as launches:
+        torch.ops.normops.paged_hstu_mha(**paged(whole, [9], 32))
+    sass.assert_sound(launches)
 
 
 def the_hopper_kernel_compiles_and_fits(gpu):

@@ -30,14 +30,20 @@ register short signed static switch template this union unsigned virtual void
 SCALED = table.Sample(table.entry("dropout_add_rms_norm"), ("rowscale",))
 
 
-def inductors_copy(kernel):
+def inductors_copy(kernel, unspecialized):
     """Inductor compiles this text in a file of its own, where nothing else of ours can be seen."""
     imports = "import triton\nimport triton.language as tl\n"
-    decorator = f"@triton.jit(do_not_specialize={kernel.do_not_specialize})\n"
+    decorator = f"@triton.jit(do_not_specialize={unspecialized})\n"
     source = imports + decorator + user_defined_triton_kernel_transitive_closure_source_code(kernel)
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "copy.py")).write_text(source, encoding="utf-8")
         return runpy.run_path(path)[kernel.fn.__name__]
+
+
+def with_sizes_of_one(launch):
+    """In a static graph, Inductor compiles in an argument that is 1, despite `do_not_specialize`."""
+    ones = {name: 1 for name in launch.kernel.do_not_specialize if launch.arguments[name] is not None}
+    return launch._replace(kernel=inductors_copy(launch.kernel, []), arguments=launch.arguments | ones)
 
 
 def first_version(node):
@@ -158,11 +164,13 @@ def main():
     with mock.patch("compare.FROZEN", ()):
         launches += traced_launches(ROPE, 300) + traced_launches(SCALED, 300)
     launches += launches_with_a_dynamic_stride()
-    copies = {launch.kernel: inductors_copy(launch.kernel) for launch in launches}
+    one_of_each = {launch.kernel: launch for launch in launches}
+    copies = {kernel: inductors_copy(kernel, kernel.do_not_specialize) for kernel in one_of_each}
     never_traced = {"append_kernel", "silu_backward", "product_and_silu", "attention_table_gradients"}
     assert {kernel.fn.__name__ for kernel in copies} == every_kernel() - never_traced
     assert not set(CPP_KEYWORDS.split()) & {name for kernel in copies for name in kernel.arg_names}
     compile_and_fit([launch._replace(kernel=copies[launch.kernel]) for launch in launches], "sm_90")
+    compile_and_fit(map(with_sizes_of_one, one_of_each.values()), "sm_90")
     print("passed")
 
 

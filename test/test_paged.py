@@ -178,7 +178,7 @@ UNSEEN = {  # the entries of the table that none of the last 3 of 203 tokens see
 def test_a_page_that_no_query_sees_may_be_missing_or_hold_anything(mask, biased, dtype, backend, poisoned):
     options, unseen = UNSEEN[mask]
     options = {name: v.to(backend.device) if torch.is_tensor(v) else v for name, v in options.items()}
-    whole = batch([203], backend.device, heads=2, dtype=dtype, **options)
+    whole = batch([203], backend.device, heads=2, sizes=(64, 32), dtype=dtype, **options)
     arguments = paged(with_biases(whole) if biased else whole, [3], 16)
     want, pages = attend(arguments), arguments["page_table"][0, unseen].clone()
     assert_accurate(PAGED, arguments)

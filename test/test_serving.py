@@ -217,14 +217,15 @@ def test_a_package_writes_the_cache_in_place(device, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_package_appends_by_offsets_that_it_slices(device, tmp_path):
+@pytest.mark.parametrize("users", [1, 3])
+def test_a_package_appends_by_offsets_that_it_slices(users, device, tmp_path):
     class Append(torch.nn.Module):
         def forward(self, cache, values, packed, table, lengths):
             ops.append_to_cache(cache, values, packed[len(lengths) :], table, lengths)
             return cache.sum()
 
     def arguments():
-        kv, _, k, _, offsets, table, lengths, _ = inputs([17, 3, 40], [4, 9, 2], device)
+        kv, _, k, _, offsets, table, lengths, _ = inputs([17, 3, 40][:users], [4, 9, 2][:users], device)
         return kv[:, 0].clone(), k, torch.cat([torch.zeros_like(lengths), offsets]), table, lengths
 
     packaged(torch.export.export(Append(), arguments()), package := tmp_path / "append.pt2")

@@ -47,10 +47,11 @@ def kept_rows(request, sequence, given):
 def locate(request, row):
     """Whether a row is kept, and has an entry of the table. Then that entry, its page or -1, and its slot."""
     sequence, span = tl.zeros(row.shape, tl.int32), tl.cast(request.batch, tl.int32)
-    while span > 1:  # binary search for the last sequence that starts at or before the row
-        middle = sequence + span // 2
-        sequence = tl.where(tl.load(request.offsets_ptr + middle) <= row, middle, sequence)
-        span -= span // 2
+    if request.batch > 1:  # Triton 3.6 crashes on this loop if Inductor has compiled in a batch of 1
+        while span > 1:  # binary search for the last sequence that starts at or before the row
+            middle = sequence + span // 2
+            sequence = tl.where(tl.load(request.offsets_ptr + middle) <= row, middle, sequence)
+            span -= span // 2
     start, end, cached = kept_rows(request, sequence, sequence < request.batch)
     kept, index = (row >= start) & (row < end), cached + (row - start)
     fits = index < tl.minimum(tl.cast(request.table_width, tl.int64) * request.page_size, MOST_CACHED)

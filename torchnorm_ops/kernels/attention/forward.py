@@ -115,6 +115,7 @@ def attention_forward(
     TIME_SLOT: tl.constexpr,
     CAUSAL: tl.constexpr,
     HAS_TARGETS: tl.constexpr,
+    CLEARS: tl.constexpr,
     RANGES: tl.constexpr,
     HEADS: tl.constexpr,
     SHARE: tl.constexpr,
@@ -193,7 +194,6 @@ def attention_forward(
         out += (tl.zeros((BLOCK, V_COLUMNS), tl.float32),)
     # A page that no query sees may hold NaN, which a weight of 0 does not hide. If any sum shows that, one
     # more attempt clears the values without a weight.
-    CLEARS: tl.constexpr = PAGE_SIZE is not None and (window is not None or RANGES > 0)
     for attempt in tl.static_range(attempts(q[0].dtype) + CLEARS):
         if attempt == 0 or any_overflowed(out):
             shrink = ()

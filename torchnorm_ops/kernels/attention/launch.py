@@ -15,7 +15,7 @@ from . import tiling
 from .backward import attention_backward
 from .bias_tables import BiasTables
 from .forward import attention_forward
-from .pages import page_arguments
+from .pages import hides_pages, page_arguments
 from .parts import PartSums
 from .projection import add_up, projection_arguments
 from .strides import Heads, Strides
@@ -38,7 +38,10 @@ def forward_class(a: Forward, device: Device) -> str:
 
 
 def prepare_forward(a: Forward) -> Launch:
-    kernel = AttentionKernel(attention_forward, a, tiling.forward, tensors=("q", "k", "v", "out"))
+    clears = hides_pages(a)
+    kernel = AttentionKernel(
+        attention_forward, a, tiling.forward, ("q", "k", "v", "out"), takes_turns=clears, CLEARS=clears
+    )
     describe, qk_size, v_size = Strides().describe, int(a.q.shape[2]), int(a.v.shape[2])
     tables, part_sums = BiasTables(a, kernel.device), PartSums(kernel.device, v_size)
 
@@ -102,7 +105,7 @@ def _prepare_table_gradients(a: Backward) -> BackwardStep:
             a,
             tiling.table_gradients,
             _INPUTS,
-            loads_by_product=True,
+            takes_turns=True,
             SEARCH=search,
         )
         for search in ([False] if a.time_bias is None else [False, True])

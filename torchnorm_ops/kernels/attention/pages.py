@@ -136,6 +136,11 @@ def page_constants(layout: tuple[int, ...] | None) -> dict[str, Any]:
     return dict.fromkeys(_LAYOUT) | _NO_PAGES if layout is None else dict(zip(_LAYOUT, layout, strict=True))
 
 
+def hides_pages(a: Forward) -> bool:
+    """Whether the mask can hide pages from all queries, so that a server may reuse them."""
+    return isinstance(a, Attend) and (bool(a.max_attn_len) or a.key_ranges is not None)
+
+
 def page_arguments(a: Forward) -> dict[str, Any]:
     if not isinstance(a, Attend):
         return {}

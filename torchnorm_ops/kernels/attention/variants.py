@@ -59,7 +59,7 @@ class Tiled:
 class AttentionKernel:
     """`tensors` names the kernel's `[tokens, heads, size]` arguments, in the order that `launch` takes.
 
-    `loads_by_product` says that it loads each product's tiles only when the last product is done.
+    `takes_turns` says that it puts a product's tiles in shared memory only when the last product is done.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class AttentionKernel:
         a: Forward,
         choose_tiling: Callable[[tiling.Call, Device], tiling.Tiling],
         tensors: Sequence[str],
-        loads_by_product: bool = False,
+        takes_turns: bool = False,
         **constants: Any,
     ) -> None:
         self._kernel, self.device = kernel, device_of(a.q)
@@ -80,7 +80,7 @@ class AttentionKernel:
         self._precisions = _precisions(a, self.device)
         sizes = int(a.q.shape[2]), int(a.v.shape[2])
         # The bfloat16 parts of float32 tiles are made one product at a time.
-        takes_turns = loads_by_product or a.q.dtype == torch.float32
+        takes_turns |= a.q.dtype == torch.float32
         qk_columns, v_columns = tiling.tile_columns(sizes, takes_turns, self.device)
         self._constants: dict[str, Any] = dict(
             rule_sizes(a),
