@@ -4,6 +4,7 @@ A failed assertion ends a process's use of the GPU. So `python test/bad_values.p
 a process of its own, and prints those that were not refused.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import sys
@@ -106,6 +107,7 @@ def assert_takes_good_values(function, device):
 
 
 def _run_on_the_gpu(form, folder, index):
+    faulthandler.dump_traceback_later(600 if index is None else 120, exit=True)
     if index is None:
         return assert_takes_good_values(in_form(form, "cuda", folder), "cuda")
     function, inputs = in_form(form, "cuda", folder), Model().inputs("cuda", CASES[index])
@@ -132,6 +134,6 @@ if __name__ == "__main__":
         indices = range(len(CASES))[first : first + 6]
         for index, code in zip(indices, _exit_codes(form, folder, indices), strict=True):
             log = (folder / f"{index}.log").read_text("utf-8")
-            if code == 0 or CASES[index][-1] not in log:
-                print(CASES[index], log[-600:])
+            if code == 0 or CASES[index][-1] not in log or "Timeout" in log:
+                print(CASES[index], log[-2000:])
     print(f"tried {len(CASES)} cases")

@@ -22,6 +22,7 @@ class Instruction(NamedTuple):
     text: str
     reads: set
     writes: set
+    passes_on: bool  # what it reads, by uniform arithmetic or by a spill to an ordinary register
     successors: list  # labels, and None for the next instruction
 
 
@@ -32,7 +33,8 @@ def disassemble(cubin):
 
 
 def _registers(operand, count=1):
-    return {int(first) + n for first in re.findall(r"\bUR(\d+)", operand) for n in range(count)}
+    found = re.findall(r"\b(U?R)(\d+)", operand)
+    return {f"{kind}{int(first) + n}" for kind, first in found for n in range(count)}
 
 
 def _instruction(guard, opcode, rest):
@@ -41,42 +43,44 @@ def _instruction(guard, opcode, rest):
         len(operands) > 1 and re.fullmatch(r"U?P[\dT]", operands[0]) and opcode.startswith(("ULOP", "R2UR"))
     ):
         operands.pop(0)  # a predicate that it writes too
-    has_result = re.fullmatch(r"UR\d+", operands[0]) and not opcode.startswith(("BRX", "WARPSYNC"))
+    has_result = re.fullmatch(r"U?R\d+", operands[0]) and not opcode.startswith(("BRX", "WARPSYNC"))
     writes = (
         _registers(operands.pop(0), 2 if re.search(r"\.(64|WIDE)", opcode) else 1) if has_result else set()
     )
     reads = set()
     for operand in operands:
         if operand.startswith("gdesc"):  # two for the left factor, unless that is in registers, then two more
-            in_registers = operand != operands[1]
+            in_registers = operand != operands[0]
             reads |= _registers(operand, 4) - (_registers(operand, 2) if in_registers else set())
         else:
             reads |= _registers(operand, 2 if opcode == "UIADD3.64" else 1)
     targets = re.findall(r"\.L\w+", rest) if opcode.startswith(("BRA", "BRX")) else []
     is_conditional = guard or (opcode.startswith("BRA") and len(operands) > 1)
     ends = opcode.startswith(("BRA", "BRX", "EXIT", "RET")) and not is_conditional
-    return Instruction(f"{guard}{opcode}{rest}", reads, writes, targets if ends else [*targets, None])
+    passes_on = opcode == "MOV" or any(name.startswith("U") for name in writes)
+    successors = targets if ends else [*targets, None]
+    return Instruction(f"{guard}{opcode}{rest}", reads, writes, passes_on, successors)
 
 
 def unwritten_reads(sass):
-    """The instructions that use what some path has not written. Moving or adding it only passes it on."""
+    """The instructions that use what some path has not written."""
     code, places = [], {}
     for label, guard, opcode, rest in _LINE.findall(sass):
         if label:
             places[label] = len(code)
         else:
             code.append(_instruction(guard, opcode, rest))
-    unwritten, pending = {0: frozenset(range(64))}, [0]
+    unwritten, pending = {0: frozenset(_registers("UR0", 64))}, [0]
     while pending:
         place = pending.pop()
-        (_, reads, writes, successors), before = code[place], unwritten[place]
-        after = before | writes if reads & before else before - writes
+        (_, reads, writes, passes_on, successors), before = code[place], unwritten[place]
+        after = before | writes if passes_on and reads & before else before - writes
         for label in successors:
             following = place + 1 if label is None else places[label]
             if following < len(code) and not (following in unwritten and after <= unwritten[following]):
                 unwritten[following] = after | unwritten.get(following, after)
                 pending.append(following)
-    return [code[n].text for n in sorted(unwritten) if code[n].reads & unwritten[n] and not code[n].writes]
+    return [code[n].text for n in sorted(unwritten) if code[n].reads & unwritten[n] and not code[n].passes_on]
 
 
 def addresses_with_two_layouts(ptx):

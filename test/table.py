@@ -66,7 +66,7 @@ class Data:
 
     def new_tokens(self):
         """How many queries cached attention has."""
-        return (len(self.offsets(shortest=2)) - 1) * min(self.count, 2)
+        return (len(self.offsets(shortest=2)) - 1) * min(max(self.count - 2, 0), 2)
 
 
 @dataclass(frozen=True)

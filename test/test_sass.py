@@ -18,8 +18,10 @@ def listing(*lines):
         (["UMOV UR7, URZ", "UIADD3 UR6, UP0, UR6, 0x2, URZ"], False),
         (["UMOV UR7, UR9", "ULDC.64 UR6, c[0x0][0x210]"], True),
         (["@P0 BRA `(.L_x_0)", "ULDC.64 UR6, c[0x0][0x210]", ".L_x_0:"], False),
+        (["MOV R2, UR6", "ULDC.64 UR6, c[0x0][0x210]"], True),
+        (["MOV R2, UR6", "ULDC.64 UR6, c[0x0][0x210]", "R2UR UR6, R2"], False),
     ],
-    ids=["written", "half written", "added to", "a dead move", "written in a branch"],
+    ids=["written", "half written", "added to", "a dead move", "written in a branch", "spilled", "restored"],
 )
 def test_a_descriptor_must_be_written_on_every_path(lines, is_sound):
     assert sass.unwritten_reads(listing(*lines, PRODUCT, "EXIT")) == ([] if is_sound else [f"{PRODUCT} "])

@@ -40,9 +40,12 @@ class Step(torch.nn.Module):
 
 
 def copies_the_cache(code):
-    """Whether Inductor's Python or C++ allocates a tensor with a multiple of PAGES as a size."""
+    """Whether Inductor's Python or C++ allocates a tensor with a multiple of PAGES as a size.
+
+    A package's append has int32 scratch of that size, which it does not fill.
+    """
     shapes = re.findall(r"empty_strided_\w+\(\((.*?)\), \(", code)
-    for name in re.findall(r"aoti_torch_empty_strided\([1-9], (\w+),", code):
+    for name in re.findall(r"aoti_torch_empty_strided\([1-9], (\w+), \w+, (?!\w+_int32)", code):
         shapes += re.findall(rf"{name}\[\] *= *(.*)", code)
     return any(int(size) % PAGES == 0 for shape in shapes for size in re.findall(r"\b[1-9]\d*", shape))
 

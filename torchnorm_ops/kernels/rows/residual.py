@@ -160,6 +160,7 @@ def residual_forward(
     row_mask = row < rows
     x0_row, has_x0, out_row, has_out = row, row_mask, row, row_mask
     if x0_subset_ptr is not None:
+        check_subsets(x0_subset_ptr, out_subset_ptr, namers_ptr, rows, x0_rows, out_rows, ROWS, armed)
         x0_row, has_x0 = compacted(tl.load(x0_subset_ptr + row, row_mask, other=0), x0_rows)
         out_row, has_out = compacted(tl.load(out_subset_ptr + row, row_mask, other=0), out_rows)
     seed, mask_row = load_seed(seed_ptr), logical_rows(row_ids_ptr, x0_row, row_mask)
@@ -210,8 +211,6 @@ def residual_forward(
         BLOCK=BLOCK,
         SAVED_AS=tl.float32 if total_ptr is None or ROUND_SUM_TO is not None else total_ptr.dtype.element_ty,
     )
-    if x0_subset_ptr is not None:
-        check_subsets(x0_subset_ptr, out_subset_ptr, namers_ptr, rows, x0_rows, out_rows, ROWS, armed)
 
 
 @triton.jit(do_not_specialize=["rows", "x0_rows", "out_rows", "threshold"])

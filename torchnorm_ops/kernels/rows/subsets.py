@@ -17,7 +17,7 @@ from ..runtime.device import Device
 from ..runtime.launcher import Launcher, ceil_div
 from ..runtime.layout import contiguous
 
-ENTRIES = tl.constexpr(256)  # for each program
+ENTRIES = tl.constexpr(256)  # that each program notes
 
 
 @triton.jit
@@ -49,10 +49,11 @@ def names_each_once(subset_ptr, namers_ptr, own, entries, count):
 def check_subsets(
     x0_subset_ptr, out_subset_ptr, namers_ptr, rows, x0_rows, out_rows, ROWS: tl.constexpr, armed
 ):
-    tl.static_assert(ROWS <= ENTRIES)  # so the forward has enough programs
-    first = tl.program_id(0).to(tl.int64) * ENTRIES
+    # At least ROWS, so the forward has enough programs. With 256, one warp needs more registers.
+    CHECKED: tl.constexpr = ROWS if ROWS > 128 else 128
+    first = tl.program_id(0).to(tl.int64) * CHECKED
     if first < rows:
-        own = first + tl.arange(0, ENTRIES)
+        own = first + tl.arange(0, CHECKED)
         x0_is_right = names_each_once(x0_subset_ptr, namers_ptr, own, rows, x0_rows)
         out_is_right = names_each_once(out_subset_ptr, namers_ptr + rows, own, rows, out_rows)
         assert_all(x0_is_right, armed, "x0_subset must hold each row's number once and otherwise 0")
