@@ -116,16 +116,14 @@ def device():
 
 @pytest.fixture
 def fill_new_memory(monkeypatch):
-    """Takes the value that the ops' new floats start with. New integers start as the largest."""
+    """Takes the value that the ops' new floats start with. Integers start as `integer`, or the largest."""
 
-    def fill(value):
+    def fill(value, integer=None):
         def full(shape, dtype, device):
-            return torch.full(
-                shape,
-                value if dtype.is_floating_point else torch.iinfo(dtype).max,
-                dtype=dtype,
-                device=device,
-            )
+            if dtype.is_floating_point:
+                return torch.full(shape, value, dtype=dtype, device=device)
+            start = torch.iinfo(dtype).max if integer is None else integer
+            return torch.full(shape, start, dtype=dtype, device=device)
 
         monkeypatch.setattr(kernel_op, "empty_on", lambda device: functools.partial(full, device=device))
         monkeypatch.setattr(internals, "empty_on_current_gpu", functools.partial(full, device="cuda"))

@@ -110,11 +110,9 @@ def test_paged_attention_refuses_the_same_input_on_both_paths(data, window, cont
 @interpreted
 @properties
 @given(data=st.data(), junk=st.integers(-1, 12))
-def test_an_append_refuses_the_same_input_on_both_paths(data, junk, monkeypatch):
+def test_an_append_refuses_the_same_input_on_both_paths(data, junk, fill_new_memory, monkeypatch):
     """Whatever its scratch memory held."""
-    monkeypatch.setattr(
-        kernel_op, "empty_on", lambda _: lambda shape, dtype: torch.full(shape, junk, dtype=dtype)
-    )
+    fill_new_memory(junk, integer=junk)
     arguments = request_of([3, 1, 0], [6, 2, 0], "cpu", targets=[1, 0, 0], dtype=torch.int32)
     names = ("page_table", "page_table", "cache_lengths", "seq_offsets", "num_targets")
     assert_both_paths_agree(table.APPEND.op, data.draw(spoiled(arguments, names)), monkeypatch)
@@ -123,10 +121,8 @@ def test_an_append_refuses_the_same_input_on_both_paths(data, junk, monkeypatch)
 @interpreted
 @properties
 @given(data=st.data(), junk=st.integers(-1, 9))
-def test_a_subset_refuses_the_same_input_on_both_paths(data, junk, monkeypatch):
-    monkeypatch.setattr(
-        kernel_op, "empty_on", lambda _: lambda shape, dtype: torch.full(shape, junk, dtype=dtype)
-    )
+def test_a_subset_refuses_the_same_input_on_both_paths(data, junk, fill_new_memory, monkeypatch):
+    fill_new_memory(junk, integer=junk)
     sample = SAMPLES["dropout_add_rms_norm_subset"]
     arguments = data.draw(spoiled(resolve(sample((4,), 8)), ("x0_subset", "out_subset")))
     assert_both_paths_agree(sample.op, arguments, monkeypatch)
