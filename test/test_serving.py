@@ -164,7 +164,9 @@ def append_both(k_cache, v_cache, k, v, *where):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@torch._functorch.config.patch(enable_autograd_cache=False)
 def test_overlapping_views_are_refused_as_separate_inputs(dynamic, device):
+    """From the cache, it could get the next test's graph, which keeps the inputs apart and so is right."""
     pool, _, *others = pooled(PAGES, device)
     with pytest.raises(Exception, match="pass one tensor, and take the views inside"):
         torch.compile(append_both, dynamic=dynamic)(pool[1, :, 0], pool[1, :, 1], *others)
