@@ -61,9 +61,11 @@ def _for_each_sequence(name: str, modulator: Tensor, jagged: Any) -> Tensor:
 def _as_they_lie(jagged: Any) -> tuple[Tensor, Tensor]:
     """With lengths, sequences may lie in any order. Returns that, and offsets that join each to its hole."""
     starts, lengths = jagged.offsets()[:-1], jagged.lengths()
-    ends, order = torch.where(lengths > 0, starts + lengths, 0).sort()
-    offsets = torch.nn.functional.pad(ends, (1, 0))
-    are_apart = ends - lengths[order] >= offsets[:-1]
+    ends = torch.where(lengths > 0, starts + lengths, 0)
+    # The leading 0 is sorted along, since torch 2.11's Inductor cannot pad a sort's result on a GPU.
+    offsets, places = torch.nn.functional.pad(ends, (1, 0)).sort(stable=True)
+    order = places[1:] - 1
+    are_apart = offsets[1:] - lengths[order] >= offsets[:-1]
     assert_all(are_apart, "x must have sequences that do not overlap, to give each its own modulator")
     return order, offsets
 
