@@ -151,8 +151,11 @@ def test_the_kernels_never_read_a_page_that_is_out_of_range(bad, page_size, kern
 
 @pytest.mark.parametrize(("length", "stands_for"), [(65, 64), (2**62, 64), (-3, 0)])
 def test_the_kernels_keep_a_length_within_the_table(length, stands_for, kernels, disarmed):
+    """A missing page makes the check read the key ranges, of which only the new tokens have any."""
     arguments = paged(batch([66, 66], kernels.device), [2, 2], 32)
+    arguments["key_ranges"] = torch.tensor([[[32, 66]]] * 4, device=kernels.device)
     arguments["page_table"] = arguments["page_table"][:, :2]
+    arguments["page_table"][0, 0] = -1
     found = [
         attend(arguments | dict(cache_lengths=torch.tensor([first, 64], device=kernels.device)))
         for first in (length, stands_for)

@@ -184,12 +184,13 @@ def attention_plan(
             its_targets = None if targets_ptr is None else clamp(tl.load(targets_ptr + paged_sequence), new)
             room = tl.minimum(tl.cast(table_width, tl.int64) * page_size, MOST_CACHED)
             assert_all((new <= 0) | (old <= room), armed, "page_table must have room for the cache_lengths")
+            old = tl.where(new > 0, tl.minimum(old, room), 0)
             check_pages(
                 page_table_ptr + paged_sequence.to(tl.int64) * table_width,
                 page_size,
                 page_count,
                 rule_type()(old + new, its_targets, context, window, full),
-                tl.where(new > 0, tl.minimum(old, room), 0),
+                old,
                 None if key_ranges_ptr is None else key_ranges_ptr + 2 * first_row * ranges,
                 ranges,
                 armed,
