@@ -20,16 +20,16 @@ from tabulate import tabulate
 from tqdm import tqdm
 from triton.runtime.errors import OutOfResources
 
-from torchnorm_ops.kernels.rows import h100, tiling
-from torchnorm_ops.kernels.rows.tiling import Tiling
+from torchnorm_ops.kernels.rows.tiling import h100, rules
+from torchnorm_ops.kernels.rows.tiling.rules import Tiling
 from torchnorm_ops.library.kernel_op import KernelOp
-from torchnorm_ops.ops import gated, gated_rms, modulated, norm, residual, rotary, sandwich
+from torchnorm_ops.ops import gated_rms, modulated, mul_dropout, norm, residual, rotary, sandwich
 
 from . import case, measure, row_cases
 from .report import DIRECTIONS
 from .suites import FAMILIES
 
-ROW_MODULES = (gated, gated_rms, modulated, norm, residual, rotary, sandwich)
+ROW_MODULES = (mul_dropout, gated_rms, modulated, norm, residual, rotary, sandwich)
 OPS = [op for module in ROW_MODULES for op in vars(module).values() if isinstance(op, KernelOp)]
 BANDS = ((64, 8192), (8224, 16384), (16416, 65536))
 Record = dict[str, Any]
@@ -55,7 +55,7 @@ class Trial(NamedTuple):
 def choosing(direction: str, choose: Any) -> Iterator[None]:
     for op in OPS:
         op.prepared.clear()
-    with mock.patch.object(tiling, direction, choose):
+    with mock.patch.object(rules, direction, choose):
         yield
 
 
@@ -94,7 +94,7 @@ def compile_trials(point: Point, rivals: bool) -> list[Trial]:
     case.error_against_float64(workload)
     trials = []
     for direction in DIRECTIONS:
-        choose = getattr(tiling, direction)
+        choose = getattr(rules, direction)
         with choosing(direction, spy := mock.Mock(wraps=choose)):
             _, both = case.prepare(workload, "normops")
         width, work, traffic, device = spy.call_args.args
@@ -160,7 +160,7 @@ def edges() -> list[int]:
     """The first multiple of 32 in each range of widths that shares a tiling, where padding costs the most."""
     ends = {
         *(2**n * factor for n in range(5, 16) for factor in (1, 3)),
-        *itertools.chain(*tiling.WIDEST.values()),
+        *itertools.chain(*rules.WIDEST.values()),
     }
     ends |= {end for setting in (*h100.FORWARD, *h100.BACKWARD) for end in (setting.above, setting.to)}
     return sorted({width for end in ends if (width := end // 32 * 32 + 32) <= BANDS[-1][1]})

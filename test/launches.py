@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torchnorm_ops import internals
-from torchnorm_ops.kernels.attention import tiling
 from torchnorm_ops.kernels.attention.hopper import setting
+from torchnorm_ops.kernels.attention.work import tiling
 from torchnorm_ops.kernels.runtime.launcher import Launcher
 from torchnorm_ops.library import kernel_op
 

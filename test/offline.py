@@ -23,10 +23,10 @@ from test_layer import LAYER, sized
 from triton.runtime.jit import JITFunction
 
 from torchnorm_ops import kernels
+from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
 from torchnorm_ops.meta.hstu.paged import Append, Place
-from torchnorm_ops.meta.hstu.pieces import ProductAndSilu
+from torchnorm_ops.ops.hstu.layer_steps import product_and_silu
 from torchnorm_ops.ops.hstu.paged import place_tokens
-from torchnorm_ops.ops.hstu.pieces import product_and_silu
 
 # These two launch no kernel of their own.
 SAMPLES = table.samples([entry for entry in table.forms() if "hstu_compute" not in entry.name], ("rich",))

@@ -17,10 +17,10 @@ from test_bias import BOUNDARIES, INT64, with_biases
 from test_key_ranges import indices, random_ranges
 from test_layer import LAYER, sized
 
-from torchnorm_ops.kernels.attention import tiling as attention_tiling
+from torchnorm_ops.kernels.attention.work import tiling as attention_tiling
+from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
 from torchnorm_ops.meta.hstu.paged import Append, Place
-from torchnorm_ops.meta.hstu.pieces import ProductAndSilu
-from torchnorm_ops.ops.hstu import pieces
+from torchnorm_ops.ops.hstu import layer_steps
 from torchnorm_ops.ops.hstu.paged import place_tokens
 
 MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
@@ -104,8 +104,8 @@ def layer(size, is_hopper, flags):
 def product(depth, width):
     data = table.Data(dtype=torch.bfloat16, device="cuda")
     x, weight, bias = data.randn(1000, depth), data.randn(depth, width), data.randn(width)
-    if pieces.product_takes_silu(arguments := ProductAndSilu(x, weight, bias, plain_columns=64)):
-        pieces.product_and_silu(arguments)
+    if layer_steps.product_takes_silu(arguments := ProductAndSilu(x, weight, bias, plain_columns=64)):
+        layer_steps.product_and_silu(arguments)
 
 
 def rows(sample, width):

@@ -20,7 +20,7 @@ from launches import recorded_launches
 
 from benchmarks import row_cases
 from benchmarks.suites import FAMILIES
-from torchnorm_ops.kernels.rows.tiling import SM_REGISTERS, WARP_COLUMNS
+from torchnorm_ops.kernels.rows.tiling.rules import SM_REGISTERS, WARP_COLUMNS
 from torchnorm_ops.kernels.runtime.launcher import ceil_div
 
 H100 = absent_gpu.GPUS["sm_90"]

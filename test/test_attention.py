@@ -16,7 +16,7 @@ from compare import assert_accurate, assert_same, call, map_floats, run
 from hypothesis import HealthCheck, given, settings
 from launches import attention_kernel, recorded_launches
 
-from torchnorm_ops.kernels.attention import tiling as attention_tiling
+from torchnorm_ops.kernels.attention.work import tiling as attention_tiling
 from torchnorm_ops.kernels.runtime.device import device_of
 
 ops = torch.ops.normops

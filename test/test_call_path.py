@@ -13,8 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from torchnorm_ops.library import kernel_op
 from torchnorm_ops.library.autograd import register_gradient
-from torchnorm_ops.meta import gated
-from torchnorm_ops.ops.gated import gated_norm, gated_norm_backward
+from torchnorm_ops.meta import mul_dropout
+from torchnorm_ops.ops.mul_dropout import gated_norm, gated_norm_backward
 from torchnorm_ops.ops.norm import norm
 
 ops = torch.ops.normops
@@ -105,10 +105,10 @@ def test_a_call_refuses_what_a_fake_one_does_after_a_good_one(sample, kernels):
 def test_a_seed_from_another_device_is_refused_after_a_good_one(kernels):
     """A decomposed export can bring one."""
     x = torch.ones(2, 8, device=kernels.device)
-    gated_norm(gated.Forward(x, x, seed=torch.tensor(1, device=x.device), p=0.5))
+    gated_norm(mul_dropout.Forward(x, x, seed=torch.tensor(1, device=x.device), p=0.5))
     for seed in (torch.tensor(1, device="meta"), torch.tensor(1.0, device=x.device)):
         with pytest.raises(RuntimeError, match="seed must be"):
-            gated_norm(gated.Forward(x, x, seed=seed, p=0.5))
+            gated_norm(mul_dropout.Forward(x, x, seed=seed, p=0.5))
 
 
 @each_rich(forms())

@@ -8,7 +8,7 @@ import torch
 from compare import assert_same, call, map_floats, run
 from table import RANDOM, each, each_rich
 
-from torchnorm_ops.reference import mask
+from torchnorm_ops.reference import dropout
 
 ops = torch.ops.normops
 
@@ -36,7 +36,8 @@ def blocks(rows, width, p, device, seed=None, heads=1, dtype=torch.float32):
 def test_philox_known_answers(counter, key, result):
     assert tuple(map(int, oracle.philox(counter, key))) == result
     assert (
-        tuple(map(int, mask.philox(*[tuple(map(torch.tensor, words)) for words in (counter, key)]))) == result
+        tuple(map(int, dropout.philox(*[tuple(map(torch.tensor, words)) for words in (counter, key)])))
+        == result
     )
 
 
@@ -78,19 +79,19 @@ def test_pytorch_and_native_masks_follow_the_definition(seed, width):
     rows = [*range(300), 2**32 + 5]
     arguments = (torch.tensor(seed), torch.tensor(rows), width, 2, round(0.3 * 2**16))
     want = oracle.keep_mask(seed, rows, width, 0.3, 2)
-    assert_same(mask.torch_mask(*arguments), want)
-    if mask.native_library() is not None:
-        assert_same(mask.native_mask(*arguments), want)
+    assert_same(dropout.torch_mask(*arguments), want)
+    if dropout.native_library() is not None:
+        assert_same(dropout.native_mask(*arguments), want)
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 def test_the_native_mask_is_built_and_shares_torchs_threads():
-    assert mask.native_library() is not None, "run: pip install -e ."
-    assert mask.torch_parallel_for() is not None
+    assert dropout.native_library() is not None, "run: pip install -e ."
+    assert dropout.torch_parallel_for() is not None
     threads, arguments = torch.get_num_threads(), (torch.tensor(3), torch.arange(4096), 512, 0, 2**15)
     torch.set_num_threads(2)
     try:
-        assert_same(mask.native_mask(*arguments), mask.torch_mask(*arguments))
+        assert_same(dropout.native_mask(*arguments), dropout.torch_mask(*arguments))
     finally:
         torch.set_num_threads(threads)
 

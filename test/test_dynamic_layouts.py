@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import aoti_compile_and_package, aoti_load_package
 from torch.export import Dim
 
-from torchnorm_ops.kernels.attention import strides
+from torchnorm_ops.kernels.attention.portable import strides
 
 ops = torch.ops.normops
 MHA = table.Sample(table.entry("hstu_mha"))

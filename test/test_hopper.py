@@ -16,8 +16,8 @@ from test_key_ranges import indices, outgrowing_ranges, random_ranges
 from test_layer import sized
 
 from torchnorm_ops.kernels.attention.hopper import setting
-from torchnorm_ops.meta.hstu.pieces import ProductAndSilu
-from torchnorm_ops.ops.hstu.pieces import product_and_silu
+from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
+from torchnorm_ops.ops.hstu.layer_steps import product_and_silu
 
 is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
 pytestmark = pytest.mark.skipif(not is_hopper, reason="needs a Hopper GPU")

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from launches import attention_kernel, recorded_launches
 from test_attention import DELTA, MHA, batch, masks, tile, visits  # noqa: F401
 
-from torchnorm_ops.kernels.attention import ranges as lists
-from torchnorm_ops.kernels.attention import visits as lister
+from torchnorm_ops.kernels.attention.tile import ranges as lists
+from torchnorm_ops.kernels.attention.work import visits as lister
 
 INT64 = torch.iinfo(torch.int64)
 

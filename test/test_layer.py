@@ -22,8 +22,8 @@ from launches import recorded_launches
 from torch.utils.flop_counter import FlopCounterMode
 
 from torchnorm_ops.kernels.runtime.device import device_of
-from torchnorm_ops.meta.hstu.pieces import ProductAndSilu
-from torchnorm_ops.ops.hstu import columns, layer_gradients, pieces
+from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
+from torchnorm_ops.ops.hstu import layer_gradients, layer_steps, uvqk_views
 from torchnorm_ops.ops.hstu.attention import attention
 from torchnorm_ops.ops.hstu.layer import layer
 
@@ -203,7 +203,9 @@ def test_a_new_dropout_ratio_leaves_attention_prepared(kernels):
 def test_no_view_reaches_beyond_a_narrow_projection():
     """A decomposed export calls the private op, without the public one's checks."""
     with pytest.raises(RuntimeError, match="split"):
-        columns.u_and_vqk(SimpleNamespace(num_heads=2, attn_dim=3, hidden_dim=4), torch.ones(5, COLUMNS - 1))
+        uvqk_views.u_and_vqk(
+            SimpleNamespace(num_heads=2, attn_dim=3, hidden_dim=4), torch.ones(5, COLUMNS - 1)
+        )
 
 
 @torch.no_grad()
@@ -259,9 +261,9 @@ def test_the_product_with_a_silu(rows, depth, width, has_bias, lay_out, dtype, k
         for shape in ((rows, depth), (depth, width), (width,))
     ]
     product = ProductAndSilu(x, weight, bias if has_bias else None, plain_columns=64)
-    if not pieces.product_takes_silu(product):
+    if not layer_steps.product_takes_silu(product):
         pytest.skip("needs a Hopper GPU")
-    found, want = pieces.product_and_silu(product), x.double() @ weight.double() + has_bias * bias
+    found, want = layer_steps.product_and_silu(product), x.double() @ weight.double() + has_bias * bias
     assert_same(found.y, want.to(dtype))
     torch.testing.assert_close(found.silu_y, torch.nn.functional.silu(want[:, 64:]).to(dtype))
 
@@ -330,7 +332,7 @@ def test_y_is_freed_before_its_gradient_is_allocated(compiled, device, monkeypat
     assert seen == [None]
 
 
-@pytest.mark.parametrize("op", [pieces.silu, pieces.norm_and_skip], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [layer_steps.silu, layer_steps.norm_and_skip], ids=lambda op: op.name)
 def test_opcheck_of_the_pieces(op, device):
     torch.library.opcheck(op.overload, (torch.randn(5, 24, device=device)[:, :8].requires_grad_(),))
 

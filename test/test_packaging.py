@@ -10,14 +10,14 @@ from programs import ROOT, python
 
 USE = """
 import sys, torch, torchnorm_ops
-from torchnorm_ops.reference import mask
+from torchnorm_ops.reference import dropout
 x = torch.ones(1, 20, requires_grad=True)
 op = torch.ops.normops.dropout_add_layer_norm
 kept = op(x, None, None, None, 0.5, 1e-5, return_dropout_mask=True, seed=42)
 kept[0].sum().backward()
 assert "".join(map(str, kept[2][0].tolist())) == "11000010010001000101"
 assert not torch.cuda.is_initialized()
-print(torchnorm_ops.__file__, mask.native_library() is not None, "torchnorm_ops.kernels" in sys.modules)
+print(torchnorm_ops.__file__, dropout.native_library() is not None, "torchnorm_ops.kernels" in sys.modules)
 """
 
 
@@ -112,7 +112,7 @@ def test_any_change_reaches_the_keys_of_both_caches_even_from_a_zip_file(tmp_pat
         return python("-c", KEYS, archive, cwd=tmp_path).splitlines()
 
     copy_package(tmp_path / "source")
-    before, source = keys("old"), tmp_path / "source/torchnorm_ops/kernels/attention/hopper/setting.py"
+    before, source = keys("old"), tmp_path / "source/torchnorm_ops/kernels/attention.hopper.setting.py"
     source.write_text(source.read_text().replace("self.groups * ROWS", "ROWS * self.groups"))
     assert [old != new for old, new in zip(before, keys("new"), strict=True)] == [True, True]
 

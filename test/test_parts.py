@@ -18,7 +18,7 @@ from test_attention import (
 )
 from test_paged import PAGED, assert_counts_the_pairs, check_request, countable, requests
 
-from torchnorm_ops.kernels.attention import plan, tiling
+from torchnorm_ops.kernels.attention.work import plan, tiling
 
 
 @pytest.fixture

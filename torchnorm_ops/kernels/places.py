@@ -13,8 +13,8 @@ import triton.language as tl
 
 from ..meta.common import Empty, Launch
 from ..meta.hstu.paged import Append, Place, Places
-from .attention.checks import check_sequences
-from .attention.plan import MOST_CACHED, clamp
+from .attention.work.checks import check_sequences
+from .attention.work.plan import MOST_CACHED, clamp
 from .runtime.assertions import assert_all
 from .runtime.device import device_of
 from .runtime.launcher import Launcher, at_least, ceil_div

@@ -11,8 +11,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..internals import surely
 from ..meta.common import Empty, Launch
-from ..meta.hstu.pieces import ProductAndSilu, ProductAndSiluResults
-from .rows.activations import activate
+from ..meta.hstu.layer_steps import ProductAndSilu, ProductAndSiluResults
+from .common.activations import activate
 from .runtime import layout
 from .runtime.device import device_of
 from .runtime.launcher import Launcher, ceil_div

@@ -15,8 +15,8 @@ from .. import internals
 from ..meta.common import Launch, ShapeAndDtype, empty_on
 from . import schema, sharding
 from .availability import INTERPRET, gpu_runs_kernels
+from .call_key import Signature, signature_function
 from .private import Arguments, PrivateOp, Results
-from .signature import Signature, signature_function
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INTERPRETER_DTYPES = (torch.float32, torch.float16)  # its bfloat16 arithmetic is wrong

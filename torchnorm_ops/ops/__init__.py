@@ -3,4 +3,4 @@
 A family imports its kernels only when a call first needs them, since Triton is optional and slow to load.
 """
 
-from . import gated, gated_rms, hstu, modulated, norm, residual, rotary, sandwich  # noqa: F401
+from . import gated_rms, hstu, modulated, mul_dropout, norm, residual, rotary, sandwich  # noqa: F401

@@ -6,7 +6,7 @@ from torch import Tensor
 from .. import internals
 from ..meta.residual import X0_STREAM, X1_STREAM, Backward, Forward, Gradients, Results, total_dtype
 from .assertions import assert_all
-from .mask import Dropout
+from .dropout import Dropout
 from .rows import affine, affine_grads, arithmetic_dtype, rounded, standardize, standardize_grad
 
 

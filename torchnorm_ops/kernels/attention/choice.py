@@ -11,8 +11,9 @@ from ...meta.hstu.attention import Backward, Forward
 from ...meta.hstu.bias import has_bias
 from ...meta.hstu.paged import is_serving
 from ..runtime.device import device_of
-from . import launch, tiling
 from .hopper import setting
+from .portable import launch
+from .work import tiling
 
 _gluon_works = True
 

@@ -7,16 +7,16 @@ import triton.language as tl
 
 from ...meta import gated_rms as meta
 from ...meta.common import Launch
+from ..common.activations import activate, activate_grad
+from ..common.tile import load, load_parameter, rounded, store, tile_columns, tile_rows, trim
 from ..runtime.overlap import let_next_kernel_start
-from .activations import activate, activate_grad
-from .forward_loop import normalize_rows
-from .launch import prepare_row_backward, prepare_row_forward, rounding_to
-from .partial_sums import store_partial_by_head
-from .standardize import gradient_sums, restandardize, standardize_grad
-from .tile import load, load_parameter, rounded, store, tile_columns, tile_rows, trim
-from .tiling import WIDEST
-from .wide import in_pass_order, own_chunk
-from .work import Work
+from .shared.forward_loop import normalize_rows
+from .shared.launch import prepare_row_backward, prepare_row_forward, rounding_to
+from .shared.partial_sums import store_partial_by_head
+from .shared.standardize import gradient_sums, restandardize, standardize_grad
+from .shared.wide import in_pass_order, own_chunk
+from .tiling.rules import WIDEST
+from .tiling.work import Work
 
 
 @triton.jit

@@ -13,16 +13,16 @@ import triton.language as tl
 
 from ...meta import modulated as meta
 from ...meta.common import Launch
+from ..common.tile import load, load_parameter, store, tile_columns, tile_rows, trim, widen
 from ..runtime.overlap import let_next_kernel_start
-from .forward_loop import normalize_rows
-from .group_sums import groups_of_program, store_group_partial
-from .inputs import Sizes
-from .launch import prepare_row_backward, prepare_row_forward
-from .partial_sums import store_partial
-from .standardize import gradient_sums, restandardize, standardize_grad
-from .tile import load, load_parameter, store, tile_columns, tile_rows, trim, widen
-from .wide import own_chunk
-from .work import Work
+from .shared.forward_loop import normalize_rows
+from .shared.group_sums import groups_of_program, store_group_partial
+from .shared.inputs import Sizes
+from .shared.launch import prepare_row_backward, prepare_row_forward
+from .shared.partial_sums import store_partial
+from .shared.standardize import gradient_sums, restandardize, standardize_grad
+from .shared.wide import own_chunk
+from .tiling.work import Work
 
 
 @triton.jit

@@ -7,17 +7,17 @@ import triton.language as tl
 
 from ...meta.common import Launch
 from ...meta.norm import Backward, Forward, Results
+from ..common.activations import activate, activate_grad, sigmoid, sigmoid_and_rest
+from ..common.tile import load, load_parameter, rounded, row_stride, store, tile_columns, tile_rows, trim
 from ..runtime import layout
 from ..runtime.overlap import let_next_kernel_start
-from .activations import activate, activate_grad, sigmoid, sigmoid_and_rest
-from .forward_loop import normalize_rows
-from .inputs import Sizes
-from .launch import prepare_row_backward, prepare_row_forward, rounding_to
-from .partial_sums import store_partial
-from .standardize import gradient_sums, restandardize, standardize_grad
-from .tile import load, load_parameter, rounded, row_stride, store, tile_columns, tile_rows, trim
-from .wide import in_pass_order, own_chunk, partners_chunk
-from .work import Work
+from .shared.forward_loop import normalize_rows
+from .shared.inputs import Sizes
+from .shared.launch import prepare_row_backward, prepare_row_forward, rounding_to
+from .shared.partial_sums import store_partial
+from .shared.standardize import gradient_sums, restandardize, standardize_grad
+from .shared.wide import in_pass_order, own_chunk, partners_chunk
+from .tiling.work import Work
 
 
 @triton.jit

@@ -11,18 +11,18 @@ import triton.language as tl
 
 from ...meta import residual as meta
 from ...meta.common import Launch
+from ..common.tile import load, load_parameter, rounded, store, tile_columns, tile_rows, trim
 from ..runtime.device import device_of
 from ..runtime.overlap import let_next_kernel_start
-from .dropout import drop, keep_mask, load_seed, logical_rows
-from .forward_loop import normalize_rows
-from .inputs import Sizes
-from .launch import dropout_arguments, prepare_row_backward, prepare_row_forward, rounding_to
-from .partial_sums import store_partial
-from .standardize import gradient_sums, restandardize, standardize_grad
-from .subsets import check_subsets, with_namers
-from .tile import load, load_parameter, rounded, store, tile_columns, tile_rows, trim
-from .wide import in_pass_order, own_chunk
-from .work import Work
+from .residual_subsets import check_subsets, with_namers
+from .shared.dropout import drop, keep_mask, load_seed, logical_rows
+from .shared.forward_loop import normalize_rows
+from .shared.inputs import Sizes
+from .shared.launch import dropout_arguments, prepare_row_backward, prepare_row_forward, rounding_to
+from .shared.partial_sums import store_partial
+from .shared.standardize import gradient_sums, restandardize, standardize_grad
+from .shared.wide import in_pass_order, own_chunk
+from .tiling.work import Work
 
 X0_STREAM = tl.constexpr(meta.X0_STREAM)
 X1_STREAM = tl.constexpr(meta.X1_STREAM)

@@ -11,16 +11,16 @@ import triton.language as tl
 
 from ...meta import rotary as meta
 from ...meta.common import Launch
+from ..common.tile import rounded, row_stride, tile_columns, tile_rows, trim
 from ..runtime.overlap import let_next_kernel_start
-from .forward_loop import normalize_rows
-from .inputs import Sizes
-from .launch import prepare_row_backward, prepare_row_forward, rounding_to
-from .pairs import load_pairs, load_table, quarter_turn, side_of_pairs, store_pairs
+from .rotary_pairs import load_pairs, load_table, quarter_turn, side_of_pairs, store_pairs
 from .rotary_tables import with_table_gradients
-from .standardize import gradient_sums, restandardize, standardize_grad
-from .tile import rounded, row_stride, tile_columns, tile_rows, trim
-from .wide import in_pass_order, own_chunk
-from .work import Work
+from .shared.forward_loop import normalize_rows
+from .shared.inputs import Sizes
+from .shared.launch import prepare_row_backward, prepare_row_forward, rounding_to
+from .shared.standardize import gradient_sums, restandardize, standardize_grad
+from .shared.wide import in_pass_order, own_chunk
+from .tiling.work import Work
 
 
 @triton.jit

@@ -7,11 +7,11 @@ import triton.language as tl
 
 from ...meta.common import Empty, Launch
 from ...meta.rotary import Backward, Gradients
+from ..common.tile import load_parameter, rounded
 from ..runtime.device import device_of
 from ..runtime.launcher import Launcher, ceil_div
 from ..runtime.layout import contiguous
-from .launch import rounding_to
-from .tile import load_parameter, rounded
+from .shared.launch import rounding_to
 
 _TILE = 1024
 

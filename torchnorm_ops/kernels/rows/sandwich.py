@@ -7,14 +7,14 @@ import triton.language as tl
 
 from ...meta import sandwich as meta
 from ...meta.common import Launch
+from ..common.tile import load, load_parameter, rounded, row_sum, store, tile_columns, tile_rows, trim, widen
 from ..runtime.overlap import let_next_kernel_start
-from .forward_loop import normalize_rows
-from .launch import prepare_row_backward, prepare_row_forward, rounding_to
-from .partial_sums import store_partial
-from .standardize import gradient_sums, pair_of_sums, restandardize, standardize_grad, statistics
-from .tile import load, load_parameter, rounded, row_sum, store, tile_columns, tile_rows, trim, widen
-from .wide import in_pass_order, own_chunk
-from .work import Work
+from .shared.forward_loop import normalize_rows
+from .shared.launch import prepare_row_backward, prepare_row_forward, rounding_to
+from .shared.partial_sums import store_partial
+from .shared.standardize import gradient_sums, pair_of_sums, restandardize, standardize_grad, statistics
+from .shared.wide import in_pass_order, own_chunk
+from .tiling.work import Work
 
 
 @triton.jit

@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 
 from ...meta.common import Empty, Launch
-from ...meta.hstu.pieces import Silu, SiluBackward, SiluResults
+from ...meta.hstu.layer_steps import Silu, SiluBackward, SiluResults
+from ..common.activations import activate, activate_grad
+from ..common.tile import load, store, tile_columns, tile_rows
 from ..runtime.device import device_of
 from ..runtime.launcher import Launcher, ceil_div, clamp
-from .activations import activate, activate_grad
-from .inputs import match_inputs
-from .partial_sums import prepare_add_up, store_partial
-from .tile import load, store, tile_columns, tile_rows
-from .wide import own_chunk
+from .shared.inputs import match_inputs
+from .shared.partial_sums import prepare_add_up, store_partial
+from .shared.wide import own_chunk
 
 _TILE_ELEMENTS, _WIDEST_TILE = 2048, 512
 _WARPS, _PROGRAMS_AN_SM, _STAGES = 4, 3, 3

@@ -15,7 +15,7 @@ from ..checks import (
     check_vectors,
 )
 from ..common import Needs, PerRow
-from ..gated import check_heads
+from ..mul_dropout import check_heads
 
 
 @dataclass(slots=True)

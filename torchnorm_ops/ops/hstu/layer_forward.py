@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...meta import gated as gated_meta
+from ...meta import mul_dropout as gated_meta
 from ...meta.common import Empty, Launch, empty_on
 from ...meta.hstu import attention as attention_meta
 from ...meta.hstu import layer as meta
-from ...meta.hstu.pieces import NormAndSkip, NormAndSkipResults, ProductAndSiluResults, Silu, SiluResults
-from ..gated import gated_norm
+from ...meta.hstu.layer_steps import NormAndSkip, NormAndSkipResults, ProductAndSiluResults, Silu, SiluResults
+from ..mul_dropout import gated_norm
 from . import projection
 from .attention import attention
-from .columns import by_head, u_and_vqk
 from .layer_output import plus_product
-from .pieces import norm_and_skip, product_and_silu, product_takes_silu, silu
+from .layer_steps import norm_and_skip, product_and_silu, product_takes_silu, silu
 from .projection import attention_arguments, product_arguments, project
+from .uvqk_views import by_head, u_and_vqk
 
 
 def gate_arguments(a: meta.Forward, attn: Any, u: Tensor, kind: Any = gated_meta.Forward, **more: Any) -> Any:

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from ...library.compound_op import CompoundBackward
-from ...meta import gated as gated_meta
+from ...meta import mul_dropout as gated_meta
 from ...meta.hstu import layer as meta
 from ...meta.hstu import layer_input, layer_output
 from ...reference.rows import sum_rows
-from ..gated import gated_norm, gated_norm_backward
+from ..mul_dropout import gated_norm, gated_norm_backward
 from . import projection
-from .columns import u_and_vqk
 from .layer_forward import gate_arguments
 from .layer_input import project_and_attend, project_and_attend_backward
 from .layer_output import dout_for_products, recomputed_output_backward
+from .uvqk_views import u_and_vqk
 
 
 def _empty_like_if(needed: bool, like: Any) -> Tensor | None:

@@ -15,14 +15,14 @@ from ...library.public import public_op
 from ...meta.common import SymInt
 from ...meta.hstu import attention as attention_meta
 from ...meta.hstu import layer_input as meta
-from ...meta.hstu.pieces import Silu, SiluBackward, SiluGradients
+from ...meta.hstu.layer_steps import Silu, SiluBackward, SiluGradients
 from ...reference.rows import activate_grad
 from ..norm import norm
 from . import projection
 from .attention import attention_backward
-from .columns import by_head, side_by_side, u_and_vqk
-from .pieces import silu, silu_backward
+from .layer_steps import silu, silu_backward
 from .projection import norm_arguments, project
+from .uvqk_views import by_head, side_by_side, u_and_vqk
 
 
 class _AfterAttention(NamedTuple):

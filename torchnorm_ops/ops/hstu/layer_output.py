@@ -12,12 +12,12 @@ from ...library.compound_op import CompoundBackward, CompoundForward
 from ...library.public import public_op
 from ...library.seed import draw_seed
 from ...library.sharding import by_rows
-from ...meta import gated as gated_meta
+from ...meta import mul_dropout as gated_meta
 from ...meta.checks import check_probability
 from ...meta.common import SymInt
 from ...meta.hstu import layer
 from ...meta.hstu import layer_output as meta
-from ..gated import gated_norm, gated_norm_backward
+from ..mul_dropout import gated_norm, gated_norm_backward
 
 
 def _gate_arguments(a: meta.Forward) -> gated_meta.Forward:

@@ -19,7 +19,7 @@ from ...reference import append, padded_attention, paged
 
 
 def _attention_kernels() -> ModuleType:
-    from ...kernels.attention import launch
+    from ...kernels.attention.portable import launch
 
     return launch
 

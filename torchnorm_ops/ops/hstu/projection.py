@@ -12,11 +12,11 @@ from ...meta import norm as norm_meta
 from ...meta.hstu import attention as attention_meta
 from ...meta.hstu import layer, layer_input
 from ...meta.hstu.layer_input import Projection
-from ...meta.hstu.pieces import ProductAndSilu, Silu
+from ...meta.hstu.layer_steps import ProductAndSilu, Silu
 from ..norm import norm, norm_backward
 from .attention import attention, attention_backward
-from .columns import by_head, q_k_v, side_by_side, u_and_vqk
-from .pieces import product_and_silu, product_takes_silu, silu
+from .layer_steps import product_and_silu, product_takes_silu, silu
+from .uvqk_views import by_head, q_k_v, side_by_side, u_and_vqk
 
 Forward = layer_input.Forward | layer.Forward
 Backward = layer_input.Backward | layer.Backward

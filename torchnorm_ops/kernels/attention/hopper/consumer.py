@@ -6,10 +6,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from ..mask import rule_type
-from ..overflow import SHRINK, overflowed
-from ..ranges import HIGH, LOW, step_count
-from ..schedule import index_at, steps_before
+from ..tile.mask import rule_type
+from ..tile.overflow import SHRINK, overflowed
+from ..tile.ranges import HIGH, LOW, step_count
+from ..tile.schedule import index_at, steps_before
 from .queue import ROWS, first_of_group, item_of, ranges_for, role_at, schedule_of
 from .ring import read_number, release, slot_at, wait_until_full, write_number
 from .rows import in_vectors, load_rotated, store_result

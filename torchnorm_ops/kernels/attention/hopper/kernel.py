@@ -4,8 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from ..projection import projection_type
-from ..weights import output_scale
+from ..tile.projection import projection_type
+from ..tile.weights import output_scale
 from .consumer import ConsumerArguments, consume
 from .producer import ProducerArguments, Sources, produce
 from .queue import Queue

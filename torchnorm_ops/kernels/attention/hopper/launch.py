@@ -9,10 +9,10 @@ from ....meta.common import Empty
 from ....meta.hstu.attention import Forward, Gradients, Results
 from ...runtime.device import device_of
 from ...runtime.launcher import Launcher
-from ..mask import rule_sizes
-from ..plan import Planner
-from ..projection import add_up, projection_arguments
-from ..visits import Visits, range_constants, range_count
+from ..tile.mask import rule_sizes
+from ..tile.projection import add_up, projection_arguments
+from ..work.plan import Planner
+from ..work.visits import Visits, range_constants, range_count
 from . import setting
 from .kernel import hopper_attention
 from .ragged import aligned, describe

@@ -6,8 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..mask import rule_type
-from ..ranges import step_count, streamed_at
+from ..tile.mask import rule_type
+from ..tile.ranges import step_count, streamed_at
 from .queue import ROWS, first_of_group, item_of, ranges_for, role_at, schedule_of, take_ticket
 from .ragged import copy_tile
 from .ring import read_number, wait_until_empty, warp_barrier, write_number

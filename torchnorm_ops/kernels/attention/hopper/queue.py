@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS, mirrored
-from ..ranges import ranges_of
-from ..schedule import schedule_for
+from ..tile.ranges import ranges_of
+from ..tile.schedule import schedule_for
+from ..work.plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS, mirrored
 from . import setting
 
 ROWS = gl.constexpr(setting.ROWS)

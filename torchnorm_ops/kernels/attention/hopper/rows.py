@@ -6,9 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from ..jagged import rows_type, tile_of
-from ..overflow import is_finite
-from ..projection import first_column, load_before_silu, store_sums, through_silu
+from ..tile.jagged import rows_type, tile_of
+from ..tile.overflow import is_finite
+from ..tile.projection import first_column, load_before_silu, store_sums, through_silu
 from .sums import cells_in
 
 

@@ -13,9 +13,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ..ranges import streamed_at
-from ..schedule import index_at
-from ..weights import masked_silu
+from ..tile.ranges import streamed_at
+from ..tile.schedule import index_at
+from ..tile.weights import masked_silu
 from . import setting
 from .queue import ROWS
 from .ragged import matrix

@@ -1,0 +1,1 @@
+"""The relative bias: its tables, the lookups in them, and their gradients."""

@@ -1,0 +1,1 @@
+"""Dividing a call among programs: the tile sizes, the plan with its checks, and the lists of visits."""

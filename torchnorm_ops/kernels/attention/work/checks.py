@@ -1,0 +1,66 @@
+"""Checking the values that describe a batch, by the rules of `reference/sequences.py`.
+
+Programs of their own do this, in a small kernel that runs anyway, so nothing waits for it.
+"""
+
+import triton
+import triton.language as tl
+
+from ...runtime.assertions import assert_all
+from ..tile.mask import run_of_keys
+
+AT_ONCE = tl.constexpr(512)  # entries of a page table, or queries
+
+
+@triton.jit
+def check_sequences(offsets_ptr, targets_ptr, cache_lengths_ptr, sequence, batch, tokens, armed):
+    """Returns the sequences' numbers of rows. One past the batch has none."""
+    real = sequence < batch
+    start = tl.load(offsets_ptr + sequence, real | (sequence == 0), other=0)
+    end = tl.load(offsets_ptr + sequence + 1, real, other=0)
+    targets = None if targets_ptr is None else tl.load(targets_ptr + sequence, real, other=0)
+    cached = None if cache_lengths_ptr is None else tl.load(cache_lengths_ptr + sequence, real, other=0)
+    assert_all((sequence != 0) | (start == 0), armed, "seq_offsets must start at 0")
+    assert_all((sequence != batch - 1) | (end <= tokens), armed, "seq_offsets must end within the tokens")
+    assert_all(start <= end, armed, "seq_offsets must not decrease")
+    if targets is not None:
+        assert_all(targets >= 0, armed, "num_targets must be at least 0")
+    if cached is not None:
+        assert_all(cached >= 0, armed, "cache_lengths must be at least 0")
+    return end - start
+
+
+@triton.jit
+def check_unseen(low, high, rule, cached, key_ranges_ptr, ranges, armed):
+    """That none of a sequence's new tokens sees the cached ones from `low` up to `high`."""
+    for first in range(cached, rule.length, AT_ONCE):
+        i = first + tl.arange(0, AT_ONCE)
+        is_query = i < rule.length
+        start, end = run_of_keys(i, rule, CAUSAL=True)
+        start, end = tl.maximum(low, start), tl.minimum(high, end)
+        sees = start < end
+        if key_ranges_ptr is not None:
+            in_a_range = tl.zeros_like(sees)
+            for index in range(ranges):
+                pair = key_ranges_ptr + 2 * ((i - cached).to(tl.int64) * ranges + index)
+                its_start, its_end = tl.load(pair, is_query, other=0), tl.load(pair + 1, is_query, other=0)
+                in_a_range |= tl.maximum(start, its_start) < tl.minimum(end, its_end)
+            sees = in_a_range
+        assert_all(~(is_query & sees), armed, "page_table must name one of the pages")
+
+
+@triton.jit
+def check_pages(table_ptr, page_size, page_count, rule, cached, key_ranges_ptr, ranges, armed):
+    """One sequence's row of the page table. No query may see a run of entries that name no page."""
+    entries, size = tl.cdiv(cached, page_size).to(tl.int32), tl.cast(page_size, tl.int64)
+    for first in range(0, entries, AT_ONCE):
+        entry, after = first + tl.arange(0, AT_ONCE), first + AT_ONCE
+        page = tl.load(table_ptr + entry, entry < entries, other=0)
+        missing = (entry < entries) & ((page < 0) | (page >= page_count))
+        low = tl.min(tl.where(missing, entry, after))
+        while low < after:
+            high = tl.min(tl.where(~missing & (entry > low), entry, after))
+            check_unseen(
+                low * size, tl.minimum(high * size, cached), rule, cached, key_ranges_ptr, ranges, armed
+            )
+            low = tl.min(tl.where(missing & (entry > high), entry, after))

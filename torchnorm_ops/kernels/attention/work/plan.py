@@ -1,0 +1,359 @@
+"""Which tile of which sequence each attention program owns.
+
+A small kernel works that out from the offsets, so the host never waits for them, and the grid
+follows from the tensors' shapes and owes nothing to max_seq_len. It is also the one place where
+offsets are read: some of its programs check them, and the others clamp them to lie inside the tensors.
+
+Sequence b's tiles take the slots from `seq_offsets[b] // BLOCK + b` on. That leaves room for them
+all, and at most one empty slot a sequence. The padding rows count as one more sequence.
+
+Under a causal mask, context tokens see the whole history. As queries they therefore rotate to the end
+of the sequence, at indices from its length on, into a tile that visits every key anyway. They stay in
+place where there are key ranges or a bias, which are read by index.
+
+With a paged cache, the offsets give only the new tokens, and so the tiles. Indices still count from the
+sequence's first token. A tile that is split into parts takes a slot for each.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ....meta.common import Empty
+from ....meta.hstu.attention import Forward
+from ....meta.hstu.bias import has_bias
+from ....meta.hstu.paged import MAX_CACHED, Attend, is_serving
+from ...runtime.assertions import assert_all
+from ...runtime.device import Device
+from ...runtime.launcher import Launcher, at_least, ceil_div
+from ...runtime.launcher import clamp as clamp_size
+from ...runtime.layout import contiguous
+from ...runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last_kernel
+from ..tile.mask import rule_sizes, rule_type
+from .checks import check_pages, check_sequences
+from .tiling import Splitting
+
+# A slot's entry. LENGTH is 0 if the slot is empty, and TARGETS is -1 for the padding.
+START = tl.constexpr(0)  # the row of k and v at which the sequence's index 0 lies, or would
+QUERY_START = tl.constexpr(1)  # and the row of q
+LENGTH = tl.constexpr(2)
+TARGETS = tl.constexpr(3)
+FIRST_KEY = tl.constexpr(4)  # the tile's first index, when it is served as keys
+FIRST_QUERY = tl.constexpr(5)  # and as queries; may be negative
+ROTATION = tl.constexpr(6)  # how many context tokens, as queries, come after the last token
+# Only where tiles may be split:
+PART = tl.constexpr(7)
+PARTS = tl.constexpr(8)
+# Only with a paged cache:
+CACHED = tl.constexpr(9)  # how many of the sequence's tokens are there
+TABLE_ROW = tl.constexpr(10)  # where its pages start in the table
+FIELDS = tl.constexpr(11)
+
+MOST_CACHED = tl.constexpr(MAX_CACHED)
+MOST_WORK = tl.constexpr(2**20)  # tiles with more count as equal
+WAYS = tl.constexpr(6)  # into which a step of the search cuts, since it takes a load's latency
+RATES = tl.constexpr(16)
+
+_SLOTS_A_PROGRAM = 128
+_FEW_SLOTS = 32  # one warp plans these in half the time
+_NO_PAGES = dict.fromkeys(
+    (
+        "cache_lengths_ptr",
+        "page_table_ptr",
+        "key_ranges_ptr",
+        "table_width",
+        "page_size",
+        "page_count",
+        "ranges",
+    )
+)
+
+
+@triton.jit
+def clamp(values, most):
+    return tl.minimum(tl.maximum(values.to(tl.int64), 0), most)
+
+
+@triton.jit
+def mirrored(first, length, BLOCK: tl.constexpr):
+    """The tile that is as far from the sequence's start as this one is from its end."""
+    return (length - 1) // BLOCK * BLOCK - first
+
+
+@triton.jit
+def longest_first(work, slots):
+    """Each tile's first place in descending order of work, if it takes that many slots."""
+    key = work * work.shape[0] - tl.arange(0, work.shape[0])
+    return tl.sum(tl.where(key[None, :] > key[:, None], slots[None, :], 0), 1)
+
+
+@triton.jit
+def parts_for(steps, spare, WAVE: tl.constexpr, WAVE_STEPS: tl.constexpr, FEWEST_STEPS: tl.constexpr):
+    """Shares out whole waves of slots, but at most `spare`, so that the longest part is short.
+
+    It tries rates of parts to steps, down to half the even one. That always fits, since a tile that would
+    fill less than half a part is not counted.
+    """
+    total = tl.maximum(tl.sum(steps), 1)
+    shared = tl.minimum((1 + total // (WAVE * WAVE_STEPS)) * WAVE, spare)
+    rates = shared / total * (1 - tl.arange(1, RATES + 1) / (2 * RATES))
+    wanted = steps[None, :] * rates[:, None]
+    fits = tl.sum(tl.where(wanted > 0.5, tl.ceil(wanted), 0.0), 1) <= shared
+    parts = tl.ceil(steps * tl.max(tl.where(fits, rates, 0.0))).to(tl.int32)
+    return tl.maximum(tl.minimum(parts, tl.cdiv(steps, FEWEST_STEPS)), 1)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "slots",
+        "spare",
+        "batch",
+        "tokens",
+        "delta",
+        "context",
+        "table_width",
+        "page_size",
+        "page_count",
+        "ranges",
+        "window",
+        "full",
+        "max_seq_len",
+        "scaling_seqlen",
+    ]
+)
+def attention_plan(
+    offsets_ptr,
+    targets_ptr,
+    cache_lengths_ptr,
+    page_table_ptr,
+    key_ranges_ptr,
+    plan_ptr,
+    taken_ptr,
+    slots,
+    spare,
+    batch,
+    tokens,
+    delta,
+    table_width,
+    page_size,
+    page_count,
+    ranges,
+    context,
+    window,
+    full,
+    max_seq_len,
+    scaling_seqlen,
+    armed,
+    WAVE: tl.constexpr,
+    WAVE_STEPS: tl.constexpr,
+    FEWEST_STEPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    SLOTS: tl.constexpr,
+):
+    """plan[slot] = the entry of one tile of one sequence.
+
+    `delta` is the number of queries in each sequence if the rest are cached, else None.
+    `taken_ptr`, if given, is a work queue's count of tickets taken, which this sets to 0.
+    With a WAVE, tiles may be split, and the plan has `spare` more slots. There is then a program for each,
+    which writes every tile's part of that number. Otherwise a program plans SLOTS slots.
+
+    The next programs check SLOTS sequences each, and the last ones each a row of the page table.
+    """
+    let_next_kernel_start(OVERLAP)
+    wait_for_last_kernel(OVERLAP)
+    checker = tl.program_id(0) - tl.maximum(tl.cdiv(slots, SLOTS), spare)
+    if checker >= 0:
+        paged_sequence = checker - tl.cdiv(batch + 1, SLOTS)
+        if paged_sequence < 0:
+            own = checker * SLOTS + tl.arange(0, SLOTS)
+            counts = check_sequences(offsets_ptr, targets_ptr, cache_lengths_ptr, own, batch, tokens, armed)
+            has_divisor = (max_seq_len > 0) | (scaling_seqlen > 0)
+            assert_all(has_divisor | (counts == 0), armed, "max_seq_len or scaling_seqlen must be at least 1")
+            if delta is not None:
+                has_queries = (own >= batch) | (counts >= delta)
+                assert_all(has_queries, armed, "seq_offsets must give each sequence its new tokens")
+        elif page_table_ptr is not None:
+            first_row = clamp(tl.load(offsets_ptr + paged_sequence), tokens)
+            new = clamp(tl.load(offsets_ptr + paged_sequence + 1), tokens) - first_row
+            old = clamp(tl.load(cache_lengths_ptr + paged_sequence), MOST_CACHED + 1)
+            its_targets = None if targets_ptr is None else clamp(tl.load(targets_ptr + paged_sequence), new)
+            room = tl.minimum(tl.cast(table_width, tl.int64) * page_size, MOST_CACHED)
+            assert_all((new <= 0) | (old <= room), armed, "page_table must have room for the cache_lengths")
+            old = tl.where(new > 0, tl.minimum(old, room), 0)
+            check_pages(
+                page_table_ptr + paged_sequence.to(tl.int64) * table_width,
+                page_size,
+                page_count,
+                rule_type()(old + new, its_targets, context, window, full),
+                old,
+                None if key_ranges_ptr is None else key_ranges_ptr + 2 * first_row * ranges,
+                ranges,
+                armed,
+            )
+        return
+
+    program, part = tl.where(spare > 0, 0, tl.program_id(0)), tl.where(spare > 0, tl.program_id(0), 0)
+    first_slot = slots - (program + 1) * SLOTS  # program 0 has the last slots
+    slot = first_slot + tl.arange(0, SLOTS)
+    if delta is None:
+        sequence = tl.zeros((SLOTS,), tl.int32)
+        span = tl.cast(batch + 1, tl.int32)
+        while span > 1:  # search for the last sequence that starts at or before the slot
+            span, low = tl.cdiv(span, WAYS), sequence
+            for way in tl.static_range(1, WAYS):
+                probe = low + way * span
+                first_row = clamp(tl.load(offsets_ptr + probe, probe <= batch, other=0), tokens)
+                sequence = tl.where((probe <= batch) & (first_row // BLOCK + probe <= slot), probe, sequence)
+    else:
+        sequence = tl.maximum(slot, 0) // tl.cdiv(delta, BLOCK)
+    real = sequence < batch
+    start = clamp(tl.load(offsets_ptr + sequence), tokens)
+    end = tl.where(real, clamp(tl.load(offsets_ptr + sequence + 1, real, other=0), tokens), tokens)
+    rows = tl.maximum(end - start, 0)  # of k
+    targets = 0 if targets_ptr is None else clamp(tl.load(targets_ptr + sequence, real, other=0), rows)
+
+    rotation = tl.zeros((SLOTS,), tl.int64)
+    if cache_lengths_ptr is not None:
+        capacity = tl.minimum(tl.cast(table_width, tl.int64) * page_size, MOST_CACHED)
+        cached = clamp(tl.load(cache_lengths_ptr + sequence, real, other=0), capacity)
+        first_key = cached + (slot - sequence - start // BLOCK) * BLOCK
+        length = tl.where((first_key >= cached) & (first_key < cached + rows), cached + rows, 0)
+        start -= cached
+        query_start, first_query = start, first_key
+    elif delta is None:
+        if context is not None:
+            rotation = tl.where(rows - targets >= context, rotation + context, 0)
+        tiles, tile = tl.cdiv(rows, BLOCK), slot - sequence - start // BLOCK
+        query_start, first_key = start, (tiles - 1 - tile) * BLOCK
+        # Shifted so that the part-empty tile is the sequence's first, whose queries see the fewest keys.
+        first_query = first_key + tl.minimum(tl.cdiv(rows + rotation, STEP) * STEP - tiles * BLOCK, rotation)
+        length = tl.where((tile >= 0) & (tile < tiles), rows, 0)
+    else:
+        length, query_start = rows, (sequence + 1).to(tl.int64) * delta - rows
+        first_key = length - delta + slot % tl.cdiv(delta, BLOCK) * BLOCK
+        first_query = first_key
+
+    # The last tiles to start are the shortest, so that no SM is left working alone.
+    place, parts = slot, tl.full((SLOTS,), 1, tl.int32)
+    if program == 0:
+        keys = tl.minimum(first_query + BLOCK, length)
+        if window is not None and full is None:
+            keys = tl.minimum(keys, window + BLOCK)
+        steps = tl.where(real & (slot >= 0), clamp(tl.cdiv(keys, STEP), MOST_WORK), 0).to(tl.int32)
+        if WAVE is not None:
+            parts = parts_for(steps, tl.cast(spare, tl.int32), WAVE, WAVE_STEPS, FEWEST_STEPS)
+            unused = tl.sum(parts - 1) + part
+            tl.store(plan_ptr + (tl.cast(slots, tl.int64) + unused) * FIELDS + LENGTH, 0, unused < spare)
+        place = first_slot + longest_first(tl.where(slot < 0, MOST_WORK, steps), parts) + part
+        if taken_ptr is not None:
+            tl.store(taken_ptr, 0)
+    entry, used = plan_ptr + place.to(tl.int64) * FIELDS, (slot >= 0) & (part < parts)
+    tl.store(entry + START, start, used)
+    tl.store(entry + QUERY_START, query_start, used)
+    tl.store(entry + LENGTH, length, used)
+    tl.store(entry + TARGETS, tl.where(real, targets, -1), used)
+    tl.store(entry + FIRST_KEY, first_key, used)
+    tl.store(entry + FIRST_QUERY, first_query, used)
+    tl.store(entry + ROTATION, rotation, used)
+    if WAVE is not None:
+        tl.store(entry + PART, part, used)
+        tl.store(entry + PARTS, parts, used)
+    if cache_lengths_ptr is not None:
+        tl.store(entry + CACHED, cached, used)
+        tl.store(entry + TABLE_ROW, sequence.to(tl.int64) * table_width, used)
+
+
+class Plan(NamedTuple):
+    entries: Tensor
+    split_slots: int  # the parts of split tiles lie within so many first slots
+
+
+class Planner:
+    def __init__(
+        self, a: Forward, device: Device, *, block: int, step: int, splitting: Splitting | None = None
+    ) -> None:
+        self._block, self._splitting = block, splitting
+        self.most_parts = splitting.waves * splitting.wave if splitting else 0
+        sizes, is_paged = rule_sizes(a), isinstance(a, Attend)
+        rotates = a.causal and a.key_ranges is None and not has_bias(a) and not is_serving(a)
+        constants: dict[str, Any] = dict(
+            context=sizes["context"] if rotates or is_paged else None,
+            window=sizes["window"] if splitting else None,
+            full=sizes["full"] if splitting else None,
+            WAVE=splitting and splitting.wave,
+            WAVE_STEPS=splitting and splitting.wave_keys // step,
+            FEWEST_STEPS=splitting and ceil_div(splitting.fewest_keys, step),
+            OVERLAP=can_overlap(device),
+            BLOCK=block,
+            STEP=step,
+        )
+        constants |= {} if is_paged else _NO_PAGES
+        self._launchers = {
+            slots: Launcher(
+                attention_plan,
+                device,
+                constants=dict(constants, SLOTS=slots),
+                warps=slots // 32,
+                starts_early=constants["OVERLAP"],
+                asserts=True,
+            )
+            for slots in (_FEW_SLOTS, _SLOTS_A_PROGRAM)
+        }
+        # A server should not stall for the second of them when its batches first grow or shrink.
+        self._to_compile = list(self._launchers.values()) if splitting and not device.traced else []
+
+    def slots(self, a: Forward) -> int:
+        """Where every row of k is a query, and no tile is split."""
+        return a.k.shape[0] // self._block + a.seq_offsets.shape[0]
+
+    def _spare_slots(self, slots: int, has_padding: bool) -> int:
+        """A wave at most for each tile, since idle slots take time too. A symbol gets no guard.
+
+        There are none if one program cannot see all the slots, which then fill the GPU as they are.
+        """
+        if self._splitting is None:
+            return 0
+        waves = clamp_size(slots - int(has_padding), 0, self._splitting.waves)
+        return self._splitting.wave * waves * clamp_size(_SLOTS_A_PROGRAM + 1 - slots, 0, 1)
+
+    def plan(self, a: Forward, empty: Empty, taken: Tensor | None = None) -> Plan:
+        tokens, batch = a.k.shape[0], a.seq_offsets.shape[0] - 1
+        delta: Any = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
+        slots = self.slots(a) if delta is None else batch * ceil_div(delta, self._block)
+        spare = self._spare_slots(slots, has_padding=delta is None)
+        plan = empty((slots + spare, FIELDS.value), torch.int64)
+        arguments = dict(
+            offsets_ptr=contiguous(a.seq_offsets),
+            targets_ptr=None if a.num_targets is None else contiguous(a.num_targets),
+            plan_ptr=plan,
+            taken_ptr=taken,
+            slots=slots,
+            spare=spare,
+            batch=batch,
+            tokens=tokens,
+            delta=delta,
+            max_seq_len=a.max_seq_len,
+            scaling_seqlen=a.scaling_seqlen,
+        )
+        if isinstance(a, Attend):
+            arguments.update(
+                cache_lengths_ptr=contiguous(a.cache_lengths),
+                page_table_ptr=contiguous(a.page_table),
+                key_ranges_ptr=None if a.key_ranges is None else contiguous(a.key_ranges),
+                table_width=a.page_table.shape[1],
+                page_size=a.k_cache.shape[1],
+                page_count=a.k_cache.shape[0],
+                ranges=None if a.key_ranges is None else a.key_ranges.shape[1],
+            )
+        while self._to_compile:
+            self._to_compile.pop().compile(**arguments)
+        are_few = self.most_parts and type(slots) is int and slots <= _FEW_SLOTS
+        each = _FEW_SLOTS if are_few else _SLOTS_A_PROGRAM
+        checkers = ceil_div(batch + 1, each) + (batch if isinstance(a, Attend) else 0)
+        self._launchers[each].launch((at_least(ceil_div(slots, each), spare) + checkers, 1), **arguments)
+        return Plan(plan, spare)

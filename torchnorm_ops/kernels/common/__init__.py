@@ -1,0 +1,1 @@
+"""Triton functions and small kernels that belong to no one op."""
