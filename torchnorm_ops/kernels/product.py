@@ -58,11 +58,13 @@ def product_and_silu(
     store_with_silu(right, first_row, first_column + COLUMNS // 2, bias_ptr, y, silu_y, WIDTH, PLAIN)
 
 
-def suits(a: ProductAndSilu) -> bool:
-    """The copy engine needs rows of whole 16-byte vectors."""
+def why_not(a: ProductAndSilu) -> str | None:
     depth, width = a.weight.shape
-    fits = (depth <= _DEEPEST, depth % 8 == 0, width % 8 == 0, a.plain_columns % _STORED_COLUMNS == 0)
-    return a.x.element_size() == 2 and all(map(surely, fits)) and device_of(a.x).hopper
+    if a.x.element_size() != 2 or not device_of(a.x).hopper:
+        return "it needs a 16-bit dtype and a Hopper GPU"
+    if not all(map(surely, (depth % 8 == 0, width % 8 == 0, a.plain_columns % _STORED_COLUMNS == 0))):
+        return "its rows are not whole vectors for the TMA"
+    return None if surely(depth <= _DEEPEST) else f"cuBLAS is faster for rows wider than {_DEEPEST}"
 
 
 def _describe(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:

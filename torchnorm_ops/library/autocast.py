@@ -15,21 +15,17 @@ def is_autocast_on(x: Tensor) -> bool:
     return eligible and torch.is_autocast_enabled(device)
 
 
-def product_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which `x` enters a matrix product."""
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which `x` enters a matmul."""
     return torch.get_autocast_dtype(x.device.type) if is_autocast_on(x) else x.dtype
 
 
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`Tensor.to` takes the host a microsecond or two even when it has nothing to do."""
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)
-
-
-def cast_argument(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Refuses what the cast would hide from the op's own checks, or crash on."""
-    if tensor.dtype is dtype:
+    if tensor.dtype is dtype:  # `Tensor.to` takes a microsecond or two even then
         return tensor
     check_dense(name, tensor)
-    check_dtype(name, tensor.dtype)
+    if not is_autocast_on(tensor):  # which takes any float, such as float8
+        check_dtype(name, tensor.dtype)
     check_allocated(name, tensor)
     return tensor.to(dtype)

@@ -1,7 +1,7 @@
 """One autograd formula for every forward op: save its arguments, and call its backward op."""
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch.compiler import is_dynamo_compiling
 from .. import fields, internals
 from .private import Arguments, PrivateOp, Results
 
+Unsaved = Callable[[Any], Iterable[str]]  # takes a forward op's arguments
+
 
 def register_gradient(
     forward_op: PrivateOp[Arguments, Results],
@@ -19,7 +21,7 @@ def register_gradient(
     *,
     no_gradient: Collection[str] = (),
     skip_connection: str | None = None,
-    amend_saved: Callable[[Arguments, Results], tuple[Any, Any]] | None = None,
+    unsaved: Unsaved | None = None,
     frees_saved: bool = False,
 ) -> None:
     """Connect the two ops by the names of their fields.
@@ -29,8 +31,9 @@ def register_gradient(
     Further arguments with defaults, and further results at the end, are left to the HSTU layer.
 
     `no_gradient` lists the other tensor inputs, so that none can be forgotten. The input `skip_connection`
-    gets the one incoming gradient itself, which an op could only return as a copy. `amend_saved` gives
-    stand-ins for the arguments and the results, to leave out what backward can do without.
+    gets the one incoming gradient itself, which an op could only return as a copy. `unsaved` names the
+    arguments and results that a call's backward can do without. In their place it gets None or, if its schema
+    demands a tensor, an empty one of the same dtype.
 
     With `frees_saved`, only the backward op holds what was saved, so no hook or second attempt can read it.
     """
@@ -53,6 +56,8 @@ def register_gradient(
     inputs_of, outputs_of = fields.attributes(wrt), attrgetter(*differentiable)
     saved_inputs_of, scalars_of = fields.attributes(saved_inputs), fields.attributes(scalars)
     saved_results_of = fields.of_named_tuple(forward_op.results, saved_results)
+    places = {name: place for place, name in enumerate((*saved_inputs, *saved_results))}
+    demanded = {p.name for p in backward_op.parameters if p.annotation is Tensor}
 
     class Formula(torch.autograd.Function):
         """Autograd is shown only what can have a gradient, since each argument and result costs host time."""
@@ -61,12 +66,13 @@ def register_gradient(
         def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor | None) -> Any:
             run, a, found = call
             found.append(results := run(a))
-            outputs = outputs_of(results)
-            if amend_saved is not None:
-                a, results = amend_saved(a, results)
-            internals.save_for_backward(ctx, saved_inputs_of(a) + saved_results_of(results))
+            saved = [*saved_inputs_of(a), *saved_results_of(results)]
+            for name in unsaved(a) if unsaved else ():
+                saved[places[name]] = saved[places[name]].new_empty(0) if name in demanded else None
+            ctx.save_for_backward(*saved)
+            ctx.set_materialize_grads(False)
             ctx.scalars = scalars_of(a)
-            return outputs
+            return outputs_of(results)
 
         @staticmethod
         @internals.not_a_compile_target

@@ -5,11 +5,12 @@ Its caches are keyed on the public ops' names, and know nothing of what those op
 
 import torch.compiler.config
 
+from ..backends import DISABLED
 from ..source import source_hash
 
 
 def tag_compile_cache() -> None:
-    if (tag := f"+normops.{source_hash()}") not in torch.compiler.config.cache_key_tag:
+    if (tag := f"+normops.{source_hash()}{sorted(DISABLED)}") not in torch.compiler.config.cache_key_tag:
         torch.compiler.config.cache_key_tag += tag
 
 

@@ -9,7 +9,8 @@ import torch
 
 from .. import internals
 from ..meta.common import Mutated, SymInt
-from . import kernel_op, onnx, schema
+from . import kernel_op, schema
+from .lowering import FORMULA, IN_PLACE
 from .private import Arguments, Results
 
 _VIEW = [
@@ -19,29 +20,24 @@ _VIEW = [
 
 
 class InPlaceOp(kernel_op.KernelOp[Arguments, Results]):
-    """Inductor calls the op, since it would copy a view that a traced kernel writes to.
+    """For a view, a compiled graph calls a second op, which takes the base and makes the view itself.
 
-    For a view it calls a twin, which takes the base and makes the view itself. Left to do that, torch 2.11
-    counts the base's own offset twice. Packages and decomposed programs get the `traced_formula`.
+    Left to do that, torch 2.11 counts the base's own offset twice. Its FORMULA is the `traced_formula`.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, any_dtype=True, lowering=IN_PLACE, **kwargs)
         (self._written,) = [p.name for p in self.parameters if p.annotation is Mutated]
-        twin_name = f"{self.name}_view"
-        self._twin = schema.define(twin_name, [*_VIEW, *self.parameters], returns="()")
-        schema.LIBRARY.impl(twin_name, self._execute_on_view, "CompositeExplicitAutograd")
-        torch.library.register_fake(self._twin, lambda *args, **kwargs: None, lib=schema.LIBRARY)
+        name = f"{self.name}_view"
+        self._view_op = schema.define(name, [*_VIEW, *self.parameters], returns="()")
+        schema.LIBRARY.impl(name, self._execute_on_view, "CompositeExplicitAutograd")
+        torch.library.register_fake(self._view_op, lambda *args, **kwargs: None, lib=schema.LIBRARY)
 
     def reference(self, a: Arguments) -> Results:
         results = self.fake(a)
         with torch.no_grad():
             self._formula(a)
         return results
-
-    def _has_kernels(self, a: Arguments) -> bool:
-        written = getattr(a, self._written)
-        return written.element_size() <= 8 and kernel_op.device_runs_kernels(written)
 
     def _differentiably(self, run: Callable[[Arguments], Results], a: Arguments) -> Results:
         written = getattr(a, self._written)
@@ -52,17 +48,15 @@ class InPlaceOp(kernel_op.KernelOp[Arguments, Results]):
         return results
 
     def _in_its_place(self, a: Arguments) -> Callable[[Arguments], Results] | None:
-        if onnx.is_exporting():
-            onnx.check_exportable(a)
-        base = internals.base_of(view := getattr(a, self._written))
+        form, base = self._form_of(a), internals.base_of(view := getattr(a, self._written))
         if base is not None and internals.merges_inputs(base):
             raise RuntimeError(
                 f"{self._written} must not overlap another input of a compiled function, since PyTorch would "
                 "use the first call's places in every call: pass one tensor, and take the views inside"
             )
-        if internals.export_keeps_custom_ops() or internals.building_aot_package():
+        if form is FORMULA:
             return self._trace_formula
-        return None if base is None or base.dtype != view.dtype else self._trace_twin
+        return None if base is None or base.dtype != view.dtype else self._trace_view_op
 
     def _functionalized(self, a: Arguments, functionalizer: Any) -> Results:
         return self._trace_formula(a)
@@ -72,12 +66,12 @@ class InPlaceOp(kernel_op.KernelOp[Arguments, Results]):
         self._traced_formula(a)
         return results
 
-    def _trace_twin(self, a: Arguments) -> Results:
+    def _trace_view_op(self, a: Arguments) -> Results:
         results, view = self.fake(a), getattr(a, self._written)
         base: Any = internals.base_of(view)
         given = [base if name == self._written else getattr(a, name) for name in self.names]
         strides, offset, _ = internals.place_in_base(view, base)
-        self._twin(view.shape, strides, offset, *given)
+        self._view_op(view.shape, strides, offset, *given)
         return results
 
     @internals.not_a_compile_target

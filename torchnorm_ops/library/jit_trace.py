@@ -8,15 +8,14 @@ from typing import Any
 import torch
 
 from .. import internals
-from .schema import LIBRARY, is_symbolic
+from ..meta.common import SymInt
+from .schema import LIBRARY
 
 
 def register(overload: Any, name: str, parameters: Sequence[Parameter], returns: str) -> None:
     """Alone, the tracer fails obscurely on an optional result, and freezes a size without a word."""
     record = torch.library.get_kernel(overload, internals.TRACER_KEY)
-    sizes = [
-        parameter.name for parameter in parameters if is_symbolic(parameter) and parameter.name != "seed"
-    ]
+    sizes = [parameter.name for parameter in parameters if parameter.annotation is SymInt]
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if "?" in returns:

@@ -1,7 +1,7 @@
 """A private op that is Triton kernels on the GPU, and its reference everywhere else.
 
 A call reaches its kernels in two stages. The first checks the arguments and prepares the launches. It may
-depend only on the call's signature, by which it is cached. The second checks the remaining sizes, allocates
+depend only on the call's key, by which it is cached. The second checks the remaining sizes, allocates
 the results and launches, and is all that a new row count costs.
 """
 
@@ -11,19 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import internals
+from .. import backends, internals
 from ..meta.common import Launch, ShapeAndDtype, empty_on
 from . import schema, sharding
 from .availability import INTERPRET, gpu_runs_kernels
-from .call_key import Signature, signature_function
+from .call_key import CallKey, key_function
+from .lowering import CALL, EMBEDDED, FORMULA, KERNELS, Lowering
 from .private import Arguments, PrivateOp, Results
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INTERPRETER_DTYPES = (torch.float32, torch.float16)  # its bfloat16 arithmetic is wrong
-MOST_SIGNATURES = 1024  # for each op; a schedule for a float option brings a new one at every step
+MOST_KEYS = 1024  # for each op, in case an integer option keeps changing
 
 
 def device_runs_kernels(tensor: Tensor) -> bool:
+    if "triton" in backends.DISABLED:
+        return False
     if INTERPRET:
         return tensor.is_cpu or tensor.is_cuda
     return tensor.is_cuda and gpu_runs_kernels(tensor.get_device())
@@ -37,8 +40,9 @@ def uses_kernels(first_input: Tensor) -> bool:
 class KernelOp(PrivateOp[Arguments, Results]):
     """`check` and `allocate` come from `meta`, `formula` from `reference`, and `prepare` from `kernels`.
 
-    `is_traceable` says whether Inductor can trace a call's fastest kernels. If not, it calls the op.
-    A package without the kernels traces `traced_formula`, if the formula reads values on the host.
+    `is_traceable` says whether Inductor can trace a call's fastest kernels. If not, the graph calls the op.
+    An AOTInductor package without the kernels traces `traced_formula`, if `formula` reads values on the host.
+    With `any_dtype`, the kernels do no arithmetic on floats, so they serve whatever has up to 8 bytes.
     """
 
     def __init__(
@@ -53,16 +57,19 @@ class KernelOp(PrivateOp[Arguments, Results]):
         traced_formula: Callable[[Arguments], Results] | None = None,
         prepare: Callable[[Arguments], Launch],
         is_traceable: Callable[[Arguments], bool] = lambda a: True,
+        any_dtype: bool = False,
+        lowering: Lowering = EMBEDDED,
         shard: sharding.Rule | None = None,
     ) -> None:
-        super().__init__(name, arguments, results, shard)
+        super().__init__(name, arguments, results, lowering, shard)
+        self._any_dtype = any_dtype
         self._check, self._allocate, self._formula, self._prepare = check, allocate, formula, prepare
         self._is_traceable, self._traced_formula = is_traceable, traced_formula or formula
-        self.signature = signature_function(self.parameters)
-        self.prepared: dict[Signature | None, Callable[..., Results]] = {}
+        self.key_of = key_function(self.parameters)
+        self.prepared: dict[CallKey | None, Callable[..., Results]] = {}
 
     def __call__(self, a: Arguments) -> Results:
-        run = self.prepared.get(self.signature(a))
+        run = self.prepared.get(self.key_of(a))
         return super().__call__(a) if run is None else self._differentiably(run, a)
 
     def execute(self, a: Arguments, into: Results | None = None) -> Results:
@@ -70,18 +77,20 @@ class KernelOp(PrivateOp[Arguments, Results]):
         return self.prepared_for(a)(a, into)
 
     def prepared_for(self, a: Arguments) -> Callable[..., Results]:
-        """`execute`, for calls with the signature of this one."""
-        signature = self.signature(a)
-        if (run := self.prepared.get(signature)) is not None:
+        """`execute`, for calls with the key of this one."""
+        key = self.key_of(a)
+        if (run := self.prepared.get(key)) is not None:
             return run
-        if not self._has_kernels(a):
+        first = self.first_input(a)
+        why_not = None if self._has_kernels(a) else f"it has no kernel for {first.dtype} on {first.device}"
+        if not backends.serves("triton", self.name, why_not):
             return self._execute_without_kernels
         self._check(a)
         run = self._prepare_call(a)
-        if signature is not None:
-            if len(self.prepared) >= MOST_SIGNATURES:
+        if key is not None:
+            if len(self.prepared) >= MOST_KEYS:
                 self.prepared.clear()
-            self.prepared[signature] = run
+            self.prepared[key] = run
         return run
 
     def fake(self, a: Arguments) -> Results:
@@ -96,17 +105,24 @@ class KernelOp(PrivateOp[Arguments, Results]):
         with internals.without_autocast():
             return self.results._make(map(_conform, formula(a), wanted))
 
-    def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results] | None:
-        has_kernels = self._has_kernels(a) and not INTERPRET
-        if internals.building_aot_package():  # which has to run where this op is not registered
-            return self._trace_kernels if has_kernels else self.reference
-        if has_kernels:
-            self._check(a)
-        # Without kernels, calling the op keeps eager's bits.
-        return self._trace_kernels if has_kernels and self._is_traceable(a) else None
-
     def _has_kernels(self, a: Arguments) -> bool:
-        return uses_kernels(self.first_input(a))
+        first = self.first_input(a)
+        return (
+            first.element_size() <= 8 and device_runs_kernels(first)
+            if self._any_dtype
+            else uses_kernels(first)
+        )
+
+    def _lowering_of(self, a: Arguments) -> Lowering:
+        if INTERPRET or not self._has_kernels(a):
+            return self.lowering.without_kernels()
+        self._check(a)
+        return self.lowering if self._is_traceable(a) else self.lowering._replace(compile=CALL)
+
+    def _in_its_place(self, a: Arguments) -> Callable[[Arguments], Results] | None:
+        if (form := self._form_of(a)) is KERNELS:  # only then may it ask the GPU, which an export can lack
+            form = self._lowering_of(a).current()
+        return {KERNELS: self._trace_kernels, FORMULA: self.reference, CALL: None}[form]
 
     def _prepare_call(self, a: Arguments) -> Callable[..., Results]:
         self._allocate(a, ShapeAndDtype)  # so that a bad size gets its own error, and is not prepared for
@@ -134,7 +150,7 @@ class KernelOp(PrivateOp[Arguments, Results]):
         return into
 
     def _trace_kernels(self, a: Arguments) -> Results:
-        """Both stages, with nothing cached. Of the signature, only the widths can be symbolic."""
+        """Both stages, with nothing cached. Of the key, only the widths can be symbolic."""
         results = self.fake(a)
         widths = [
             size
@@ -146,23 +162,6 @@ class KernelOp(PrivateOp[Arguments, Results]):
             launch = self._prepare(a)
         launch(a, results, empty_on(self.first_input(a).device))
         return results
-
-
-class IndexOp(KernelOp[Arguments, Results]):
-    """Its inputs are integers, so only their device decides whether it has kernels."""
-
-    def _has_kernels(self, a: Arguments) -> bool:
-        return device_runs_kernels(self.first_input(a))
-
-
-class KernelSequenceOp(KernelOp[Arguments, Results]):
-    """Its launch runs those of other ops, and works in place, where a trace would copy.
-
-    So Inductor calls it. A package traces the formula, which calls those ops.
-    """
-
-    def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results] | None:
-        return self.reference if internals.building_aot_package() else None
 
 
 def _conform(value: Tensor, wanted: ShapeAndDtype | None) -> Tensor | None:

@@ -8,18 +8,13 @@ from torch import Tensor
 
 from .. import internals
 from ..meta.checks import broadcasts, check_dense, check_operand, check_rank, require
-from ..meta.modulated import MODULATORS
 from ..reference.assertions import assert_all
 from ..reference.indexing import row_repeater, select_rows
 from ..reference.rows import arithmetic_dtype
+from .rows import Rows
 from .schema import NAMESPACE
 
 internals.exempt_from_jagged_overrides(NAMESPACE)
-
-
-def _is_shared(name: str, tensor: Tensor) -> bool:
-    """Whether all rows share it, as they do a weight, and any vector but `rowscale`."""
-    return name == "weight" or (name != "rowscale" and tensor.dim() - tensor.is_nested == 1)
 
 
 def _check_first(name: str, x: Tensor, has_heads: bool) -> None:
@@ -90,22 +85,23 @@ def _without_holes(jagged: Any) -> Callable[[Tensor], Tensor]:
     return lambda values: values.masked_fill(hole.view(-1, *[1] * (values.dim() - 1 - dim)), 0)
 
 
-def run_on_values(row_op: Any, arguments: Mapping[str, Any]) -> Any:
+def run_on_values(row_op: Any, rows: Rows, arguments: Mapping[str, Any]) -> Any:
     """Call the op, whose first argument is nested."""
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    (first_name, first), rotates = next(iter(tensors.items())), "rope" in row_op.name()
-    _check_first(first_name, first, has_heads=rotates)
-    if indices := [name for name in tensors if name.endswith("_subset")]:
+    first_name, first = next(iter(tensors.items()))
+    _check_first(first_name, first, has_heads=rows.by_head)
+    if indices := [name for name in tensors if name in rows.indices]:
         raise RuntimeError(f"{indices[0]} must be None when {first_name} is nested, got a tensor")
     clear, values, modulators = _without_holes(first), {}, {}
     for name, tensor in tensors.items():
-        if _is_shared(name, tensor):
+        is_vector = tensor.dim() - tensor.is_nested == 1
+        if name not in rows.arguments or (is_vector and name not in rows.per_row):
             check_dense(name, tensor)
-        elif "modulated" in row_op.name() and name in MODULATORS and not tensor.is_nested:
+        elif name in rows.modulators and not tensor.is_nested:
             modulators[name] = _for_each_sequence(name, tensor, first)
         else:
             _check_structure(name, tensor, first_name, first)
-            if rotates and name != first_name:  # or its tokens could broadcast along another dimension
+            if rows.by_head and name in rows.tables:  # or its tokens could broadcast along another dimension
                 check_rank(
                     name, tensor, first.dim() - 1, "[..., rotated], with the dimensions of x before its heads"
                 )

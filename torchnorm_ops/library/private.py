@@ -10,8 +10,9 @@ import torch
 
 from .. import fields, internals
 from ..meta.checks import check_allocated
-from . import onnx, schema, sharding
+from . import schema, sharding
 from .compile_cache import tag_compile_cache
+from .lowering import FORMULA, REFUSED, Form, Lowering, is_exporting_onnx
 from .schema import LIBRARY
 from .seed import keep_for_backward
 
@@ -27,11 +28,17 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
     """
 
     def __init__(
-        self, name: str, arguments: type[Arguments], results: type[Results], shard: sharding.Rule | None
+        self,
+        name: str,
+        arguments: type[Arguments],
+        results: type[Results],
+        lowering: Lowering,
+        shard: sharding.Rule | None,
     ) -> None:
-        self.name, self.arguments, self.shard = name, arguments, shard
+        self.name, self.arguments, self.lowering, self.shard = name, arguments, lowering, shard
         self.results: Any = results
-        self._has_one_result = len(schema.parameters_of(results)) == 1
+        result_names = [p.name for p in schema.parameters_of(results)]
+        self._has_one_result = len(result_names) == 1
         # A backward's own fields are keyword-only and required. A schema wants them ahead of any default.
         parameters = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) for p in schema.parameters_of(arguments)]
         self.parameters = sorted(parameters, key=lambda p: p.default is not p.empty)
@@ -40,6 +47,11 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
         self.tensor_names = [p.name for p in self.parameters if schema.is_tensor(p)]
         self.first_input = attrgetter(self.names[0])
         self._tensors_of = fields.attributes(self.tensor_names)
+        self._seeds_of = fields.attributes([p.name for p in self.parameters if schema.is_seed(p)])
+        if shard is not None and (unknown := shard.names - {*self.tensor_names, *result_names}):
+            raise TypeError(
+                f"{name} must have the tensors that its sharding names, and lacks {sorted(unknown)}"
+            )
         # Set by `register_gradient`. Without it, autograd differentiates the reference.
         self.with_gradient: Callable[[Callable[[Arguments], Results], Arguments], Results] | None = None
 
@@ -64,16 +76,16 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
     def reference(self, a: Arguments) -> Results:
         """Compute the results with PyTorch ops that can be differentiated and transformed."""
 
-    @abc.abstractmethod
-    def for_compiler(self, a: Arguments) -> Callable[[Arguments], Results] | None:
-        """What Inductor should trace in place of this op, or None to have it call the op."""
-
     def __call__(self, a: Arguments) -> Results:
         if internals.is_plain_eager(self._tensors_of(a)):  # with no name for them, so that it can free one
             return self._differentiably(self.execute, a)
         if sharding.any_dtensor(self._tensors_of(a)):
-            return sharding.run_on_shards(self, self.fake, self.shard, a)
+            return sharding.run_on_shards(self, a)
         return self.dispatch(a)
+
+    def seed_of(self, a: Arguments) -> torch.Tensor | None:
+        """None unless this call has dropout."""
+        return next(iter(self._seeds_of(a)), None)
 
     def dispatch(self, a: Arguments) -> Results:
         """Call the op in `torch.ops`. Dynamo can trace this."""
@@ -107,13 +119,13 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
         return kernel
 
     def _at_autograd_key(self, a: Arguments) -> Results:
-        keep_for_backward(getattr(a, "seed", None))
+        keep_for_backward(self.seed_of(a))
         return self._differentiably(self._below_autograd, a)
 
     def _at_transform_key(self, a: Arguments) -> Results:
         if (functionalizer := internals.functionalizer()) is not None:
             return self._functionalized(a, functionalizer)
-        keep_for_backward(getattr(a, "seed", None))
+        keep_for_backward(self.seed_of(a))
         return self.reference(a)
 
     def _functionalized(self, a: Arguments, functionalizer: Any) -> Results:
@@ -145,7 +157,15 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
 
     def _in_its_place(self, a: Arguments) -> Callable[[Arguments], Results] | None:
         """What the graph being traced gets, or None for the op itself."""
-        if onnx.is_exporting():
-            onnx.check_exportable(a)
-            return self.reference
-        return None if internals.export_keeps_custom_ops() else self.for_compiler(a)
+        return self.reference if self._form_of(a) is FORMULA else None
+
+    def _form_of(self, a: Arguments) -> Form:
+        if (form := self.lowering.current()) is REFUSED:
+            raise RuntimeError(
+                "torch.onnx.export cannot export jagged attention: use torch.export and AOTInductor"
+            )
+        if is_exporting_onnx() and self.seed_of(a) is not None:
+            raise RuntimeError(
+                "dropout must be off for torch.onnx.export: pass training=False or dropout_p=0"
+            )
+        return form

@@ -11,6 +11,7 @@ from .. import internals
 from ..meta.checks import check_allocated, check_dense
 from ..meta.common import Mutated
 from . import jit_trace, nested
+from .rows import Rows
 from .schema import LIBRARY, define, parameters_of
 
 Composite = TypeVar("Composite", bound=Callable[..., Any])
@@ -31,14 +32,18 @@ def _check_all_readable(arguments: dict[str, Any]) -> None:
             check_allocated(name, value)
 
 
-def public_op(name: str, returns: str = "Tensor") -> Callable[[Composite], Composite]:
+def public_op(
+    name: str, returns: str = "Tensor", *, rows: Rows | None = None
+) -> Callable[[Composite], Composite]:
     """Register a function as `torch.ops.normops.<name>`, with its signature as the schema.
 
-    The ops with "norm" in their names are the row ops, and take jagged tensors.
+    A row op declares its `rows`, and then takes jagged tensors.
     """
 
     def register(composite: Composite) -> Composite:
         parameters = parameters_of(composite)
+        if rows is not None and parameters[0].name != rows.per_row[0]:
+            raise TypeError(f"{name} must take {rows.per_row[0]} first, got {parameters[0].name}")
 
         @internals.not_a_compile_target
         def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -53,9 +58,9 @@ def public_op(name: str, returns: str = "Tensor") -> Callable[[Composite], Compo
         @internals.not_a_compile_target
         def nested_kernel(*args: Any, **kwargs: Any) -> Any:
             arguments = _by_name(parameters, args, kwargs)
-            if "norm" not in name or not args[0].is_nested:
-                _check_all_readable(arguments)
-            return nested.run_on_values(overload, arguments)
+            if rows is not None and args[0].is_nested:
+                return nested.run_on_values(overload, rows, arguments)
+            _check_all_readable(arguments)  # which refuses the nested one
 
         overload = define(name, parameters, returns)
         for key in ("CompositeImplicitAutograd", *internals.TRANSFORM_KEYS):
@@ -67,12 +72,12 @@ def public_op(name: str, returns: str = "Tensor") -> Callable[[Composite], Compo
     return register
 
 
-def layer_and_rms_ops(name: str, returns: str = "Tensor") -> Callable[[Composite], Composite]:
+def layer_and_rms_ops(name: str, returns: str = "Tensor", *, rows: Rows) -> Callable[[Composite], Composite]:
     """Register a function once for each value of its first parameter, `center`. The name has a `{}`."""
 
     def register(composite: Composite) -> Composite:
         for norm, center in (("layer", True), ("rms", False)):
-            public_op(name.format(norm), returns)(functools.partial(composite, center))
+            public_op(name.format(norm), returns, rows=rows)(functools.partial(composite, center))
         return composite
 
     return register

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..meta.common import ByHead, Mutated, Needs, PerRow, SymInt
+from ..meta.common import ByHead, Mutated, Needs, PerRow, Probability, Seed, SymInt
 
 NAMESPACE = "normops"
 LIBRARY = torch.library.Library(NAMESPACE, "DEF")
@@ -18,6 +18,7 @@ SCHEMA_TYPES: dict[Any, str] = {
     ByHead: "Tensor",
     PerRow: "Tensor",
     PerRow | None: "Tensor?",
+    Seed | None: "Tensor?",
     Mutated: "Tensor(a!)",
     bool: "bool",
     Needs: "bool[]",
@@ -27,6 +28,7 @@ SCHEMA_TYPES: dict[Any, str] = {
     SymInt | None: "SymInt?",
     Sequence[SymInt]: "SymInt[]",
     float: "float",
+    Probability: "float",
     float | None: "float?",
     str: "str",
     torch.dtype: "ScalarType",
@@ -35,11 +37,20 @@ SCHEMA_TYPES: dict[Any, str] = {
 
 
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    return list(inspect.signature(function).parameters.values())
+    """`**options: Annotated[Any, source]` stands for the keyword-only parameters of `source`."""
+    parameters = list(inspect.signature(function).parameters.values())
+    if parameters and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
+        (source,) = parameters.pop().annotation.__metadata__
+        parameters += [p for p in parameters_of(source) if p.kind is p.KEYWORD_ONLY]
+    return parameters
 
 
 def is_tensor(parameter: inspect.Parameter) -> bool:
     return SCHEMA_TYPES[parameter.annotation].startswith("Tensor")
+
+
+def is_seed(parameter: inspect.Parameter) -> bool:
+    return parameter.annotation == Seed | None
 
 
 def is_symbolic(parameter: inspect.Parameter) -> bool:
@@ -47,7 +58,7 @@ def is_symbolic(parameter: inspect.Parameter) -> bool:
 
 
 def fixed_dimensions(parameter: inspect.Parameter) -> int:
-    """How many of a tensor's last sizes are part of a call's signature."""
+    """How many of a tensor's last sizes are part of a call's key."""
     return {Tensor: 1, Tensor | None: 1, ByHead: 2}.get(parameter.annotation, 0)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import fields, internals
+from .rows import Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +30,23 @@ class Rule:
     matching: Callable[[Any, str, int], int | None] = lambda a, name, dim: None
     written: str | None = None  # the one that the op writes, and that must therefore be split already
 
+    @property
+    def names(self) -> set[str]:
+        return {*self.arguments, *self.statistics}
+
     def dimension_of(self, a: Any, name: str, dim: int) -> int | None:
         return dim if name in self.arguments else self.matching(a, name, dim)
 
 
-def by_rows(*arguments: str, statistics: tuple[str, ...] = ()) -> Rule:
-    return Rule(arguments, lambda a, dim: dim < getattr(a, arguments[0]).dim() - 1, statistics)
+def by_rows(rows: Rows) -> Rule:
+    def allows(a: Any, dim: int) -> bool:
+        has_indices = any(getattr(a, name) is not None for name in rows.indices)
+        return not has_indices and dim < getattr(a, rows.per_row[0]).dim() - 1 - rows.by_head
+
+    def matching(a: Any, name: str, dim: int) -> int | None:
+        return dim if name in (*rows.tables, *rows.modulators) and dim < getattr(a, name).dim() - 1 else None
+
+    return Rule(rows.per_row, allows, rows.statistics, matching)
 
 
 def any_dtensor(tensors: Iterable[Tensor | None]) -> bool:
@@ -101,14 +113,16 @@ def _watch_saved(shards: Iterable[Tensor | None], wrapped: Iterable[tuple[Any, T
     result.grad_fn.register_prehook(check_versions)  # type: ignore[union-attr]
 
 
-def run_on_shards(op: Callable[[Any], Any], fake: Callable[[Any], Any], rule: Rule | None, a: Any) -> Any:
+def run_on_shards(op: Any, a: Any) -> Any:
+    """For a `PrivateOp`. Without a rule, it runs whole on every rank."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+    rule: Rule | None = op.shard
     tensors = {name: value for name, value in fields.by_name(a).items() if isinstance(value, Tensor)}
-    first_input, local = next(iter(tensors.values())), dict(tensors)
+    first_input, local = op.first_input(a), dict(tensors)
     # Checks the whole shapes, and gives those of the results.
     stand_ins = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}
-    wholes = fake(dataclasses.replace(a, **stand_ins))
+    wholes = op.fake(dataclasses.replace(a, **stand_ins))
 
     mesh = next(t.device_mesh for t in tensors.values() if isinstance(t, DTensor))
     replicated = [Replicate()] * mesh.ndim
@@ -137,7 +151,7 @@ def run_on_shards(op: Callable[[Any], Any], fake: Callable[[Any], Any], rule: Ru
         ]
         local[name] = tensor.to_local(grad_placements=summed)
         unwrapped.append((tensor, local[name]))
-    if "seed" in tensors and split != replicated:
+    if op.seed_of(a) is not None and split != replicated:
         local["row_ids"] = _row_ids(first_input.shape, mesh, split, first_input.device)
 
     def wrap(name: str, shard: Tensor | None) -> Tensor | None:

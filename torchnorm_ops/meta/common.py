@@ -6,12 +6,14 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
-# These may change from call to call at no cost, since they are no part of a call's signature.
+# These may change from call to call at no cost, since they are no part of a call's key.
 SymInt = Annotated[int, "SymInt"]  # an int that may stay symbolic under compile and export
 PerRow = Annotated[Tensor, "PerRow"]  # has a value for each row or sequence, so its last size is no width
 Mutated = Annotated[Tensor, "Mutated"]  # is written in place, and has no width either
 
-ByHead = Annotated[Tensor, "ByHead"]  # its number of heads is part of the signature, like its width
+ByHead = Annotated[Tensor, "ByHead"]  # its number of heads is part of the key, like its width
+Seed = Annotated[Tensor, "Seed"]  # of a dropout mask. Its op also takes `row_ids`, if it can be sharded.
+Probability = Annotated[float, "Probability"]  # of dropout
 
 Needs = Annotated[Any, "Needs"]  # a backward op's `Gradients`, with True for each that is wanted
 Empty = Callable[[Sequence[int], torch.dtype], Tensor]  # allocates a contiguous tensor on the call's device
@@ -45,6 +47,11 @@ def allocate_gradients(a: Any, empty: Empty) -> Any:
 def column_sums(width: int, dtype: torch.dtype) -> ShapeAndDtype:
     """Of a gradient's rows, which is the gradient of a bias that was added to them."""
     return ShapeAndDtype((width,), dtype)
+
+
+def drops_any(p: float) -> bool:
+    """Whether the threshold of `dropout_constants` is above 0."""
+    return p > 2**-17
 
 
 def dropout_constants(p: float) -> tuple[int, float]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .checks import check_at_least, check_operand, check_rows, check_seed, check_shape, check_vectors, require
-from .common import Empty, Needs, PerRow, ShapeAndDtype, column_sums, empty_stats
+from .common import Empty, Needs, PerRow, Probability, Seed, ShapeAndDtype, column_sums, empty_stats
 
 ACTIVATIONS = ("none", "silu", "sigmoid")
 # Each block of the result has its own stream of the dropout mask.
@@ -19,9 +19,9 @@ class Forward:
     u: Tensor
     weight: Tensor | None = None
     bias: Tensor | None = None
-    seed: Tensor | None = None  # None turns dropout off
+    seed: Seed | None = None  # None turns dropout off
     row_ids: PerRow | None = None  # each row's position in the whole tensor, if this is a shard
-    p: float = 0.0
+    p: Probability = 0.0
     eps: float = 1e-5
     heads: int | None = None  # None is the layer form
     concat_u: bool = False

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from .checks import (
     check_shape,
     check_vectors,
 )
-from .common import Empty, Needs, PerRow, SymInt, empty_stats
+from .common import Empty, Needs, PerRow, Probability, Seed, SymInt, empty_stats
 
 # The two branches have streams of the dropout mask to themselves.
 X0_STREAM, X1_STREAM = 0, 1
@@ -40,9 +40,9 @@ class Forward:
     rowscale: PerRow | None = None
     x0_subset: PerRow | None = None
     out_subset: PerRow | None = None
-    seed: Tensor | None = None  # None turns dropout off
+    seed: Seed | None = None  # None turns dropout off
     row_ids: PerRow | None = None  # each row's position in the whole tensor, if this is a shard
-    p: float = 0.0
+    p: Probability = 0.0
     eps: float = 1e-5
     center: bool = True  # layer norm, or else RMS norm
     rowscale_const: float = 1.0
@@ -54,6 +54,10 @@ class Forward:
     return_masks: bool = False
     round_sum: bool = False
     round_before_weight: bool = False
+
+    @property
+    def x0_shape(self) -> Sequence[int]:
+        return self.x0.shape
 
 
 class Results(NamedTuple):
@@ -72,7 +76,7 @@ class Backward(Forward):
     x1 and residual are then None. x0 is an empty tensor of its dtype, unless layerscale or rowscale needs it.
     """
 
-    x0_shape: Sequence[SymInt]
+    x0_shape: Sequence[SymInt] = field()  # saved in place of the property, since x0 may not be
     total: Tensor | None
     stats: Tensor
     dout: Tensor | None

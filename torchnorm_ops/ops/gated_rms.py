@@ -1,47 +1,20 @@
 """RMS norm by groups of columns, with a gate before or after it."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
-from ..library.autograd import register_gradient
-from ..library.kernel_op import KernelOp
+from ..library.family import family
 from ..library.public import public_op
+from ..library.rows import Rows
 from ..library.sharding import by_rows
 from ..meta import gated_rms as meta
-from ..meta.common import allocate_gradients
 from ..reference import gated_rms as reference
 
-
-def _kernels() -> ModuleType:
-    from ..kernels.rows import gated_rms
-
-    return gated_rms
+ROWS = Rows(per_row=("x", "gate"))
+gated_rms, _ = family("_gated_rms_norm", meta, reference, kernels="rows.gated_rms", shard=by_rows(ROWS))
 
 
-gated_rms = KernelOp(
-    "_gated_rms_norm",
-    meta.Forward,
-    meta.Results,
-    check=meta.check,
-    allocate=meta.allocate,
-    formula=reference.results,
-    prepare=lambda a: _kernels().prepare_forward(a),
-    shard=by_rows("x", "gate", statistics=("stats",)),
-)
-gated_rms_backward = KernelOp(
-    "_gated_rms_norm_backward",
-    meta.Backward,
-    meta.Gradients,
-    allocate=allocate_gradients,
-    formula=reference.gradients,
-    prepare=lambda a: _kernels().prepare_backward(a),
-)
-register_gradient(gated_rms, gated_rms_backward)
-
-
-@public_op("gated_rms_norm")
+@public_op("gated_rms_norm", rows=ROWS)
 def gated_rms_norm(
     x: Tensor,
     gate: Tensor | None,

@@ -1,15 +1,12 @@
 """Adaptive norms, alone or after a gated residual, each with layer norm and with RMS norm."""
 
-from dataclasses import replace
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
 from ..internals import surely
-from ..library.autograd import register_gradient
-from ..library.kernel_op import KernelOp
+from ..library.family import family
 from ..library.public import layer_and_rms_ops
+from ..library.rows import Rows
 from ..library.sharding import by_rows, gathered
 from ..meta import modulated as meta
 from ..meta.checks import broadcasts, check_allocated, check_operand, check_rows, require
@@ -17,43 +14,23 @@ from ..reference import modulated as reference
 from ..reference.rows import arithmetic_dtype
 
 
-def _kernels() -> ModuleType:
-    from ..kernels.rows import modulated
-
-    return modulated
-
-
-def _sum_or_x(a: meta.Forward, results: meta.Results) -> tuple[meta.Forward, meta.Results]:
-    """Backward reads the sum in place of its terms. Only a gate's gradient needs x too."""
+def _terms_of_the_sum(a: meta.Forward) -> tuple[str, ...]:
+    """Backward reads the sum in their place. Only a gate's gradient needs x too."""
     if a.residual is None:
-        return a, results
-    trains_gate = a.gate is not None and a.gate.requires_grad
-    return replace(a, x=a.x if trains_gate else a.x.new_empty(0), residual=None), results
+        return ()
+    return ("residual",) if a.gate is not None and a.gate.requires_grad else ("residual", "x")
 
 
-def _dimension_of_groups(a: meta.Forward, name: str, dim: int) -> int | None:
-    return dim if name in meta.MODULATORS and dim < getattr(a, name).dim() - 1 else None
-
-
-modulated_norm = KernelOp(
+ROWS = Rows(per_row=("x", "residual"), modulators=meta.MODULATORS)
+modulated_norm, _ = family(
     "_modulated_norm",
-    meta.Forward,
-    meta.Results,
-    check=meta.check,
-    allocate=meta.allocate,
-    formula=reference.results,
-    prepare=lambda a: _kernels().prepare_forward(a),
-    shard=replace(by_rows("x", "residual", statistics=("stats",)), matching=_dimension_of_groups),
+    meta,
+    reference,
+    kernels="rows.modulated",
+    shard=by_rows(ROWS),
+    allocate_gradients=meta.allocate_gradients,
+    unsaved=_terms_of_the_sum,
 )
-modulated_norm_backward = KernelOp(
-    "_modulated_norm_backward",
-    meta.Backward,
-    meta.Gradients,
-    allocate=meta.allocate_gradients,
-    formula=reference.gradients,
-    prepare=lambda a: _kernels().prepare_backward(a),
-)
-register_gradient(modulated_norm, modulated_norm_backward, amend_saved=_sum_or_x)
 
 
 def _check_modulator(name: str, modulator: Tensor, x: Tensor) -> None:
@@ -107,7 +84,7 @@ def _by_row_or_group(x: Tensor, **modulators: Tensor | None) -> dict[str, Tensor
     return {name: _at_depth(name, given[name], x, max(depth, group_depth)) for name, depth in depths.items()}
 
 
-@layer_and_rms_ops("modulated_{}_norm")
+@layer_and_rms_ops("modulated_{}_norm", rows=ROWS)
 def modulated(
     center: bool,
     /,
@@ -126,7 +103,7 @@ def modulated(
     return modulated_norm(a).out
 
 
-@layer_and_rms_ops("add_modulated_{}_norm", "(Tensor out, Tensor residual_out)")
+@layer_and_rms_ops("add_modulated_{}_norm", "(Tensor out, Tensor residual_out)", rows=ROWS)
 def add_modulated(
     center: bool,
     /,

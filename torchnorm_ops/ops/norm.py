@@ -1,47 +1,20 @@
 """Plain norms: layer, RMS and swish."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
-from ..library.autograd import register_gradient
-from ..library.kernel_op import KernelOp
+from ..library.family import family
 from ..library.public import public_op
+from ..library.rows import Rows
 from ..library.sharding import by_rows
 from ..meta import norm as meta
-from ..meta.common import allocate_gradients
 from ..reference import norm as reference
 
-
-def _kernels() -> ModuleType:
-    from ..kernels.rows import norm
-
-    return norm
+ROWS = Rows(per_row=("x",))
+norm, norm_backward = family("_norm", meta, reference, kernels="rows.norm", shard=by_rows(ROWS))
 
 
-norm = KernelOp(
-    "_norm",
-    meta.Forward,
-    meta.Results,
-    check=meta.check,
-    allocate=meta.allocate,
-    formula=reference.results,
-    prepare=lambda a: _kernels().prepare_forward(a),
-    shard=by_rows("x", statistics=("stats",)),
-)
-norm_backward = KernelOp(
-    "_norm_backward",
-    meta.Backward,
-    meta.Gradients,
-    allocate=allocate_gradients,
-    formula=reference.gradients,
-    prepare=lambda a: _kernels().prepare_backward(a),
-)
-register_gradient(norm, norm_backward)
-
-
-@public_op("layer_norm")
+@public_op("layer_norm", rows=ROWS)
 def layer_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -55,7 +28,7 @@ def layer_norm(
     return norm(meta.Forward(x, weight, bias, eps=eps, weight_offset=weight_offset, out_dtype=out_dtype)).y
 
 
-@public_op("swish_layer_norm")
+@public_op("swish_layer_norm", rows=ROWS)
 def swish_layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -63,7 +36,7 @@ def swish_layer_norm(
     return norm(meta.Forward(x, weight, bias, eps=eps, activation="swish")).y
 
 
-@public_op("rms_norm")
+@public_op("rms_norm", rows=ROWS)
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,

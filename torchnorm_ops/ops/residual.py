@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from .. import fields
-from ..library.autograd import register_gradient
-from ..library.kernel_op import KernelOp
+from ..library.family import family
 from ..library.public import layer_and_rms_ops
+from ..library.rows import Rows
 from ..library.seed import draw_seed
-from ..library.sharding import Rule
+from ..library.sharding import by_rows
 from ..meta import residual as meta
 from ..meta.checks import (
     check_allocated,
@@ -27,50 +25,44 @@ from ..meta.common import SymInt
 from ..reference import residual as reference
 
 
-def _kernels() -> ModuleType:
-    from ..kernels.rows import residual
-
-    return residual
-
-
-def _sum_or_terms(a: meta.Forward, results: meta.Results) -> tuple[Any, meta.Results]:
-    """Backward reads the sum if it was returned anyway, and otherwise adds its terms up again."""
-    saved = SimpleNamespace(**fields.by_name(a), x0_shape=a.x0.shape)
-    if results.total is not None:
-        reads_x0 = a.layerscale is not None or (a.rowscale is not None and a.rowscale.requires_grad)
-        saved.x0, saved.x1, saved.residual = a.x0 if reads_x0 else a.x0.new_empty(0), None, None
-    return saved, results
+def _terms_of_the_sum(a: meta.Forward) -> tuple[str, ...]:
+    """Backward reads the sum in their place if it was returned anyway, and otherwise adds them up again."""
+    if not a.prenorm:
+        return ()
+    reads_x0 = a.layerscale is not None or (a.rowscale is not None and a.rowscale.requires_grad)
+    return ("x1", "residual") if reads_x0 else ("x0", "x1", "residual")
 
 
-dropout_add_norm = KernelOp(
+ROWS = Rows(per_row=("x0", "x1", "residual", "rowscale"), indices=("x0_subset", "out_subset"))
+dropout_add_norm, _ = family(
     "_dropout_add_norm",
-    meta.Forward,
-    meta.Results,
-    check=meta.check,
-    allocate=meta.allocate,
-    formula=reference.results,
-    prepare=lambda a: _kernels().prepare_forward(a),
-    shard=Rule(
-        ("x0", "x1", "residual", "rowscale"),
-        # A subset names rows of the whole tensor, so that form is not split.
-        allows=lambda a, dim: a.x0_subset is None and dim < a.x0.dim() - 1,
-        statistics=("stats",),
-    ),
+    meta,
+    reference,
+    kernels="rows.residual",
+    shard=by_rows(ROWS),
+    allocate_gradients=meta.allocate_gradients,
+    no_gradient=(*ROWS.indices, "seed", "row_ids"),
+    unsaved=_terms_of_the_sum,
 )
-dropout_add_norm_backward = KernelOp(
-    "_dropout_add_norm_backward",
-    meta.Backward,
-    meta.Gradients,
-    allocate=meta.allocate_gradients,
-    formula=reference.gradients,
-    prepare=lambda a: _kernels().prepare_backward(a),
-)
-register_gradient(
-    dropout_add_norm,
-    dropout_add_norm_backward,
-    no_gradient=("x0_subset", "out_subset", "seed", "row_ids"),
-    amend_saved=_sum_or_terms,
-)
+
+
+def _run(
+    a: meta.Forward,
+    *,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    seed: SymInt | None = None,
+    round_sum: bool = False,
+    round_before_weight: bool = False,
+) -> meta.Results:
+    """With the keywords that all three forms take."""
+    check_probability("dropout_p", a.p)
+    a.seed, a.weight_offset, a.out_dtype = draw_seed(seed, a.p, a.x0), weight_offset, out_dtype
+    a.round_sum, a.round_before_weight = round_sum, round_before_weight
+    return dropout_add_norm(a)
+
+
+Options = Annotated[Any, _run]
 
 
 def _reshape(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -82,7 +74,7 @@ def _flatten(name: str, tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 1 else _reshape(name, tensor, (-1,))
 
 
-@layer_and_rms_ops("dropout_add_{}_norm", "(Tensor out, Tensor? residual_out, Tensor? mask)")
+@layer_and_rms_ops("dropout_add_{}_norm", "(Tensor out, Tensor? residual_out, Tensor? mask)", rows=ROWS)
 def basic(
     center: bool,
     /,
@@ -97,12 +89,7 @@ def basic(
     prenorm: bool = False,
     residual_in_fp32: bool = False,
     return_dropout_mask: bool = False,
-    *,
-    weight_offset: float = 0.0,
-    out_dtype: torch.dtype | None = None,
-    seed: SymInt | None = None,
-    round_sum: bool = False,
-    round_before_weight: bool = False,
+    **options: Options,
 ) -> tuple[Tensor | None, ...]:
     """Returns out, s if `prenorm`, and the mask if asked for. The norm is LN or RMS.
 
@@ -111,7 +98,6 @@ def basic(
 
     `round_sum` normalizes s as it would be returned. `round_before_weight` rounds norm(s) to x0's dtype.
     """
-    check_probability("dropout_p", dropout_p)
     if rowscale is not None:
         rows, shape = x0.numel() // check_rows("x0", x0), rowscale.shape
         require(
@@ -126,19 +112,14 @@ def basic(
         bias=bias,
         layerscale=layerscale,
         rowscale=rowscale,
-        seed=draw_seed(seed, dropout_p, x0),
         p=dropout_p,
         eps=epsilon,
         center=center,
-        weight_offset=weight_offset,
-        out_dtype=out_dtype,
         residual_in_fp32=residual_in_fp32,
         prenorm=prenorm,
         return_masks=return_dropout_mask,
-        round_sum=round_sum,
-        round_before_weight=round_before_weight,
     )
-    results = dropout_add_norm(a)
+    results = _run(a, **options)
     return results.out, results.total, results.mask0
 
 
@@ -155,7 +136,9 @@ def _shape_like(name: str, rows: int, x0: Tensor) -> tuple[int, ...]:
     return x0.shape if empty else (rows // inner, *x0.shape[1:])
 
 
-@layer_and_rms_ops("dropout_add_{}_norm_subset", "(Tensor out, Tensor? residual_out, Tensor? mask)")
+@layer_and_rms_ops(
+    "dropout_add_{}_norm_subset", "(Tensor out, Tensor? residual_out, Tensor? mask)", rows=ROWS
+)
 def subset(
     center: bool,
     /,
@@ -173,12 +156,7 @@ def subset(
     prenorm: bool = False,
     residual_in_fp32: bool = False,
     return_dropout_mask: bool = False,
-    *,
-    weight_offset: float = 0.0,
-    out_dtype: torch.dtype | None = None,
-    seed: SymInt | None = None,
-    round_sum: bool = False,
-    round_before_weight: bool = False,
+    **options: Options,
 ) -> tuple[Tensor | None, ...]:
     """The basic form where x0 and out hold only some rows. The indices count from 1, and 0 means none.
 
@@ -198,16 +176,11 @@ def subset(
             prenorm=prenorm,
             residual_in_fp32=residual_in_fp32,
             return_dropout_mask=return_dropout_mask,
-            weight_offset=weight_offset,
-            out_dtype=out_dtype,
-            seed=seed,
-            round_sum=round_sum,
-            round_before_weight=round_before_weight,
+            **options,
         )
     if x0_subset is None or out_subset is None:
         given = "out_subset" if x0_subset is None else "x0_subset"
         raise RuntimeError(f"x0_subset and out_subset must be given together, got only {given}")
-    check_probability("dropout_p", dropout_p)
     check_at_least("out_numrows", out_numrows, 0)
     width = check_rows("x0", x0)
     out_shape = _shape_like("out_numrows", out_numrows, x0)
@@ -222,21 +195,16 @@ def subset(
         layerscale=layerscale,
         x0_subset=_flatten("x0_subset", x0_subset),
         out_subset=_flatten("out_subset", out_subset),
-        seed=draw_seed(seed, dropout_p, x0),
         p=dropout_p,
         eps=epsilon,
         center=center,
         rowscale_const=rowscale_const,
         out_numrows=out_numrows,
-        weight_offset=weight_offset,
-        out_dtype=out_dtype,
         residual_in_fp32=residual_in_fp32,
         prenorm=prenorm,
         return_masks=return_dropout_mask,
-        round_sum=round_sum,
-        round_before_weight=round_before_weight,
     )
-    results = dropout_add_norm(a)
+    results = _run(a, **options)
     shaped = ((results.out, out_shape), (results.total, total_shape), (results.mask0, x0.shape))
     return tuple(None if result is None else result.view(shape) for result, shape in shaped)
 
@@ -244,6 +212,7 @@ def subset(
 @layer_and_rms_ops(
     "dropout_add_{}_norm_parallel_residual",
     "(Tensor out0, Tensor? out1, Tensor? residual_out, Tensor? mask0, Tensor? mask1)",
+    rows=ROWS,
 )
 def parallel(
     center: bool,
@@ -260,12 +229,7 @@ def parallel(
     prenorm: bool = False,
     residual_in_fp32: bool = False,
     return_dropout_mask: bool = False,
-    *,
-    weight_offset: float = 0.0,
-    out_dtype: torch.dtype | None = None,
-    seed: SymInt | None = None,
-    round_sum: bool = False,
-    round_before_weight: bool = False,
+    **options: Options,
 ) -> tuple[Tensor | None, ...]:
     """Two branches with a mask each, and two results of one norm. Without weight1, out1 is None.
 
@@ -273,7 +237,6 @@ def parallel(
     out0 = norm(s)·(weight0 + weight_offset) + bias0
     out1 = norm(s)·(weight1 + weight_offset) + bias1
     """
-    check_probability("dropout_p", dropout_p)
     check_vectors(check_rows("x0", x0), x0.device, weight0=weight0, bias0=bias0)
     a = meta.Forward(
         x0,
@@ -283,18 +246,13 @@ def parallel(
         bias=bias0,
         weight1=weight1,
         bias1=bias1,
-        seed=draw_seed(seed, dropout_p, x0),
         p=dropout_p,
         eps=epsilon,
         center=center,
-        weight_offset=weight_offset,
-        out_dtype=out_dtype,
         residual_in_fp32=residual_in_fp32,
         prenorm=prenorm,
         return_masks=return_dropout_mask,
-        round_sum=round_sum,
-        round_before_weight=round_before_weight,
     )
-    results = dropout_add_norm(a)
+    results = _run(a, **options)
     mask1 = torch.ones_like(results.mask0) if results.mask0 is not None and x1 is None else results.mask1
     return results.out, results.out1, results.total, results.mask0, mask1

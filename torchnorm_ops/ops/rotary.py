@@ -1,66 +1,45 @@
 """RMS norm of queries or keys, followed by a rotary embedding."""
 
-from types import ModuleType
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..internals import surely
-from ..library.autocast import cast_argument
-from ..library.autograd import register_gradient
-from ..library.kernel_op import KernelOp
+from ..library.autocast import cast
+from ..library.family import family
 from ..library.public import public_op
-from ..library.sharding import Rule, gathered, splits_evenly
+from ..library.rows import Rows
+from ..library.sharding import by_rows, gathered, splits_evenly
 from ..meta import rotary as meta
 from ..meta.checks import broadcasts, check_operand, require
-from ..meta.common import allocate_gradients
 from ..reference import rotary as reference
 from ..reference.rows import arithmetic_dtype
 
-
-def _kernels() -> ModuleType:
-    from ..kernels.rows import rotary
-
-    return rotary
+ROWS = Rows(per_row=("x",), tables=("cos", "sin"), by_head=True)
+_BY_TOKENS = by_rows(ROWS)
 
 
 def _may_split(a: meta.Forward, dim: int) -> bool:
     """By tokens, or by heads if that leaves no rank without one."""
-    heads = a.x.dim() - 2
-    return dim < heads or (dim == heads and not a.across_heads and splits_evenly(a.x, dim))
+    by_heads = dim == a.x.dim() - 2 and not a.across_heads and splits_evenly(a.x, dim)
+    return by_heads or _BY_TOKENS.allows(a, dim)
 
 
 def _matching_dimension(a: meta.Forward, name: str, dim: int) -> int | None:
-    """The tables are split with the tokens, and a weight for each head with the heads."""
+    """A weight for each head is split with the heads."""
     if dim < a.x.dim() - 2:
-        return None if name == "weight" else dim
+        return _BY_TOKENS.matching(a, name, dim)
     return 0 if name == "weight" and getattr(a, name).dim() == 2 else None
 
 
-rotary_norm = KernelOp(
+rotary_norm, _ = family(
     "_rotary_norm",
-    meta.Forward,
-    meta.Results,
-    check=meta.check,
-    allocate=meta.allocate,
-    formula=reference.results,
-    prepare=lambda a: _kernels().prepare_forward(a),
-    shard=Rule(
-        ("x",),
-        allows=_may_split,
-        statistics=("stats",),
-        matching=_matching_dimension,
-    ),
+    meta,
+    reference,
+    kernels="rows.rotary",
+    shard=replace(_BY_TOKENS, allows=_may_split, matching=_matching_dimension),
 )
-rotary_norm_backward = KernelOp(
-    "_rotary_norm_backward",
-    meta.Backward,
-    meta.Gradients,
-    allocate=allocate_gradients,
-    formula=reference.gradients,
-    prepare=lambda a: _kernels().prepare_backward(a),
-)
-register_gradient(rotary_norm, rotary_norm_backward)
 
 
 def _for_each_token(name: str, table: Tensor, x: Tensor) -> Tensor:
@@ -74,7 +53,7 @@ def _for_each_token(name: str, table: Tensor, x: Tensor) -> Tensor:
         ),
     )
     if table.requires_grad and torch.is_grad_enabled():  # so that its gradient is summed unrounded
-        table = cast_argument(name, table, arithmetic_dtype(x.dtype))
+        table = cast(name, table, arithmetic_dtype(x.dtype))
     return gathered(table, up_to=1).expand(*tokens, -1)
 
 
@@ -89,7 +68,7 @@ def _by_head(weight: Tensor, heads: int, size: int) -> Tensor:
     return gathered(weight).view(heads, size) if len(shape) == 1 else weight
 
 
-@public_op("rms_norm_rope")
+@public_op("rms_norm_rope", rows=ROWS)
 def rms_norm_rope(
     x: Tensor,
     weight: Tensor | None,

@@ -1,50 +1,27 @@
 """An RMS norm on each side of a residual sum."""
 
-from dataclasses import replace
-from types import ModuleType
-
 from torch import Tensor
 
-from ..library.autograd import register_gradient
-from ..library.kernel_op import KernelOp
+from ..library.family import family
 from ..library.public import public_op
+from ..library.rows import Rows
 from ..library.sharding import by_rows
 from ..meta import sandwich as meta
 from ..reference import sandwich as reference
 
-
-def _kernels() -> ModuleType:
-    from ..kernels.rows import sandwich
-
-    return sandwich
-
-
-def _without_residual(a: meta.Forward, results: meta.Results) -> tuple[meta.Forward, meta.Results]:
-    return replace(a, residual=a.residual.new_empty(0)), results
-
-
-sandwich_norm = KernelOp(
+ROWS = Rows(per_row=("x", "residual"), statistics=("stats", "x_stats"))
+sandwich_norm, _ = family(
     "_sandwich_norm",
-    meta.Forward,
-    meta.Results,
-    check=meta.check,
-    allocate=meta.allocate,
-    formula=reference.results,
-    prepare=lambda a: _kernels().prepare_forward(a),
-    shard=by_rows("x", "residual", statistics=("stats", "x_stats")),
+    meta,
+    reference,
+    kernels="rows.sandwich",
+    shard=by_rows(ROWS),
+    allocate_gradients=meta.allocate_gradients,
+    unsaved=lambda a: ("residual",),
 )
-sandwich_norm_backward = KernelOp(
-    "_sandwich_norm_backward",
-    meta.Backward,
-    meta.Gradients,
-    allocate=meta.allocate_gradients,
-    formula=reference.gradients,
-    prepare=lambda a: _kernels().prepare_backward(a),
-)
-register_gradient(sandwich_norm, sandwich_norm_backward, amend_saved=_without_residual)
 
 
-@public_op("sandwich_rms_norm", "(Tensor out, Tensor residual_out)")
+@public_op("sandwich_rms_norm", "(Tensor out, Tensor residual_out)", rows=ROWS)
 def sandwich_rms_norm(
     x: Tensor,
     residual: Tensor,

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .. import internals
+from .. import backends, internals
 from ..meta.common import dropout_constants
 
 _WORD = 0xFFFFFFFF
@@ -36,6 +36,12 @@ def torch_mask(seed: Tensor, row_ids: Tensor, width: int, stream: int, threshold
 @functools.cache
 def native_library() -> ctypes.CDLL | None:
     """The compiled mask, or None if the package was installed without it."""
+    library = _load_native_library()
+    why_not = "it was not built for this machine" if library is None else None
+    return library if backends.serves("cpp_dropout", "dropout on the CPU", why_not) else None
+
+
+def _load_native_library() -> ctypes.CDLL | None:
     for path in Path(__file__).parent.parent.glob("libdropout_mask.*"):
         try:
             library = ctypes.CDLL(str(path))

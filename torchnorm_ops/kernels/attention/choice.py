@@ -1,69 +1,80 @@
-"""Which kernel serves a call: the Hopper kernel where it is faster, and otherwise the Triton kernels."""
+"""Which kernel serves a call: the Hopper kernel where it is faster, and otherwise the portable kernels."""
 
+import dataclasses
 import warnings
 from typing import Any
 
-import torch
+import triton
 
-from ... import internals
+from ... import backends, internals
 from ...meta.common import Empty, Launch
-from ...meta.hstu.attention import Backward, Forward
-from ...meta.hstu.bias import has_bias
+from ...meta.hstu.attention import Backward, Extras, Forward
 from ...meta.hstu.paged import is_serving
 from ..runtime.device import device_of
+from ..runtime.launcher import BuildError, building
 from .hopper import setting
 from .portable import launch
 from .work import tiling
 
-_gluon_works = True
+_HOPPER_EXTRAS = ("key_ranges",)  # it declines a call with any other, so a new one cannot be ignored
 
 
-def suits_hopper(a: Forward) -> bool:
-    """Whether calls with this signature get the Hopper kernel when they are large enough."""
+def why_not_hopper(a: Forward) -> str | None:
+    """For all calls with this one's key, whatever their lengths."""
     device = device_of(a.q)
-    sizes = internals.size_hint(a.q.shape[2]), internals.size_hint(a.v.shape[2])
-    is_served = a.q.element_size() == 2 and not is_serving(a) and not has_bias(a)
-    return device.nvidia and device.hopper and is_served and setting.serves(*sizes)
+    if not (device.nvidia and device.hopper):
+        return "the GPU is not a Hopper"
+    if a.q.element_size() != 2:
+        return "its dtype is not of 16 bits"
+    if is_serving(a):
+        return "it attends over a cache"
+    for extra in dataclasses.fields(Extras):
+        if extra.name not in _HOPPER_EXTRAS and getattr(a, extra.name) is not extra.default:
+            return f"it has {extra.name}"
+    if not setting.serves(internals.size_hint(a.q.shape[2]), internals.size_hint(a.v.shape[2])):
+        return "its head sizes are not multiples of 8, with one above 32"
+    return None
 
 
-def _give_up_on_gluon(error: Exception) -> None:
-    global _gluon_works
-    _gluon_works = False
-    message = f"torchnorm_ops runs its slower attention kernels, because Gluon failed: {error!r}"
-    warnings.warn(message, stacklevel=1)
+def is_traceable(a: Forward) -> bool:
+    """Where the bias tables' gradients go depends on the times, so Inductor would take those for written."""
+    may_get_hopper = "hopper_attention" not in backends.DISABLED and why_not_hopper(a) is None
+    return not may_get_hopper and not (isinstance(a, Backward) and a.trains_a_table)
 
 
-def _with_hopper(a: Forward, launch_triton: Launch) -> Launch:
-    if not suits_hopper(a) or device_of(a.q).traced:
-        return launch_triton
-    head_size = max(a.q.shape[2], a.v.shape[2])
-    device, may_split = device_of(a.q), a.causal and not isinstance(a, Backward)
-    variants: dict[Any, Any] = {}
+def _with_hopper(a: Forward, launch_portable: Launch, subject: str, may_split: bool) -> Launch:
+    device, head_size = device_of(a.q), max(internals.size_hint(t.shape[2]) for t in (a.q, a.v))
+    why_not = why_not_hopper(a) or ("Inductor cannot embed it" if device.traced else None)
+    launch_hopper: Launch | None = None
 
-    def is_faster(mean_length: int, queries: int) -> bool:
+    def why_slower(mean_length: int, queries: int) -> str | None:
         if may_split and tiling.is_small_batch(mean_length, queries, device):
-            return False
-        return setting.is_faster(head_size, mean_length, queries)
+            return "a batch this small is faster with its keys split"
+        is_faster = setting.is_faster(head_size, mean_length, queries)
+        return None if is_faster else "its sequences are too short or too few"
 
     def launch_faster(a: Forward, results: Any, empty: Empty) -> None:
-        tokens, heads, _ = a.q.shape
-        if _gluon_works and is_faster(launch.mean_length(a), queries=tokens * heads):
+        nonlocal why_not, launch_hopper
+        reason = why_not or why_slower(launch.mean_length(a), queries=a.q.shape[0] * a.q.shape[1])
+        if backends.serves("hopper_attention", subject, reason):
             try:
-                from .hopper.launch import launch_hopper
-
-                return launch_hopper(a, results, empty, variants)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # Gluon is experimental, so a release may break in any way
-                _give_up_on_gluon(error)
-        launch_triton(a, results, empty)
+                if launch_hopper is None:
+                    with building():  # Gluon is experimental, so a release may not even import our code
+                        from .hopper.launch import prepare
+                    launch_hopper = prepare(a)
+                return launch_hopper(a, results, empty)
+            except (BuildError, triton.OutOfResources) as error:
+                why_not = f"Gluon failed: {error.__cause__ or error!r}"
+                message = f"torchnorm_ops runs its slower attention kernels, because {why_not}"
+                warnings.warn(message, stacklevel=1)
+        launch_portable(a, results, empty)
 
     return launch_faster
 
 
 def prepare_forward(a: Forward) -> Launch:
-    return _with_hopper(a, launch.prepare_forward(a))
+    return _with_hopper(a, launch.prepare_forward(a), "attention", may_split=a.causal)
 
 
 def prepare_backward(a: Backward) -> Launch:
-    return _with_hopper(a, launch.prepare_backward(a))
+    return _with_hopper(a, launch.prepare_backward(a), "attention's backward", may_split=False)

@@ -11,7 +11,8 @@ from ..common.activations import activate, activate_grad
 from ..common.tile import load, load_parameter, rounded, store, tile_columns, tile_rows, trim
 from ..runtime.overlap import let_next_kernel_start
 from .shared.forward_loop import normalize_rows
-from .shared.launch import prepare_row_backward, prepare_row_forward, rounding_to
+from .shared.inputs import EPS, match_inputs, offset_numbers
+from .shared.launch import Made, Pipelined, prepare_row_backward, prepare_row_forward, rounding_to
 from .shared.partial_sums import store_partial_by_head
 from .shared.standardize import gradient_sums, restandardize, standardize_grad
 from .shared.wide import in_pass_order, own_chunk
@@ -178,7 +179,6 @@ def _groups(a: meta.Forward) -> int:
 
 def _constants(a: meta.Forward) -> dict[str, Any]:
     return dict(
-        weight_offset=a.weight_offset or None,
         GATE="none" if a.gate is None else "last" if a.norm_before_gate else "first",
         ACTIVATION=a.activation,
         ROUND_TO=rounding_to(a.x.dtype, wanted=a.round_before_weight),
@@ -194,20 +194,20 @@ def _work(a: meta.Forward) -> Work:
 
 
 def prepare_forward(a: meta.Forward) -> Launch:
-    constants = dict(_constants(a), eps=a.eps)
+    inputs = match_inputs(gated_rms_forward, a, offset_numbers(a) | EPS)
     return prepare_row_forward(
-        gated_rms_forward, a, meta.Results, work=_work(a), constants=constants, heads=_groups(a)
+        gated_rms_forward, inputs, meta.Results, work=_work(a), constants=_constants(a), heads=_groups(a)
     )
 
 
 def prepare_backward(a: meta.Backward) -> Launch:
     return prepare_row_backward(
         gated_rms_backward,
+        match_inputs(gated_rms_backward, a, offset_numbers(a)),
         a,
+        gradients=dict(x=Made.STORED, gate=Made.STORED, weight=Made.SUMMED),
         work=_work(a),
         constants=_constants(a),
-        summed=("weight",),
-        reloaded=(a.weight,),
+        pipelined=Pipelined(reloaded=(a.weight,)),
         heads=_groups(a) if _groups(a) > 1 else None,
-        parameter_size=int(a.x.shape[-1]),
     )

@@ -17,8 +17,8 @@ from ..common.tile import load, load_parameter, store, tile_columns, tile_rows, 
 from ..runtime.overlap import let_next_kernel_start
 from .shared.forward_loop import normalize_rows
 from .shared.group_sums import groups_of_program, store_group_partial
-from .shared.inputs import Sizes
-from .shared.launch import prepare_row_backward, prepare_row_forward
+from .shared.inputs import EPS, Numbers, match_inputs
+from .shared.launch import Made, Pipelined, prepare_row_backward, prepare_row_forward
 from .shared.partial_sums import store_partial
 from .shared.standardize import gradient_sums, restandardize, standardize_grad
 from .shared.wide import own_chunk
@@ -282,7 +282,7 @@ def _shared(a: meta.Forward) -> dict[str, torch.Tensor]:
     }
 
 
-def _sizes(a: meta.Forward) -> Sizes:
+def _sizes(a: meta.Forward) -> Numbers:
     """Without a shared modulator, all rows are one group."""
     depth = max((tensor.dim() - 1 for tensor in _shared(a).values()), default=0)
     return dict(
@@ -302,29 +302,31 @@ def _work(a: meta.Forward) -> Work:
 
 
 def prepare_forward(a: meta.Forward) -> Launch:
+    inputs = match_inputs(modulated_forward, a, dict(EPS, span=_sizes(a)["span"]), cached=_NOT_TILED_FOR)
     return prepare_row_forward(
-        modulated_forward,
-        a,
-        meta.Results,
-        work=_work(a),
-        constants=dict(_constants(a), eps=a.eps),
-        cached=_NOT_TILED_FOR,
-        sizes=dict(span=_sizes(a)["span"]),
+        modulated_forward, inputs, meta.Results, work=_work(a), constants=_constants(a)
     )
 
 
 def prepare_backward(a: meta.Backward) -> Launch:
     x: Any = a.x if a.total is None or a.needs.gate else None  # otherwise it is not read
-    shared = _shared(a)
+    read, shared = dataclasses.replace(a, x=x), _shared(a)
+    of_modulators = {
+        name: Made.SUMMED_BY_GROUP if name in shared else Made.STORED for name in meta.MODULATORS
+    }
     return prepare_row_backward(
         modulated_backward,
-        dataclasses.replace(a, x=x),
+        match_inputs(
+            modulated_backward, read, _sizes(a), cached=_NOT_TILED_FOR, unread=("residual", "shift")
+        ),
+        a,
+        gradients=dict(
+            x=Made.STORED, residual=Made.STORED, **of_modulators, weight=Made.SUMMED, bias=Made.SUMMED
+        ),
         work=_work(a),
         constants=_constants(a),
-        summed=("weight", "bias"),
-        summed_by_group=list(shared),
-        cached=_NOT_TILED_FOR,
-        tables=[m for name, m in meta.modulators(a).items() if name != "shift" and name not in shared],
-        reloaded=(a.weight, a.bias, shared.get("gate"), shared.get("scale")),
-        sizes=_sizes(a),
+        pipelined=Pipelined(
+            reloaded=(a.weight, a.bias, shared.get("gate"), shared.get("scale")),
+            tables=[m for name, m in meta.modulators(a).items() if name != "shift" and name not in shared],
+        ),
     )

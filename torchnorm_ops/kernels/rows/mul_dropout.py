@@ -17,7 +17,8 @@ from ..common.tile import load, load_parameter, row_sum, store, tile_columns, ti
 from ..runtime.overlap import let_next_kernel_start
 from .shared.dropout import drop, keep_mask, load_seed, logical_rows
 from .shared.forward_loop import normalize_rows
-from .shared.launch import dropout_arguments, prepare_row_backward, prepare_row_forward
+from .shared.inputs import EPS, dropout_numbers, match_inputs
+from .shared.launch import Made, Pipelined, prepare_row_backward, prepare_row_forward
 from .shared.partial_sums import store_partial, store_partial_by_head
 from .shared.standardize import gradient_sums, restandardize, standardize_grad
 from .shared.wide import in_pass_order, own_chunk
@@ -117,7 +118,7 @@ def write_product(
 
 
 @triton.jit(do_not_specialize=["rows", "threshold"])
-def gated_forward(
+def mul_dropout_forward(
     x_ptr,
     u_ptr,
     weight_ptr,
@@ -193,7 +194,7 @@ def gated_forward(
 
 
 @triton.jit(do_not_specialize=["rows", "threshold"])
-def gated_backward(
+def mul_dropout_backward(
     x_ptr,
     u_ptr,
     dy_ptr,
@@ -300,7 +301,6 @@ def _work(a: meta.Forward) -> Work:
 def _constants(a: meta.Forward) -> dict[str, Any]:
     x_width, heads = int(a.x.shape[-1]), a.heads or 1
     return dict(
-        dropout_arguments(a.seed, a.p),
         HEADS=a.heads,
         U_BLOCK=("silu" if a.silu_u else "none") if a.concat_u else None,
         X_BLOCK=a.concat_x,
@@ -312,25 +312,21 @@ def _constants(a: meta.Forward) -> dict[str, Any]:
 
 
 def prepare_forward(a: meta.Forward) -> Launch:
+    inputs = match_inputs(mul_dropout_forward, a, dropout_numbers(a) | EPS)
     return prepare_row_forward(
-        gated_forward,
-        a,
-        meta.Results,
-        work=_work(a),
-        constants=dict(_constants(a), eps=a.eps),
-        heads=a.heads,
+        mul_dropout_forward, inputs, meta.Results, work=_work(a), constants=_constants(a), heads=a.heads
     )
 
 
 def prepare_backward(a: meta.Backward) -> Launch:
+    stored = Made.STORED_WITH_GAP if a.writes_slices else Made.STORED
     return prepare_row_backward(
-        gated_backward,
+        mul_dropout_backward,
+        match_inputs(mul_dropout_backward, a, dropout_numbers(a)),
         a,
+        gradients=dict(x=stored, u=stored, weight=Made.SUMMED, bias=Made.SUMMED, du_sums=Made.COLUMN_SUMS),
         work=Work.HEAVY if a.needs.du_sums else _work(a),
         constants=_constants(a),
-        summed=("weight", "bias"),
-        column_sums="du_sums",
-        gapped=("x", "u") if a.writes_slices else (),
-        reloaded=() if a.heads else (a.weight, a.bias),
+        pipelined=Pipelined(reloaded=() if a.heads else (a.weight, a.bias)),
         heads=a.heads,
     )

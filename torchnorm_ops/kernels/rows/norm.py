@@ -6,14 +6,15 @@ import triton
 import triton.language as tl
 
 from ...meta.common import Launch
+from ...meta.hstu.layer_steps import NormAndSkip, NormAndSkipResults
 from ...meta.norm import Backward, Forward, Results
 from ..common.activations import activate, activate_grad, sigmoid, sigmoid_and_rest
 from ..common.tile import load, load_parameter, rounded, row_stride, store, tile_columns, tile_rows, trim
 from ..runtime import layout
 from ..runtime.overlap import let_next_kernel_start
 from .shared.forward_loop import normalize_rows
-from .shared.inputs import Sizes
-from .shared.launch import prepare_row_backward, prepare_row_forward, rounding_to
+from .shared.inputs import EPS, Numbers, match_inputs, offset_numbers
+from .shared.launch import Made, Pipelined, prepare_row_backward, prepare_row_forward, rounding_to
 from .shared.partial_sums import store_partial
 from .shared.standardize import gradient_sums, restandardize, standardize_grad
 from .shared.wide import in_pass_order, own_chunk, partners_chunk
@@ -221,16 +222,15 @@ def norm_backward(
 
 def _constants(a: Forward) -> dict[str, Any]:
     return dict(
-        {} if _sizes(a) else dict(heads=None),
-        weight_offset=a.weight_offset or None,
         CENTER=a.center,
         ACTIVATION=a.activation,
         ROUND_TO=rounding_to(a.x.dtype, wanted=a.round_before_weight),
     )
 
 
-def _sizes(a: Forward) -> Sizes:
-    return {} if a.x.dim() < 3 or layout.is_contiguous(a.x) else dict(heads=lambda a: a.x.shape[-2])
+def _numbers(a: Forward) -> Numbers:
+    is_by_head = a.x.dim() >= 3 and not layout.is_contiguous(a.x)
+    return dict(offset_numbers(a), heads=(lambda a: a.x.shape[-2]) if is_by_head else None)
 
 
 def _work(a: Forward) -> Work:
@@ -245,20 +245,26 @@ def _backward_work(a: Backward) -> Work:
     return Work.HEAVY if a.needs.dskip_sums else Work.RESIDUAL
 
 
-def prepare_forward(a: Forward, results: Any = Results) -> Launch:
-    return prepare_row_forward(
-        norm_forward, a, results, work=_work(a), constants=dict(_constants(a), eps=a.eps), sizes=_sizes(a)
-    )
+def _prepare_forward(a: Forward, results: Any, **absent: None) -> Launch:
+    inputs = match_inputs(norm_forward, a, _numbers(a) | EPS)
+    return prepare_row_forward(norm_forward, inputs, results, work=_work(a), constants=_constants(a) | absent)
+
+
+def prepare_forward(a: Forward) -> Launch:
+    return _prepare_forward(a, Results, skip_bias_ptr=None, skip_ptr=None)
+
+
+def prepare_with_skip(a: NormAndSkip) -> Launch:
+    return _prepare_forward(a, NormAndSkipResults)
 
 
 def prepare_backward(a: Backward) -> Launch:
     return prepare_row_backward(
         norm_backward,
+        match_inputs(norm_backward, a, _numbers(a)),
         a,
+        gradients=dict(x=Made.STORED, weight=Made.SUMMED, bias=Made.SUMMED, dskip_sums=Made.COLUMN_SUMS),
         work=_backward_work(a),
         constants=_constants(a),
-        summed=("weight", "bias"),
-        column_sums="dskip_sums",
-        reloaded=(a.weight, None if a.activation == "none" else a.bias),
-        sizes=_sizes(a),
+        pipelined=Pipelined(reloaded=(a.weight, None if a.activation == "none" else a.bias)),
     )

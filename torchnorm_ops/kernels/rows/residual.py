@@ -17,8 +17,8 @@ from ..runtime.overlap import let_next_kernel_start
 from .residual_subsets import check_subsets, with_namers
 from .shared.dropout import drop, keep_mask, load_seed, logical_rows
 from .shared.forward_loop import normalize_rows
-from .shared.inputs import Sizes
-from .shared.launch import dropout_arguments, prepare_row_backward, prepare_row_forward, rounding_to
+from .shared.inputs import EPS, Numbers, dropout_numbers, match_inputs, offset_numbers
+from .shared.launch import Made, Pipelined, prepare_row_backward, prepare_row_forward, rounding_to
 from .shared.partial_sums import store_partial
 from .shared.standardize import gradient_sums, restandardize, standardize_grad
 from .shared.wide import in_pass_order, own_chunk
@@ -351,34 +351,33 @@ def _work(a: meta.Forward) -> Work:
 
 
 def _constants(a: meta.Forward) -> dict[str, Any]:
-    constants = dict(
-        dropout_arguments(a.seed, a.p),
-        weight_offset=a.weight_offset or None,
+    return dict(
         CENTER=a.center,
         ROUND_SUM_TO=rounding_to(meta.total_dtype(a), wanted=a.round_sum),
         ROUND_TO=rounding_to(a.x0.dtype, wanted=a.round_before_weight),
     )
-    if a.x0_subset is None:
-        return dict(constants, rowscale_const=None, x0_rows=None, out_rows=None)
-    return dict(constants, rowscale_const=a.rowscale_const)
 
 
-def _x0_rows(a: meta.Forward) -> int:
-    return math.prod((a.x0_shape if isinstance(a, meta.Backward) else a.x0.shape)[:-1])
+_OF_SUBSETS: Numbers = dict(
+    x0_rows=lambda a: math.prod(a.x0_shape[:-1]),
+    out_rows=attrgetter("out_numrows"),
+    rowscale_const=attrgetter("rowscale_const"),
+)
 
 
-def _sizes(a: meta.Forward) -> Sizes:
-    return {} if a.x0_subset is None else dict(x0_rows=_x0_rows, out_rows=attrgetter("out_numrows"))
+def _numbers(a: meta.Forward) -> Numbers:
+    of_subsets = dict.fromkeys(_OF_SUBSETS) if a.x0_subset is None else _OF_SUBSETS
+    return dropout_numbers(a) | offset_numbers(a) | of_subsets
 
 
 def prepare_forward(a: meta.Forward) -> Launch:
-    prepare = functools.partial(
-        prepare_row_forward, residual_forward, a, meta.Results, work=_work(a), sizes=_sizes(a)
-    )
-    constants = dict(_constants(a), eps=a.eps)
+    inputs = match_inputs(residual_forward, a, _numbers(a) | EPS)
+    prepare = functools.partial(prepare_row_forward, residual_forward, inputs, meta.Results, work=_work(a))
     if a.x0_subset is None:
-        return prepare(constants=dict(constants, armed=None))
-    return with_namers(prepare(constants=constants, scratch=("namers_ptr",), asserts=True), device_of(a.x0))
+        return prepare(constants=dict(_constants(a), namers_ptr=None, armed=None))
+    return with_namers(
+        prepare(constants=_constants(a), scratch=("namers_ptr",), asserts=True), device_of(a.x0)
+    )
 
 
 def prepare_backward(a: meta.Backward) -> Launch:
@@ -386,11 +385,14 @@ def prepare_backward(a: meta.Backward) -> Launch:
     x0: Any = a.x0 if reads_x0 else None
     return prepare_row_backward(
         residual_backward,
-        dataclasses.replace(a, x0=x0),
+        match_inputs(residual_backward, dataclasses.replace(a, x0=x0), _numbers(a), unread=("bias", "bias1")),
+        a,
+        gradients=dict(
+            dict.fromkeys(("x0", "x1", "residual"), Made.STORED),
+            **dict.fromkeys(("weight", "bias", "weight1", "bias1", "layerscale"), Made.SUMMED),
+            rowscale=Made.SUMMED_BY_ROW,
+        ),
         work=_work(a),
         constants=_constants(a),
-        summed=("weight", "bias", "weight1", "bias1", "layerscale"),
-        summed_by_row="rowscale",
-        reloaded=(a.weight, a.weight1),
-        sizes=_sizes(a),
+        pipelined=Pipelined(reloaded=(a.weight, a.weight1)),
     )

@@ -16,8 +16,8 @@ from ..runtime.overlap import let_next_kernel_start
 from .rotary_pairs import load_pairs, load_table, quarter_turn, side_of_pairs, store_pairs
 from .rotary_tables import with_table_gradients
 from .shared.forward_loop import normalize_rows
-from .shared.inputs import Sizes
-from .shared.launch import prepare_row_backward, prepare_row_forward, rounding_to
+from .shared.inputs import EPS, Numbers, match_inputs, offset_numbers
+from .shared.launch import Made, Pipelined, prepare_row_backward, prepare_row_forward, rounding_to
 from .shared.standardize import gradient_sums, restandardize, standardize_grad
 from .shared.wide import in_pass_order, own_chunk
 from .tiling.work import Work
@@ -273,7 +273,7 @@ def rotary_backward(
 
 
 _TABLES = ("cos", "sin")
-_SIZES: Sizes = dict(run=lambda a: a.x.shape[-3] if a.x.dim() > 2 else 1)
+_SIZES: Numbers = dict(run=lambda a: a.x.shape[-3] if a.x.dim() > 2 else 1)
 
 
 def _weight_heads(a: meta.Forward) -> int:
@@ -288,7 +288,6 @@ def _period(a: meta.Forward) -> int | None:
 
 def _constants(a: meta.Forward) -> dict[str, Any]:
     return dict(
-        weight_offset=a.weight_offset or None,
         INTERLEAVED=a.interleaved,
         ROUND_TO=rounding_to(a.x.dtype, wanted=a.round_before_weight),
         WEIGHT_HEADS=_weight_heads(a),
@@ -299,15 +298,14 @@ def _constants(a: meta.Forward) -> dict[str, Any]:
 
 
 def prepare_forward(a: meta.Forward) -> Launch:
+    inputs = match_inputs(rotary_forward, a, _SIZES | offset_numbers(a) | EPS, cached=_TABLES)
     return prepare_row_forward(
         rotary_forward,
-        a,
+        inputs,
         meta.Results,
         work=Work.ROTARY,
-        constants=dict(_constants(a), eps=a.eps),
+        constants=_constants(a),
         width=int(meta.row_width(a)),
-        cached=_TABLES,
-        sizes=_SIZES,
     )
 
 
@@ -317,18 +315,17 @@ def prepare_backward(a: meta.Backward) -> Launch:
     pipelined = bool(_period(a)) or a.cos.element_size() <= a.x.element_size()
     launch = prepare_row_backward(
         rotary_backward,
+        match_inputs(rotary_backward, a, _SIZES | offset_numbers(a), cached=_TABLES),
         a,
+        gradients=dict(x=Made.STORED, weight=Made.SUMMED, cos=Made.ELSEWHERE, sin=Made.ELSEWHERE),
         work=Work.ROTARY,
         constants=dict(_constants(a), PIPELINE_TABLES=pipelined, PERIOD=_period(a)),
-        summed=("weight",),
-        left_out=_TABLES,
-        reloaded=(a.weight,),
-        cached=_TABLES,
-        tables=(a.cos, a.sin) if pipelined else (),
-        table_repeats=int(a.x.shape[-2]) if _period(a) else 1,
+        pipelined=Pipelined(
+            reloaded=(a.weight,),
+            tables=(a.cos, a.sin) if pipelined else (),
+            table_repeats=int(a.x.shape[-2]) if _period(a) else 1,
+        ),
         heads=_weight_heads(a) if _weight_heads(a) > 1 and not a.across_heads else None,
         width=int(meta.row_width(a)),
-        parameter_size=_weight_heads(a) * int(a.x.shape[-1]),
-        sizes=_SIZES,
     )
     return with_table_gradients(a, launch)

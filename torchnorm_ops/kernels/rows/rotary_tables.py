@@ -69,7 +69,6 @@ def with_table_gradients(a: Backward, launch_others: Launch) -> Launch:
         return launch_others
     block = min(triton.next_power_of_2(rotated), _TILE)
     constants = dict(
-        weight_offset=a.weight_offset or None,
         INTERLEAVED=a.interleaved,
         ACROSS_HEADS=a.across_heads,
         ROUND_TO=rounding_to(a.x.dtype, wanted=a.round_before_weight),
@@ -94,6 +93,7 @@ def with_table_gradients(a: Backward, launch_others: Launch) -> Launch:
             dcos_ptr=grads.cos,
             dsin_ptr=grads.sin,
             tokens=tokens,
+            weight_offset=a.weight_offset or None,
         )
 
     return launch

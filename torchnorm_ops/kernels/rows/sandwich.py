@@ -10,7 +10,8 @@ from ...meta.common import Launch
 from ..common.tile import load, load_parameter, rounded, row_sum, store, tile_columns, tile_rows, trim, widen
 from ..runtime.overlap import let_next_kernel_start
 from .shared.forward_loop import normalize_rows
-from .shared.launch import prepare_row_backward, prepare_row_forward, rounding_to
+from .shared.inputs import EPS, match_inputs, offset_numbers
+from .shared.launch import Made, Pipelined, prepare_row_backward, prepare_row_forward, rounding_to
 from .shared.partial_sums import store_partial
 from .shared.standardize import gradient_sums, pair_of_sums, restandardize, standardize_grad, statistics
 from .shared.wide import in_pass_order, own_chunk
@@ -202,24 +203,24 @@ def sandwich_backward(
 
 
 def _constants(a: meta.Forward) -> dict[str, Any]:
-    return dict(
-        weight_offset=a.weight_offset or None, ROUND_TO=rounding_to(a.x.dtype, wanted=a.round_before_weight)
-    )
+    return dict(ROUND_TO=rounding_to(a.x.dtype, wanted=a.round_before_weight))
 
 
 def prepare_forward(a: meta.Forward) -> Launch:
+    inputs = match_inputs(sandwich_forward, a, offset_numbers(a) | EPS)
     return prepare_row_forward(
-        sandwich_forward, a, meta.Results, work=Work.BRANCH, constants=dict(_constants(a), eps=a.eps)
+        sandwich_forward, inputs, meta.Results, work=Work.BRANCH, constants=_constants(a)
     )
 
 
 def prepare_backward(a: meta.Backward) -> Launch:
     return prepare_row_backward(
         sandwich_backward,
+        match_inputs(sandwich_backward, a, offset_numbers(a), unread=("residual",)),
         a,
+        gradients=dict(x=Made.STORED, residual=Made.STORED, weight0=Made.SUMMED, weight1=Made.SUMMED),
         work=Work.BRANCH,
         constants=_constants(a),
-        summed=("weight0", "weight1"),
-        reloaded=(a.weight0, a.weight1),
+        pipelined=Pipelined(reloaded=(a.weight0, a.weight1)),
         norms=2,
     )

@@ -9,11 +9,12 @@ import triton.language as tl
 from ...meta.common import Empty, Launch
 from ...meta.hstu.layer_steps import Silu, SiluBackward, SiluResults
 from ..common.activations import activate, activate_grad
+from ..common.add_up import prepare_add_up
 from ..common.tile import load, store, tile_columns, tile_rows
 from ..runtime.device import device_of
 from ..runtime.launcher import Launcher, ceil_div, clamp
 from .shared.inputs import match_inputs
-from .shared.partial_sums import prepare_add_up, store_partial
+from .shared.partial_sums import store_partial
 from .shared.wide import own_chunk
 
 _TILE_ELEMENTS, _WIDEST_TILE = 2048, 512
@@ -60,12 +61,12 @@ def _tile(width: int) -> dict[str, Any]:
 
 
 def prepare_forward(a: Silu) -> Launch:
-    input_names, inputs_of, input_constants, _ = match_inputs(silu_forward, a, {})
+    input_names, inputs_of, absent, _ = match_inputs(silu_forward, a, numbers={})
     tile = _tile(int(a.x.shape[1]))
     launcher = Launcher(
         silu_forward,
         device_of(a.x),
-        constants=input_constants | tile,
+        constants=absent | tile,
         positional=(*input_names, "rows", "y_ptr"),
         warps=_WARPS,
     )
@@ -79,13 +80,13 @@ def prepare_forward(a: Silu) -> Launch:
 
 
 def prepare_backward(a: SiluBackward) -> Launch:
-    input_names, inputs_of, input_constants, _ = match_inputs(silu_backward, a, {})
+    input_names, inputs_of, absent, _ = match_inputs(silu_backward, a, numbers={})
     width, device = int(a.x.shape[1]), device_of(a.x)
     tile = _tile(width)
     launcher = Launcher(
         silu_backward,
         device,
-        constants=dict(input_constants | tile, STAGES=_STAGES),
+        constants=dict(absent | tile, STAGES=_STAGES),
         positional=(*input_names, "rows", "dx_ptr", "dx_gap", "dx_sums_ptr"),
         warps=_WARPS,
     )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ... import codegen, internals
 from . import triton_internals
+from .device import Device
 
 _TEMPLATE = """
 def launch(grid, {names}):
@@ -16,6 +17,14 @@ def launch(grid, {names}):
     else:
         otherwise(grid, {keywords})
 """
+
+
+def why_not_direct(device: Device) -> str | None:
+    if not device.nvidia:  # for AMD, Triton also looks at the size of a tensor's storage
+        return "the GPU is not NVIDIA's"
+    if not triton_internals.is_tested_release():
+        return "it is untested with this release of Triton"
+    return "Triton is debugging or has a launch hook" if triton_internals.is_instrumented() else None
 
 
 def _same_kernel(addresses: dict[str, int], integers: dict[str, int], unspecialized: list[str]) -> str:

@@ -1,23 +1,36 @@
 """Launching a kernel by the names of its parameters: traced for the compiler, or with little host time."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from ... import internals
+from ... import backends, internals
 from . import triton_internals
 from .device import Device
-from .direct_launch import direct_launch
+from .direct_launch import direct_launch, why_not_direct
 
 Grid = tuple[int, int]
+
+
+class BuildError(Exception):
+    """A kernel that has a slower substitute could not be imported or compiled."""
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the compiler's stages raise all kinds
+        raise BuildError from error
 
 
 class Launcher:
     """A kernel, its options, and the arguments that never change.
 
     `launch(grid, ...)` takes the others, by keyword or in the order of `positional`. Every launch gives the
-    same ones, each as a tensor of the same dtype, a descriptor of the same tiles, an integer or None.
+    same ones, each as a tensor of the same dtype, a descriptor of the same tiles, a number or None.
     """
 
     def __init__(
@@ -48,6 +61,20 @@ class Launcher:
             self.options |= {"debug": True, "sanitize_overflow": False}
         self.launch: Callable[..., None] = self.launch_through_triton
 
+    def check_filled(self, keywords: Collection[str] = ()) -> None:
+        """That a launch with these keywords gives each of the kernel's parameters a value, and no others."""
+        name, parameters = (
+            triton_internals.name_of(self.kernel),
+            set(triton_internals.parameter_names(self.kernel)),
+        )
+        filled = {*self.constants, *self.positional, *keywords}
+        if unfilled := parameters - filled:
+            raise TypeError(f"nothing fills the parameters {sorted(unfilled)} of {name}")
+        if unknown := filled - parameters:
+            raise TypeError(f"{name} has no parameters {sorted(unknown)}, which its launch fills")
+        if floats := [key for key, value in self.constants.items() if type(value) is float]:
+            raise TypeError(f"{name} must get {floats} at each launch, since a call's key leaves out floats")
+
     def compile(self, **arguments: Any) -> None:
         """Ahead of the first launch with arguments like these."""
         if not triton_internals.INTERPRETED:
@@ -56,14 +83,16 @@ class Launcher:
     def launch_through_triton(self, grid: Grid, *values: Any, **keywords: Any) -> None:
         """Also makes `launch` direct for arguments like these."""
         arguments = dict(zip(self.positional, values, strict=False)) | keywords
+        self.check_filled(arguments)
         if self.device.traced:
             torch.library.wrap_triton(self.kernel)[grid](**arguments, **self.constants, **self.options)
             return
         if 0 in grid:
             return
         compiled = self.kernel[grid](**arguments, **self.constants, **self.options)
-        # For AMD, Triton also looks at the size of a tensor's storage.
-        if self.device.nvidia and not triton_internals.is_instrumented():
+        if backends.serves(
+            "direct_launch", triton_internals.name_of(self.kernel), why_not_direct(self.device)
+        ):
             self.launch = direct_launch(
                 self.kernel,
                 compiled,
@@ -72,6 +101,12 @@ class Launcher:
                 gpu=self.device.gpu,
                 otherwise=self.launch_through_triton,
             )
+
+
+def check_written(kernel: str, needs: Any, written: Collection[str]) -> None:
+    """That a backward writes each result that a call needs. Any other would hold whatever the memory did."""
+    if unwritten := [name for name in needs._fields if getattr(needs, name) and name not in written]:
+        raise TypeError(f"{kernel} does not write the results {unwritten}")
 
 
 def ceil_div(count: int, size: int) -> int:

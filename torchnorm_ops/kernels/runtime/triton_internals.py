@@ -14,6 +14,15 @@ INTERPRETED: bool = knobs.runtime.interpret
 _runtime, _compilation = knobs.runtime, knobs.compilation
 
 
+def is_tested_release() -> bool:
+    """Whether its rules for when to compile again are known to be those that `direct_launch.py` copies."""
+    return triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+
+
+def name_of(kernel: Any) -> str:
+    return kernel.fn.__name__
+
+
 def parameter_names(kernel: Any) -> list[str]:
     return kernel.arg_names
 

@@ -1,7 +1,7 @@
 """Jagged HSTU attention."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,8 +25,25 @@ PER_TOKEN_INPUTS = ("key_ranges", "query_times", "key_times")
 INTEGER_INPUTS = ("seq_offsets", "num_targets", "time_boundaries", *PER_TOKEN_INPUTS)
 
 
+@dataclass(kw_only=True)
+class Extras:
+    """The options that every op with attention takes last. Their schemas and arguments all come from here."""
+
+    __slots__ = ()  # so that it can be a second base of a class with slots
+
+    key_ranges: PerRow | None = None
+    position_bias: Tensor | None = None
+    time_bias: Tensor | None = None
+    time_boundaries: Tensor | None = None
+    query_times: PerRow | None = None
+    key_times: PerRow | None = None
+
+
+ExtraKeywords = Annotated[Any, Extras]  # the annotation of a public op's `**extras`
+
+
 @dataclass(slots=True)
-class Forward:
+class Forward(Extras):
     q: Tensor
     k: Tensor
     v: Tensor
@@ -40,12 +57,6 @@ class Forward:
     contextual_seq_len: int = 0
     min_full_attn_seq_len: int = 0
     cached: bool = False  # q holds only the last few tokens of each sequence
-    key_ranges: PerRow | None = None
-    position_bias: Tensor | None = None
-    time_bias: Tensor | None = None
-    time_boundaries: Tensor | None = None
-    query_times: PerRow | None = None
-    key_times: PerRow | None = None
 
 
 class Results(NamedTuple):

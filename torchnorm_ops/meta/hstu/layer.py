@@ -6,13 +6,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..checks import MAX_WIDTH, check_at_least, check_operand, check_seed, check_shape, check_vectors, require
-from ..common import Empty, Needs, PerRow, SymInt, empty_stats
+from ..common import Empty, Needs, PerRow, Probability, Seed, SymInt, empty_stats
 from . import layer_input
-from .attention import batch_size, check_mask_and_bias, check_per_token
+from .attention import Extras, batch_size, check_mask_and_bias, check_per_token
 
 
 @dataclass(slots=True)
-class Forward(layer_input.Projection):
+class Forward(layer_input.Projection, Extras):
     seq_offsets: PerRow
     scaling_seqlen: SymInt
     alpha: float
@@ -20,8 +20,8 @@ class Forward(layer_input.Projection):
     output_norm_bias: Tensor | None
     output_weight: Tensor  # in the dtype of the product
     output_bias: Tensor | None = None
-    seed: Tensor | None = None
-    p: float = 0.0
+    seed: Seed | None = None
+    p: Probability = 0.0
     concat_ux: bool = True
     group_norm: bool = False
     causal: bool = True
@@ -32,12 +32,6 @@ class Forward(layer_input.Projection):
     recompute_normed_x: bool = False
     recompute_uvqk: bool = False
     recompute_y: bool = False
-    key_ranges: PerRow | None = None
-    position_bias: Tensor | None = None
-    time_bias: Tensor | None = None
-    time_boundaries: Tensor | None = None
-    query_times: PerRow | None = None
-    key_times: PerRow | None = None
 
     @property
     def max_seq_len(self) -> int:

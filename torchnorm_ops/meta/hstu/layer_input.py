@@ -15,7 +15,7 @@ from ..checks import (
     check_vectors,
 )
 from ..common import Needs, PerRow, SymInt
-from .attention import check_head_size
+from .attention import Extras, check_head_size
 
 
 @dataclass(slots=True)
@@ -33,7 +33,7 @@ class Projection:
 
 
 @dataclass(slots=True)
-class Forward(Projection):
+class Forward(Projection, Extras):
     seq_offsets: PerRow
     num_targets: PerRow | None
     alpha: float
@@ -45,12 +45,6 @@ class Forward(Projection):
     min_full_attn_seq_len: int = 0
     recompute_uvqk: bool = False
     recompute_normed_x: bool = False
-    key_ranges: PerRow | None = None
-    position_bias: Tensor | None = None
-    time_bias: Tensor | None = None
-    time_boundaries: Tensor | None = None
-    query_times: PerRow | None = None
-    key_times: PerRow | None = None
 
 
 class Results(NamedTuple):

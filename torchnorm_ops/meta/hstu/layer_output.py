@@ -14,7 +14,7 @@ from ..checks import (
     check_shape,
     check_vectors,
 )
-from ..common import Needs, PerRow
+from ..common import Needs, PerRow, Probability, Seed
 from ..mul_dropout import check_heads
 
 
@@ -26,9 +26,9 @@ class Forward:
     norm_bias: Tensor | None
     output_weight: Tensor  # in the dtype of the product
     x: Tensor
-    seed: Tensor | None = None
+    seed: Seed | None = None
     row_ids: PerRow | None = None
-    p: float = 0.0
+    p: Probability = 0.0
     norm_eps: float = 1e-6
     heads: int | None = None
     concat_u: bool = False

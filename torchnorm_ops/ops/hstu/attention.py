@@ -1,35 +1,19 @@
 """Jagged HSTU attention."""
 
-from types import ModuleType
-
 from torch import Tensor
 
-from ...library.autocast import product_dtype
+from ...library.autocast import cast, matmul_dtype
 from ...library.autograd import register_gradient
+from ...library.family import from_kernels
 from ...library.kernel_op import KernelOp
+from ...library.lowering import EMBEDDED
 from ...library.public import public_op
 from ...library.sharding import Rule
-from ...meta.checks import check_allocated
 from ...meta.common import SymInt, allocate_gradients
 from ...meta.hstu import attention as meta
+from ...meta.hstu.attention import ExtraKeywords
 from ...reference import attention as reference
 from ...reference import padded_attention
-
-
-def _kernels() -> ModuleType:
-    from ...kernels.attention import choice
-
-    return choice
-
-
-def _is_traceable(a: meta.Forward) -> bool:
-    return not _kernels().suits_hopper(a)
-
-
-def _is_backward_traceable(a: meta.Backward) -> bool:
-    """Where the tables' gradients go depends on the times, so Inductor would take those for written."""
-    return _is_traceable(a) and not a.trains_a_table
-
 
 attention = KernelOp(
     "_hstu_attention",
@@ -39,8 +23,9 @@ attention = KernelOp(
     allocate=meta.allocate,
     formula=reference.results,
     traced_formula=padded_attention.jagged_results,
-    prepare=lambda a: _kernels().prepare_forward(a),
-    is_traceable=_is_traceable,
+    prepare=from_kernels("attention.choice.prepare_forward"),
+    is_traceable=from_kernels("attention.choice.is_traceable"),
+    lowering=EMBEDDED.without_onnx(),
     shard=Rule(("q", "k", "v"), allows=lambda a, dim: dim == 1),  # by head
 )
 attention_backward = KernelOp(
@@ -50,19 +35,14 @@ attention_backward = KernelOp(
     check=meta.check_backward,
     allocate=allocate_gradients,
     formula=reference.gradients,
-    prepare=lambda a: _kernels().prepare_backward(a),
-    is_traceable=_is_backward_traceable,
+    prepare=from_kernels("attention.choice.prepare_backward"),
+    is_traceable=from_kernels("attention.choice.is_traceable"),
 )
 register_gradient(attention, attention_backward, no_gradient=meta.INTEGER_INPUTS)
 
 
 def _autocast(name: str, tensor: Tensor) -> Tensor:
-    """Takes any float that autocast does, such as float8."""
-    dtype = product_dtype(tensor)
-    if dtype == tensor.dtype:
-        return tensor
-    check_allocated(name, tensor)
-    return tensor.to(dtype)
+    return cast(name, tensor, matmul_dtype(tensor))
 
 
 @public_op("hstu_mha")
@@ -83,12 +63,7 @@ def hstu_mha(
     min_full_attn_seq_len: int = 0,
     sort_by_length: bool = False,
     scaling_seqlen: SymInt = -1,
-    key_ranges: Tensor | None = None,
-    position_bias: Tensor | None = None,
-    time_bias: Tensor | None = None,
-    time_boundaries: Tensor | None = None,
-    query_times: Tensor | None = None,
-    key_times: Tensor | None = None,
+    **extras: ExtraKeywords,
 ) -> Tensor:
     """out[i] = Σ silu(alpha·q[i]·k[j] + bias(i, j))·v[j] / S, over the keys j that i may see.
 
@@ -109,12 +84,7 @@ def hstu_mha(
         max_attn_len=max_attn_len,
         contextual_seq_len=contextual_seq_len,
         min_full_attn_seq_len=min_full_attn_seq_len,
-        key_ranges=key_ranges,
-        position_bias=position_bias,
-        time_bias=time_bias,
-        time_boundaries=time_boundaries,
-        query_times=query_times,
-        key_times=key_times,
+        **extras,
     )
     return attention(a).out
 
@@ -133,12 +103,7 @@ def delta_hstu_mha(
     *,
     min_full_attn_seq_len: int = 0,
     scaling_seqlen: SymInt = -1,
-    key_ranges: Tensor | None = None,
-    position_bias: Tensor | None = None,
-    time_bias: Tensor | None = None,
-    time_boundaries: Tensor | None = None,
-    query_times: Tensor | None = None,
-    key_times: Tensor | None = None,
+    **extras: ExtraKeywords,
 ) -> Tensor:
     """Σ silu(alpha·delta_q[i]·k[j] + bias(i, j))·v[j] / S: causal `hstu_mha` for each sequence's last tokens.
 
@@ -156,12 +121,7 @@ def delta_hstu_mha(
         max_attn_len=max_attn_len,
         contextual_seq_len=contextual_seq_len,
         min_full_attn_seq_len=min_full_attn_seq_len,
-        key_ranges=key_ranges,
-        position_bias=position_bias,
-        time_bias=time_bias,
-        time_boundaries=time_boundaries,
-        query_times=query_times,
-        key_times=key_times,
         cached=True,
+        **extras,
     )
     return attention(a).out

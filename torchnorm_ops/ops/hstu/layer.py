@@ -1,49 +1,47 @@
-"""A whole HSTU layer, in which what only connects the steps rides in a kernel that has the data anyway.
+"""A whole HSTU layer, whose elementwise steps are fused into neighbouring kernels.
 
-- The input norm copies x for the output product to add to. Going backward it adds dout, and sums it.
+- The input norm copies x for the output matmul to add to. Going backward it adds dout, and sums it.
 - The gate applies u's silu and its gradient, which it also sums for the projection's bias.
 - Attention's backward does the same for the gradients of v, q and k.
 """
 
-from typing import Any
-
 from torch import Tensor
 
-from ...library.autocast import cast_argument
+from ...library.autocast import cast
 from ...library.autograd import register_gradient
-from ...library.kernel_op import KernelSequenceOp
+from ...library.kernel_op import KernelOp
+from ...library.lowering import OPAQUE
 from ...library.public import public_op
 from ...library.seed import draw_seed
 from ...meta.checks import check_probability
 from ...meta.common import SymInt
 from ...meta.hstu import layer as meta
-from ...meta.hstu.attention import INTEGER_INPUTS
+from ...meta.hstu.attention import INTEGER_INPUTS, ExtraKeywords
 from . import layer_forward, projection
 from .layer_gradients import layer_backward
 
 
-def _without_recomputed(a: meta.Forward, results: Any) -> tuple[meta.Forward, Any]:
-    if a.recompute_normed_x:
-        results = results._replace(normed_x=None)
-    if a.recompute_uvqk:
-        results = results._replace(uvqk=None, silu_vqk=None)
-    return a, results._replace(y=None) if a.recompute_y else results
+def _recomputed(a: meta.Forward) -> list[str]:
+    return (
+        ["normed_x"] * a.recompute_normed_x + ["uvqk", "silu_vqk"] * a.recompute_uvqk + ["y"] * a.recompute_y
+    )
 
 
-layer = KernelSequenceOp(
+layer = KernelOp(
     "_hstu_layer",
     meta.Forward,
     meta.Results,
     check=meta.check,
     allocate=meta.allocate,
-    formula=layer_forward.formula,
+    formula=layer_forward.forward,
     prepare=layer_forward.prepare,
+    lowering=OPAQUE.without_onnx(),
 )
 register_gradient(
     layer,
     layer_backward,
     no_gradient=(*INTEGER_INPUTS, "seed"),
-    amend_saved=_without_recomputed,
+    unsaved=_recomputed,
     frees_saved=True,
 )
 
@@ -81,12 +79,7 @@ def hstu_layer(
     recompute_uvqk: bool = False,
     recompute_y: bool = False,
     seed: SymInt | None = None,
-    key_ranges: Tensor | None = None,
-    position_bias: Tensor | None = None,
-    time_bias: Tensor | None = None,
-    time_boundaries: Tensor | None = None,
-    query_times: Tensor | None = None,
-    key_times: Tensor | None = None,
+    **extras: ExtraKeywords,
 ) -> Tensor:
     """hstu_compute_output(attn, u, x, ...) + output_bias, where `alpha=None` is attn_dim^−½ and
 
@@ -122,14 +115,9 @@ def hstu_layer(
         recompute_normed_x=recompute_normed_x,
         recompute_uvqk=recompute_uvqk,
         recompute_y=recompute_y,
-        key_ranges=key_ranges,
-        position_bias=position_bias,
-        time_bias=time_bias,
-        time_boundaries=time_boundaries,
-        query_times=query_times,
-        key_times=key_times,
+        **extras,
     )
     projection.cast_weights(a)
-    a.output_weight = cast_argument("output_weight", output_weight, a.uvqk_weight.dtype)
+    a.output_weight = cast("output_weight", output_weight, a.uvqk_weight.dtype)
     a.seed = draw_seed(seed, a.p, x)
     return layer(a).out

@@ -7,16 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...library.compound_op import CompoundBackward
-from ...meta import mul_dropout as gated_meta
+from ...library.compound_op import CompoundBackward, by_autograd
+from ...meta import mul_dropout as gate_meta
 from ...meta.hstu import layer as meta
-from ...meta.hstu import layer_input, layer_output
-from ...reference.rows import sum_rows
-from ..mul_dropout import gated_norm, gated_norm_backward
+from ..mul_dropout import mul_dropout, mul_dropout_backward
 from . import projection
-from .layer_forward import gate_arguments
-from .layer_input import project_and_attend, project_and_attend_backward
-from .layer_output import dout_for_products, recomputed_output_backward
+from .layer_forward import forward, gate_arguments
+from .layer_output import dout_for_matmuls
 from .uvqk_views import u_and_vqk
 
 
@@ -32,19 +29,19 @@ def _room_for_dattn(a: meta.Backward, u: Tensor) -> Tensor:
 
 def _write_du(
     a: meta.Backward, u: Tensor, dy: Tensor, *, du: Tensor, sums: Tensor | None
-) -> gated_meta.Gradients:
-    grads = gated_meta.Gradients(
+) -> gate_meta.Gradients:
+    grads = gate_meta.Gradients(
         x=_room_for_dattn(a, u),
         u=du,
         weight=_empty_like_if(a.needs.output_norm_weight, a.output_norm_weight),
         bias=_empty_like_if(a.needs.output_norm_bias, a.output_norm_bias),
         du_sums=sums,
     )
-    needs = gated_norm_backward.results(*[grad is not None for grad in grads])
+    needs = mul_dropout_backward.results(*[grad is not None for grad in grads])
     arguments = gate_arguments(
-        a, a.attn, u, gated_meta.Backward, stats=a.gate_stats, dy=dy, needs=needs, writes_slices=True
+        a, a.attn, u, gate_meta.Backward, stats=a.gate_stats, dy=dy, needs=needs, writes_slices=True
     )
-    return gated_norm_backward.execute(arguments, into=grads)
+    return mul_dropout_backward.execute(arguments, into=grads)
 
 
 def _room_for_duvqk_and_dy(a: meta.Backward) -> tuple[Tensor, Tensor]:
@@ -56,14 +53,14 @@ def _room_for_duvqk_and_dy(a: meta.Backward) -> tuple[Tensor, Tensor]:
 
 
 def _gradients(a: meta.Backward) -> meta.Gradients:
-    dout = dout_for_products(a) if a.rounded_dout is None else a.rounded_dout
+    dout = dout_for_matmuls(a) if a.rounded_dout is None else a.rounded_dout
     if a.uvqk is None:
         a.normed_x = projection.normed_x_of(a)  # once, for both of its products
     uvqk, a.silu_vqk = projection.projection_of(a, a.silu_vqk)
     u, vqk = u_and_vqk(a, uvqk)
     doutput_weight = None
     if a.needs.output_weight:
-        doutput_weight = (gated_norm(gate_arguments(a, a.attn, u)).y if a.y is None else a.y).T @ dout
+        doutput_weight = (mul_dropout(gate_arguments(a, a.attn, u)).y if a.y is None else a.y).T @ dout
     a.y = None
 
     duvqk, dy = _room_for_duvqk_and_dy(a)
@@ -101,59 +98,8 @@ def _rounded_like(bias: Any, sums: Tensor | None) -> Tensor | None:
     return None if sums is None else sums.to(bias.dtype)
 
 
-def _differentiable_gradients(a: meta.Backward) -> meta.Gradients:
-    """Those of the layer's two halves, whose first runs again with a graph."""
-    needs, given = a.needs, {name: getattr(a, name) for name in project_and_attend.names}
-    results = project_and_attend(layer_input.Forward(**given))
-    of_output = recomputed_output_backward.reference(
-        layer_output.Backward(
-            results.attn,
-            results.u,
-            a.output_norm_weight,
-            a.output_norm_bias,
-            a.output_weight,
-            x=None,
-            seed=a.seed,
-            p=a.p,
-            norm_eps=a.norm_eps,
-            heads=a.num_heads if a.group_norm else None,
-            concat_u=a.concat_ux,
-            concat_x=a.concat_ux,
-            dout=a.dout,
-            needs=recomputed_output_backward.results(
-                attn=True,
-                u=True,
-                norm_weight=needs.output_norm_weight,
-                norm_bias=needs.output_norm_bias,
-                output_weight=needs.output_weight,
-            ),
-        )
-    )
-    of_input: Any = project_and_attend_backward.reference(
-        layer_input.Backward(
-            **given,
-            uvqk=None,
-            normed_x=None,
-            stats=results.stats,
-            du=of_output.u,
-            dattn=of_output.attn,
-            duvqk=None,
-            needs=project_and_attend_backward.results(
-                *[getattr(needs, name) for name in layer_input.Gradients._fields]
-            ),
-        )
-    )
-    return meta.Gradients(
-        **of_input._replace(x=of_input.x + a.dout if needs.x else None)._asdict(),
-        output_norm_weight=of_output.norm_weight,
-        output_norm_bias=of_output.norm_bias,
-        output_weight=of_output.output_weight,
-        output_bias=_rounded_like(a.output_bias, sum_rows(a.dout) if needs.output_bias else None),
-    )
-
-
 def _output_weight_first(a: Any) -> meta.Gradients:
-    dout = dout_for_products(a)
+    dout = dout_for_matmuls(a)
     doutput_weight = a.y.T @ dout
     rest = dataclasses.replace(a, y=None, rounded_dout=dout, needs=a.needs._replace(output_weight=False))
     return layer_backward(rest)._replace(output_weight=doutput_weight)
@@ -169,6 +115,6 @@ layer_backward: CompoundBackward[meta.Backward, meta.Gradients] = CompoundBackwa
     meta.Backward,
     meta.Gradients,
     compose=_gradients,
-    formula=_differentiable_gradients,
+    formula=by_autograd(forward, meta.Forward),
     traced_as=_traced_as,
 )

@@ -1,28 +1,26 @@
 """The first half of an HSTU layer: norm, projection to u, v, q and k, and attention."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ... import internals
 from ...library.autograd import register_gradient
-from ...library.compound_op import CompoundBackward, CompoundForward
+from ...library.compound_op import CompoundBackward, CompoundForward, by_autograd
+from ...library.lowering import INLINED
 from ...library.public import public_op
 from ...meta.common import SymInt
 from ...meta.hstu import attention as attention_meta
 from ...meta.hstu import layer_input as meta
+from ...meta.hstu.attention import ExtraKeywords
 from ...meta.hstu.layer_steps import Silu, SiluBackward, SiluGradients
-from ...reference.rows import activate_grad
 from ..norm import norm
 from . import projection
-from .attention import attention_backward
 from .layer_steps import silu, silu_backward
 from .projection import norm_arguments, project
-from .uvqk_views import by_head, side_by_side, u_and_vqk
+from .uvqk_views import u_and_vqk
 
 
 class _AfterAttention(NamedTuple):
@@ -45,7 +43,7 @@ def _results(a: meta.Forward) -> meta.Results:
     return meta.Results(u=silu(Silu(u)).y, attn=attn, uvqk=uvqk, normed_x=normed_x, stats=stats)
 
 
-def _duvqk_in_place(a: meta.Backward) -> _AfterAttention:
+def _through_attention(a: meta.Backward) -> _AfterAttention:
     """Each part is written straight into its columns."""
     uvqk, silu_vqk = projection.projection_of(a)
     is_partial = a.du is None or a.dattn is None
@@ -64,34 +62,9 @@ def _duvqk_in_place(a: meta.Backward) -> _AfterAttention:
     return _AfterAttention(duvqk, sums=None if is_partial else sums, tables=tables)
 
 
-def _duvqk_out_of_place(a: meta.Backward) -> _AfterAttention:
-    uvqk, silu_vqk = projection.projection_of(a)
-    u, vqk = u_and_vqk(a, uvqk)
-    du = torch.zeros_like(u) if a.du is None else activate_grad(a.du, u, "silu")
-    dvqk, tables = torch.zeros_like(vqk), projection.table_gradients(a, Tensor.new_zeros)
-    if a.dattn is not None:
-        needs = projection.attention_needs(a, gradient_sums=False)
-        found: Any = attention_backward(
-            projection.attention_arguments(
-                a,
-                projection.activated(a, vqk, silu_vqk),
-                attention_meta.Backward,
-                dout=by_head(a, a.dattn),
-                needs=needs,
-            )
-        )
-        dvqk = torch.cat([side_by_side(grad) for grad in (found.v, found.q, found.k)], 1)
-        dvqk = activate_grad(dvqk, vqk, "silu" if a.silu_qkv else "none")
-        tables = projection.TableGradients(found.position_bias, found.time_bias)
-    duvqk = torch.cat([du, dvqk], 1)
-    return _AfterAttention(duvqk if a.duvqk is None else duvqk + a.duvqk, sums=None, tables=tables)
-
-
-def _gradients(
-    a: meta.Backward, through_attention: Callable[[meta.Backward], _AfterAttention]
-) -> meta.Gradients:
+def _gradients(a: meta.Backward) -> meta.Gradients:
     # Memory peaks in this step, so a recomputed normed_x is not kept through it.
-    duvqk, sums, tables = through_attention(a)
+    duvqk, sums, tables = _through_attention(a)
     dweight = projection.normed_x_of(a).T @ duvqk if a.needs.uvqk_weight else None
     of_norm = projection.norm_gradients(a, duvqk @ a.uvqk_weight.T if a.needs_norm_backward else None)
     dbias = None
@@ -108,28 +81,21 @@ def _gradients(
     )
 
 
-def _without_recomputed(a: meta.Forward, results: Any) -> tuple[meta.Forward, Any]:
-    uvqk, normed_x = (
-        None if a.recompute_uvqk else results.uvqk,
-        None if a.recompute_normed_x else results.normed_x,
-    )
-    return a, results._replace(uvqk=uvqk, normed_x=normed_x)
-
-
-project_and_attend = CompoundForward("_hstu_project_and_attend", meta.Forward, meta.Results, compose=_results)
+project_and_attend = CompoundForward(
+    "_hstu_project_and_attend", meta.Forward, meta.Results, compose=_results, lowering=INLINED.without_onnx()
+)
 project_and_attend_backward = CompoundBackward(
     "_hstu_project_and_attend_backward",
     meta.Backward,
     meta.Gradients,
-    compose=lambda a: _gradients(a, _duvqk_in_place),
-    # What was saved is computed again, this time with a graph.
-    formula=lambda a: _gradients(dataclasses.replace(a, normed_x=None, uvqk=None), _duvqk_out_of_place),
+    compose=_gradients,
+    formula=by_autograd(_results, meta.Forward),
 )
 register_gradient(
     project_and_attend,
     project_and_attend_backward,
     no_gradient=attention_meta.INTEGER_INPUTS,
-    amend_saved=_without_recomputed,
+    unsaved=lambda a: ["uvqk"] * a.recompute_uvqk + ["normed_x"] * a.recompute_normed_x,
 )
 
 
@@ -198,12 +164,7 @@ def hstu_preprocess_and_attention(
     min_full_attn_seq_len: int = 0,
     scaling_seqlen: SymInt = -1,
     silu_qkv: bool = False,
-    key_ranges: Tensor | None = None,
-    position_bias: Tensor | None = None,
-    time_bias: Tensor | None = None,
-    time_boundaries: Tensor | None = None,
-    query_times: Tensor | None = None,
-    key_times: Tensor | None = None,
+    **extras: ExtraKeywords,
 ) -> tuple[Tensor | None, ...]:
     """Returns u and attn, and k and v if `prefill`.
 
@@ -232,12 +193,7 @@ def hstu_preprocess_and_attention(
         min_full_attn_seq_len=min_full_attn_seq_len,
         recompute_uvqk=recompute_uvqk_in_backward,
         recompute_normed_x=recompute_normed_x_in_backward,
-        key_ranges=key_ranges,
-        position_bias=position_bias,
-        time_bias=time_bias,
-        time_boundaries=time_boundaries,
-        query_times=query_times,
-        key_times=key_times,
+        **extras,
     )
     meta.check(a)
     projection.cast_weights(a)

@@ -1,37 +1,23 @@
 """Ops that only the HSTU layer's own ops call. Those have the gradients, so these need none of their own."""
 
-from types import ModuleType
-
-from ... import internals
+from ... import backends, internals
 from ...library import kernel_op
+from ...library.family import from_kernels
 from ...library.kernel_op import KernelOp
-from ...meta.common import Launch, allocate_gradients
+from ...meta.common import allocate_gradients
 from ...meta.hstu import layer_steps as meta
 from ...reference import layer_steps as reference
 
-
-def _prepare_silu(a: meta.Silu) -> Launch:
-    from ...kernels.rows import silu
-
-    return silu.prepare_backward(a) if isinstance(a, meta.SiluBackward) else silu.prepare_forward(a)
-
-
-def _prepare_norm_and_skip(a: meta.NormAndSkip) -> Launch:
-    from ...kernels.rows import norm
-
-    return norm.prepare_forward(a, meta.NormAndSkipResults)
-
-
-def _product_kernel() -> ModuleType:
-    from ...kernels import product
-
-    return product
+_why_not_product = from_kernels("product.why_not")
 
 
 def product_takes_silu(a: meta.ProductAndSilu) -> bool:
-    """Whether `product_and_silu` can serve this call, and beats PyTorch's product followed by `silu`."""
+    """Whether `product_and_silu` can serve this call, and beats PyTorch's matmul followed by `silu`."""
+    if not kernel_op.uses_kernels(a.x):
+        return False
     is_packaged = internals.is_traced(a.x) and internals.building_aot_package()
-    return kernel_op.uses_kernels(a.x) and not is_packaged and _product_kernel().suits(a)
+    why_not = "an AOTInductor package cannot embed it" if is_packaged else _why_not_product(a)
+    return backends.serves("hopper_matmul", "the projection", why_not)
 
 
 product_and_silu = KernelOp(
@@ -40,7 +26,7 @@ product_and_silu = KernelOp(
     meta.ProductAndSiluResults,
     allocate=meta.allocate_product_and_silu,
     formula=reference.product_and_silu,
-    prepare=lambda a: _product_kernel().prepare(a),
+    prepare=from_kernels("product.prepare"),
     is_traceable=lambda a: False,
 )
 silu = KernelOp(
@@ -49,7 +35,7 @@ silu = KernelOp(
     meta.SiluResults,
     allocate=meta.allocate_silu,
     formula=reference.silu,
-    prepare=_prepare_silu,
+    prepare=from_kernels("rows.silu.prepare_forward"),
 )
 silu_backward = KernelOp(
     "_silu_backward",
@@ -57,7 +43,7 @@ silu_backward = KernelOp(
     meta.SiluGradients,
     allocate=allocate_gradients,
     formula=reference.silu_gradients,
-    prepare=_prepare_silu,
+    prepare=from_kernels("rows.silu.prepare_backward"),
 )
 norm_and_skip = KernelOp(
     "_norm_and_skip",
@@ -65,5 +51,5 @@ norm_and_skip = KernelOp(
     meta.NormAndSkipResults,
     allocate=meta.allocate_norm_and_skip,
     formula=reference.norm_and_skip,
-    prepare=_prepare_norm_and_skip,
+    prepare=from_kernels("rows.norm.prepare_with_skip"),
 )

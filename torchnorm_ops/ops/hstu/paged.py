@@ -1,39 +1,21 @@
 """Serving from a paged cache."""
 
-from types import ModuleType
-
 from torch import Tensor
 
-from ...library.autocast import cast_argument, is_autocast_on
+from ...library.autocast import cast, is_autocast_on
 from ...library.autograd import refuse_gradient
+from ...library.family import from_kernels
 from ...library.in_place_op import InPlaceOp
-from ...library.kernel_op import IndexOp, KernelOp
+from ...library.kernel_op import KernelOp
+from ...library.lowering import EMBEDDED
 from ...library.ordering import after_readers, note_reader
 from ...library.public import public_op
 from ...library.sharding import Rule
 from ...meta.checks import FLOATS
 from ...meta.common import Mutated, SymInt
 from ...meta.hstu import paged as meta
-from ...meta.hstu.attention import Results
+from ...meta.hstu.attention import ExtraKeywords, Results
 from ...reference import append, padded_attention, paged
-
-
-def _attention_kernels() -> ModuleType:
-    from ...kernels.attention.portable import launch
-
-    return launch
-
-
-def _append_kernel() -> ModuleType:
-    from ...kernels import append
-
-    return append
-
-
-def _places_kernel() -> ModuleType:
-    from ...kernels import places
-
-    return places
 
 
 def _in_a_cache(a: object, name: str, dim: int) -> int | None:
@@ -49,19 +31,21 @@ paged_attention = KernelOp(
     allocate=meta.allocate_attend,
     formula=paged.results,
     traced_formula=padded_attention.paged_results,
-    prepare=lambda a: _attention_kernels().prepare_forward(a),
+    prepare=from_kernels("attention.portable.launch.prepare_forward"),
+    lowering=EMBEDDED.without_onnx(),
     shard=Rule(("q", "k", "v"), allows=lambda a, dim: dim == 1, matching=_in_a_cache),  # by head
 )
 refuse_gradient(paged_attention, "paged_hstu_mha serves inference and has no backward: call it under no_grad")
 
-place_tokens: IndexOp[meta.Place, meta.Places] = IndexOp(
+place_tokens = KernelOp(
     "_place_tokens",
     meta.Place,
     meta.Places,
     allocate=meta.allocate_places,
     formula=append.places,
     traced_formula=append.traced_places,
-    prepare=lambda a: _places_kernel().prepare(a),
+    prepare=from_kernels("places.prepare"),
+    any_dtype=True,
 )
 append_tokens: InPlaceOp[meta.Append, meta.NoResults] = InPlaceOp(
     "_append_to_cache",
@@ -71,7 +55,7 @@ append_tokens: InPlaceOp[meta.Append, meta.NoResults] = InPlaceOp(
     allocate=meta.allocate_append,
     formula=append.write,
     traced_formula=lambda a: append.write_to_places(a, place_tokens(meta.Place.of(a)).places),
-    prepare=lambda a: _append_kernel().prepare(a),
+    prepare=from_kernels("append.prepare"),
     shard=Rule(("values",), allows=lambda a, dim: dim > 0, matching=_in_a_cache, written="cache"),
 )
 
@@ -94,19 +78,14 @@ def paged_hstu_mha(
     contextual_seq_len: int = 0,
     min_full_attn_seq_len: int = 0,
     time_cache: Tensor | None = None,
-    key_ranges: Tensor | None = None,
-    position_bias: Tensor | None = None,
-    time_bias: Tensor | None = None,
-    time_boundaries: Tensor | None = None,
-    query_times: Tensor | None = None,
-    key_times: Tensor | None = None,
+    **extras: ExtraKeywords,
 ) -> Tensor:
     """Σ silu(alpha·q[i]·k[j] + bias(i, j))·v[j] / scaling_seqlen: causal `hstu_mha` for the new tokens.
 
     Sequence b is its `cache_lengths[b]` cached tokens, then its rows of q, k and v. There is no backward.
     """
     if is_autocast_on(q) and k_cache.dtype in FLOATS:  # the cache sets the dtype, since it is never copied
-        q, k, v = [cast_argument(name, new, k_cache.dtype) for name, new in dict(q=q, k=k, v=v).items()]
+        q, k, v = [cast(name, new, k_cache.dtype) for name, new in dict(q=q, k=k, v=v).items()]
     a = meta.Attend(
         q,
         k,
@@ -118,17 +97,12 @@ def paged_hstu_mha(
         max_attn_len=max_attn_len,
         contextual_seq_len=contextual_seq_len,
         min_full_attn_seq_len=min_full_attn_seq_len,
-        key_ranges=key_ranges,
-        position_bias=position_bias,
-        time_bias=time_bias,
-        time_boundaries=time_boundaries,
-        query_times=query_times,
-        key_times=key_times,
         k_cache=k_cache,
         v_cache=v_cache,
         page_table=page_table,
         cache_lengths=cache_lengths,
         time_cache=time_cache,
+        **extras,
     )
     out = paged_attention(a).out
     note_reader(out, k_cache, v_cache, time_cache)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import internals
-from ...library.autocast import cast_argument, product_dtype
+from ... import fields, internals
+from ...library.autocast import cast, matmul_dtype
 from ...meta import norm as norm_meta
 from ...meta.hstu import attention as attention_meta
 from ...meta.hstu import layer, layer_input
@@ -15,11 +15,15 @@ from ...meta.hstu.layer_input import Projection
 from ...meta.hstu.layer_steps import ProductAndSilu, Silu
 from ..norm import norm, norm_backward
 from .attention import attention, attention_backward
-from .layer_steps import product_and_silu, product_takes_silu, silu
+from .layer_steps import product_and_silu, silu
+from .steps import AS_OPS, Steps
 from .uvqk_views import by_head, q_k_v, side_by_side, u_and_vqk
 
 Forward = layer_input.Forward | layer.Forward
 Backward = layer_input.Backward | layer.Backward
+
+_EXTRAS = list(attention_meta.Extras.__dataclass_fields__)
+_extras_of = fields.attributes(_EXTRAS)
 
 
 class TableGradients(NamedTuple):
@@ -28,9 +32,9 @@ class TableGradients(NamedTuple):
 
 
 def cast_weights(a: Projection) -> None:
-    dtype = product_dtype(a.x)
-    a.uvqk_weight = cast_argument("uvqk_weight", a.uvqk_weight, dtype)
-    a.uvqk_bias = None if a.uvqk_bias is None else cast_argument("uvqk_bias", a.uvqk_bias, dtype)
+    dtype = matmul_dtype(a.x)
+    a.uvqk_weight = cast("uvqk_weight", a.uvqk_weight, dtype)
+    a.uvqk_bias = None if a.uvqk_bias is None else cast("uvqk_bias", a.uvqk_bias, dtype)
 
 
 def norm_arguments(a: Projection, kind: Any = norm_meta.Forward, **more: Any) -> Any:
@@ -43,22 +47,26 @@ def project(a: Projection, normed_x: Any, out: Tensor | None = None) -> Tensor:
     return torch.addmm(a.uvqk_bias, normed_x, a.uvqk_weight, out=out)
 
 
-def product_arguments(a: Projection, normed_x: Tensor) -> ProductAndSilu:
-    return ProductAndSilu(normed_x, a.uvqk_weight, a.uvqk_bias, plain_columns=a.num_heads * a.hidden_dim)
+def project_for_attention(
+    a: Projection, normed_x: Tensor, steps: Steps = AS_OPS, into: tuple[Any, Any] = (None, None)
+) -> tuple[Tensor, Tensor | None]:
+    """uvqk, and the silu of v, q and k if that is needed and the matmul's epilogue gives it."""
+    if a.silu_qkv:
+        product = ProductAndSilu(
+            normed_x, a.uvqk_weight, a.uvqk_bias, plain_columns=a.num_heads * a.hidden_dim
+        )
+        if steps.fuses_silu(product):
+            return steps.run(product_and_silu, product, *into)
+    return project(a, normed_x, out=into[0]), None
 
 
-def project_for_attention(a: Projection, normed_x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """uvqk, and the silu of v, q and k if that is needed and comes in passing."""
-    if a.silu_qkv and product_takes_silu(product := product_arguments(a, normed_x)):
-        return product_and_silu(product)
-    return project(a, normed_x), None
-
-
-def activated(a: Projection, vqk: Tensor, silu_vqk: Tensor | None) -> Tensor:
+def activated(
+    a: Projection, vqk: Tensor, silu_vqk: Tensor | None, steps: Steps = AS_OPS, into: Tensor | None = None
+) -> Tensor:
     """What attention takes. `silu_vqk` is computed if it is needed and None."""
     if not a.silu_qkv:
         return vqk
-    return silu(Silu(vqk)).y if silu_vqk is None else silu_vqk
+    return steps.run(silu, Silu(vqk), into).y if silu_vqk is None else silu_vqk
 
 
 def attention_arguments(a: Forward, vqk: Tensor, kind: Any = attention_meta.Forward, **more: Any) -> Any:
@@ -73,19 +81,16 @@ def attention_arguments(a: Forward, vqk: Tensor, kind: Any = attention_meta.Forw
         max_attn_len=a.max_attn_len,
         contextual_seq_len=a.contextual_seq_len,
         min_full_attn_seq_len=a.min_full_attn_seq_len,
-        key_ranges=a.key_ranges,
-        position_bias=a.position_bias,
-        time_bias=a.time_bias,
-        time_boundaries=a.time_boundaries,
-        query_times=a.query_times,
-        key_times=a.key_times,
+        **dict(zip(_EXTRAS, _extras_of(a), strict=True)),
         **more,
     )
 
 
-def attend(a: Forward, vqk: Tensor) -> Tensor:
+def attend(a: Forward, vqk: Tensor, steps: Steps = AS_OPS, into: Tensor | None = None) -> Tensor:
+    """With the heads side by side."""
+    (out,) = steps.run(attention, attention_arguments(a, vqk), None if into is None else by_head(a, into))
     # Autograd forbids writing in place to a view that was made inside its function.
-    return side_by_side(attention(attention_arguments(a, vqk)).out, internals.unsafe_view)
+    return side_by_side(out, internals.unsafe_view) if into is None else into
 
 
 def normed_x_of(a: Backward) -> Tensor:
@@ -115,31 +120,20 @@ def table_gradients(a: Any, new: Callable[[Tensor, torch.Size], Tensor]) -> Tabl
     )
 
 
-def attention_needs(a: Backward, gradient_sums: bool) -> Any:
-    return attention_backward.results(
-        q=True,
-        k=True,
-        v=True,
-        position_bias=a.needs.position_bias,
-        time_bias=a.needs.time_bias,
-        gradient_sums=gradient_sums,
-    )
-
-
 def write_dvqk(
     a: Backward, vqk: Tensor, silu_vqk: Tensor | None, dattn: Tensor, *, dvqk: Tensor, sums: Tensor | None
 ) -> TableGradients:
+    tables = table_gradients(a, Tensor.new_empty)
+    dq, dk, dv = q_k_v(a, dvqk)
+    grads = attention_meta.Gradients(dq, dk, dv, tables.position_bias, tables.time_bias, gradient_sums=sums)
     arguments = attention_arguments(
         a,
         activated(a, vqk, silu_vqk),
         attention_meta.Backward,
         dout=by_head(a, dattn),
         before_silu=vqk if a.silu_qkv else None,
-        needs=attention_needs(a, gradient_sums=sums is not None),
+        needs=attention_backward.results(*[grad is not None for grad in grads]),
     )
-    dq, dk, dv = q_k_v(a, dvqk)
-    tables = table_gradients(a, Tensor.new_empty)
-    grads = attention_meta.Gradients(dq, dk, dv, tables.position_bias, tables.time_bias, gradient_sums=sums)
     attention_backward.execute(arguments, into=grads)
     return tables
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....meta.common import Empty
-from ....meta.hstu.attention import Forward, Gradients, Results
+from ....meta.common import Empty, Launch
+from ....meta.hstu.attention import Backward, Forward
 from ...runtime.device import device_of
-from ...runtime.launcher import Launcher
+from ...runtime.launcher import Grid, Launcher, building, check_written
 from ..tile.mask import rule_sizes
 from ..tile.projection import add_up, projection_arguments
 from ..work.plan import Planner
@@ -19,6 +19,15 @@ from .ragged import aligned, describe
 
 _ROLES = {"out": setting.OUT, "dk": setting.DK, "dv": setting.DV, "dq": setting.DQ}
 _INPUTS = ("q", "k", "v", "dout")
+
+
+class _FallibleLauncher(Launcher):
+    """Tells a failed build, which falls back to the portable kernels, from a failed launch."""
+
+    def launch_through_triton(self, grid: Grid, *values: Any, **keywords: Any) -> None:
+        with building():
+            self.compile(**keywords)
+        super().launch_through_triton(grid, **keywords)
 
 
 class HopperKernel:
@@ -46,8 +55,8 @@ class HopperKernel:
             as_keys=any(role.as_keys for role in tiling.roles),
             mirrors_keys=True,
         )
-        constants = dict(sizes, **strides, **range_constants(a), alpha=a.alpha, SETTING=self._setting)
-        self._launcher = Launcher(hopper_attention, self.device, constants=constants, warps=4)
+        constants = dict(sizes, **strides, **range_constants(a), SETTING=self._setting)
+        self._launcher = _FallibleLauncher(hopper_attention, self.device, constants=constants, warps=4)
 
     def _describe(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
         qk, v = self._setting.qk_columns, self._setting.v_columns
@@ -82,37 +91,54 @@ class HopperKernel:
             plan_ptr=plan,
             taken_ptr=taken,
             tickets=tickets,
+            alpha=a.alpha,
             max_seq_len=a.max_seq_len,
             scaling_seqlen=a.scaling_seqlen,
         )
 
 
-def _kernels_for(a: Forward, results: dict[str, Tensor]) -> list[HopperKernel]:
+def _kernels_for(a: Forward, results: dict[str, Tensor], through_silu: bool) -> list[HopperKernel]:
     strides = {
         f"{name.upper()}_STRIDE": results[name].stride(0) if name in results else None for name in _ROLES
     }
     wanted = [role for name, role in _ROLES.items() if name in results]
-    through_silu = getattr(a, "before_silu", None) is not None
     tilings = setting.tilings(max(a.q.shape[2], a.v.shape[2]), wanted, through_silu)
     return [HopperKernel(a, tiling, strides) for tiling in tilings]
 
 
-def launch_hopper(
-    a: Forward, given: Results | Gradients, empty: Empty, variants: dict[tuple[int, ...], list[HopperKernel]]
-) -> None:
-    """Forward or backward. A result's heads must lie side by side, as in a slice of a projection.
+def prepare(a: Forward) -> Launch:
+    """Forward or backward. A result's heads must lie side by side, as in a slice of a projection."""
+    variants: dict[tuple[int, ...], list[HopperKernel]] = {}  # for what a call's key leaves out
 
-    `variants` keeps one signature's kernels, for each number of heads and ranges and mix of strides.
-    """
-    inputs = {name: aligned(getattr(a, name)) for name in _INPUTS if hasattr(a, name)}
-    names = ("dq", "dk", "dv") if "dout" in inputs else ("out",)
-    results = {name: result for name, result in zip(names, given, strict=False) if result is not None}
-    variant = (a.q.shape[1], range_count(a), *[result.stride(0) for result in results.values()])
-    if variant not in variants:
-        variants[variant] = _kernels_for(a, results)
-    kernels, sums = variants[variant], getattr(given, "gradient_sums", None)
-    tiles = 0 if sums is None else max(kernel.tiles(a) for kernel in kernels)
-    projection = projection_arguments(getattr(a, "before_silu", None), sums, tiles, empty)
-    for kernel in kernels:
-        kernel.launch(a, inputs, results, projection, empty)
-    add_up(projection["partials_ptr"], sums, kernels[0].device)
+    def launch(
+        a: Forward,
+        inputs: dict[str, Tensor],
+        given: dict[str, Tensor | None],
+        empty: Empty,
+        before_silu: Tensor | None = None,
+        sums: Tensor | None = None,
+    ) -> None:
+        inputs = {name: aligned(tensor) for name, tensor in inputs.items()}
+        results = {name: result for name, result in given.items() if result is not None}
+        variant = (a.q.shape[1], range_count(a), *[result.stride(0) for result in results.values()])
+        if variant not in variants:
+            variants[variant] = _kernels_for(a, results, through_silu=before_silu is not None)
+        kernels = variants[variant]
+        tiles = 0 if sums is None else max(kernel.tiles(a) for kernel in kernels)
+        projection = projection_arguments(before_silu, sums, tiles, empty)
+        for kernel in kernels:
+            kernel.launch(a, inputs, results, projection, empty)
+        add_up(projection["partials_ptr"], sums, kernels[0].device)
+
+    def forward(a: Forward, results: Any, empty: Empty) -> None:
+        (out,) = results
+        launch(a, dict(q=a.q, k=a.k, v=a.v), dict(out=out), empty)
+
+    def backward(a: Backward, grads: Any, empty: Empty) -> None:
+        inputs, outputs = dict(q=a.q, k=a.k, v=a.v, dout=a.dout), dict(dq=grads.q, dk=grads.k, dv=grads.v)
+        launch(a, inputs, outputs, empty, a.before_silu, grads.gradient_sums)
+
+    if not isinstance(a, Backward):
+        return forward
+    check_written("hopper_attention", a.needs, written=("q", "k", "v", "gradient_sums"))
+    return backward

@@ -11,6 +11,7 @@ from ....meta.common import Empty, Launch
 from ....meta.hstu.attention import Backward, Forward, Gradients, Results
 from ....meta.hstu.paged import is_serving
 from ...runtime.device import Device, device_of
+from ...runtime.launcher import check_written
 from ..bias.table_gradients import attention_table_gradients
 from ..bias.tables import BiasTables
 from ..tile.projection import add_up, projection_arguments
@@ -136,6 +137,9 @@ def _prepare_table_gradients(a: Backward) -> BackwardStep:
 
 
 def prepare_backward(a: Backward) -> Launch:
+    check_written(
+        "attention_backward", a.needs, ("q", "k", "v", "gradient_sums", "position_bias", "time_bias")
+    )
     describe, qk_size, v_size = Strides().describe, int(a.q.shape[2]), int(a.v.shape[2])
     tables, steps = BiasTables(a, device_of(a.q)), []
     if a.needs.q or a.needs.k or a.needs.v:

@@ -1,10 +1,11 @@
 """The compiled variants of an attention kernel.
 
-They also compile in what a call's signature leaves out: the numbers of heads and of key ranges, most
+They also compile in what a call's key leaves out: the numbers of heads and of key ranges, most
 strides, a cache's layout, the class of the lengths and the precision of float32 products. So a prepared call
 keeps a launcher for each mix of those.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -87,7 +88,6 @@ class AttentionKernel:
             **bias_constants(a),
             **range_constants(a),
             **constants,
-            alpha=a.alpha,
             CAUSAL=a.causal,
             HAS_TARGETS=a.num_targets is not None,
             A=sizes[0],
@@ -101,7 +101,7 @@ class AttentionKernel:
         )
         self._tensors = tensors
         self._tiled: dict[tuple[str, int], Tiled] = {}
-        self._launchers: dict[tuple[Any, ...], Launcher] = {}
+        self._launcher_for = functools.cache(self._launcher)
 
     def tiled(self, a: Forward, lengths: str, heads: int) -> Tiled:
         if (found := self._tiled.get((lengths, heads))) is None:
@@ -134,7 +134,7 @@ class AttentionKernel:
             self._kernel,
             self.device,
             constants=self._constants | constants,
-            positional=("plan_ptr", "max_seq_len", "scaling_seqlen", *layouts),
+            positional=("plan_ptr", "alpha", "max_seq_len", "scaling_seqlen", *layouts),
             warps=tile.warps,
             stages=tile.stages,
             registers=tile.registers,
@@ -157,8 +157,8 @@ class AttentionKernel:
         )
         pointers, gaps, constant_strides, strides = zip(*tensors, strict=True)
         pages = page_layout(a) if isinstance(a, Attend) else None
-        variant = (tiled, range_count(a), precision, constant_strides, pages)
-        if (launcher := self._launchers.get(variant)) is None:
-            launcher = self._launchers[variant] = self._launcher(*variant)
+        launcher = self._launcher_for(tiled, range_count(a), precision, constant_strides, pages)
         grid = grid or (plan.shape[0] * tiled.programs, 1)
-        launcher.launch(grid, plan, a.max_seq_len, a.scaling_seqlen, *pointers, *gaps, *strides, **others)
+        launcher.launch(
+            grid, plan, a.alpha, a.max_seq_len, a.scaling_seqlen, *pointers, *gaps, *strides, **others
+        )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ....meta.common import Empty
 from ...common.activations import activate_grad
-from ...rows.shared.partial_sums import AddUp, prepare_add_up
+from ...common.add_up import AddUp, prepare_add_up
 from ...runtime.device import Device
 from .jagged import rows_type, tile_of
 

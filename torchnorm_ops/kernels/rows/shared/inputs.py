@@ -1,4 +1,4 @@
-"""Matching an op's arguments to a row kernel's parameters, by name and once for a signature.
+"""Matching an op's arguments to a row kernel's parameters, by name and once for a call key.
 
 `x_ptr` takes the argument `x`. If the kernel also has `x_gap`, it streams x, and reads it in place whatever
 its row stride. With `x_2d_stride` it follows any stride from one matrix of x to the next, such as a token's
@@ -10,22 +10,41 @@ and Inductor gives any negative integer 32 bits.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .... import fields
+from ....meta.common import dropout_constants, drops_any
 from ...runtime import layout, triton_internals
 
-Sizes = dict[str, Callable[[Any], int]]  # more integers for a kernel, each computed from a call's arguments
+# More parameters of a kernel. Each is computed from a call's arguments or, for None, compiled out.
+Numbers = dict[str, Callable[[Any], float] | None]
 
 
 class Inputs(NamedTuple):
     names: tuple[str, ...]  # of the parameters whose values change from call to call
-    values_of: fields.Getter  # those values, from a call's arguments
-    constants: dict[str, int | None]  # the other pointers and gaps
+    values_of: Callable[[Any], list[Any]]  # those values, from a call's arguments
+    absent: dict[str, None]  # the other pointers, gaps and numbers
     streamed: list[Tensor]  # in the call that this was made from
+
+
+EPS: Numbers = dict(eps=attrgetter("eps"))
+
+
+def offset_numbers(a: Any) -> Numbers:
+    return dict(weight_offset=attrgetter("weight_offset") if a.weight_offset else None)
+
+
+def dropout_numbers(a: Any) -> Numbers:
+    if a.seed is None:
+        return dict(threshold=None, scale=None)
+    return dict(
+        threshold=(lambda a: dropout_constants(a.p)[0]) if drops_any(a.p) else None,
+        scale=lambda a: dropout_constants(a.p)[1],
+    )
 
 
 def _readable(tensor: Tensor, count: int) -> tuple[Tensor, list[int]]:
@@ -36,10 +55,18 @@ def _readable(tensor: Tensor, count: int) -> tuple[Tensor, list[int]]:
     return layout.contiguous(tensor), contiguous_spacing
 
 
-def match_inputs(kernel: Any, a: Any, sizes: Sizes, cached: Sequence[str] = ()) -> Inputs:
-    parameters = triton_internals.parameter_names(kernel)
-    pointed_to = [name.removesuffix("_ptr") for name in parameters if name.endswith("_ptr")]
-    tensors = {name: getattr(a, name) for name in pointed_to if name in a.__dataclass_fields__}
+def match_inputs(
+    kernel: Any, a: Any, numbers: Numbers, *, cached: Collection[str] = (), unread: Collection[str] = ()
+) -> Inputs:
+    """The kernel must have a pointer for each tensor that `unread` does not name.
+
+    The tiling takes no account of those that `cached` names, such as the ones that many rows share.
+    """
+    parameters, arguments = triton_internals.parameter_names(kernel), fields.by_name(a)
+    tensors = {name: value for name, value in arguments.items() if f"{name}_ptr" in parameters}
+    given = {name for name, value in arguments.items() if isinstance(value, Tensor)}
+    if ignored := given - {*tensors, *unread}:
+        raise TypeError(f"{triton_internals.name_of(kernel)} has no pointer for {sorted(ignored)}")
     gaps = {
         name: [gap for gap in (f"{name}_gap", f"{name}_2d_stride", f"{name}_3d_stride") if gap in parameters]
         for name in tensors
@@ -49,22 +76,26 @@ def match_inputs(kernel: Any, a: Any, sizes: Sizes, cached: Sequence[str] = ()) 
     given_gaps = {name: gaps[name][: max(tensors[name].dim() - 1, 1)] for name in strided}
     tensors_of = fields.attributes(present)
     to_lay_out = [(present.index(name), len(given_gaps[name])) for name in strided]
+    computed = {name: number for name, number in numbers.items() if number is not None}
 
-    def laid_out(a: Any) -> tuple[Any, ...]:
-        values = list(tensors_of(a))
+    def values_of(a: Any) -> list[Any]:
+        values = [*tensors_of(a)]
         for place, count in to_lay_out:
             values[place], spacing = _readable(values[place], count)
             values += spacing
-        for size in sizes.values():
-            values.append(size(a))
-        return tuple(values)
+        for number in computed.values():
+            values.append(number(a))
+        return values
 
-    absent_pointers = {f"{name}_ptr": None for name in tensors if name not in present}
-    varying_gaps = [gap for names in given_gaps.values() for gap in names]
-    fixed_gaps = {gap: None for names in gaps.values() for gap in names if gap not in varying_gaps}
+    names = (
+        *(f"{name}_ptr" for name in present),
+        *(gap for own in given_gaps.values() for gap in own),
+        *computed,
+    )
+    matched = (*(f"{name}_ptr" for name in tensors), *(gap for own in gaps.values() for gap in own), *numbers)
     return Inputs(
-        names=(*(f"{name}_ptr" for name in present), *varying_gaps, *sizes),
-        values_of=laid_out if strided or sizes else tensors_of,
-        constants={**absent_pointers, **fixed_gaps},
+        names,
+        values_of,
+        absent={name: None for name in matched if name not in names},
         streamed=[tensors[name] for name in present if gaps[name] and name not in cached],
     )
