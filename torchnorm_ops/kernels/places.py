@@ -13,8 +13,7 @@ import triton.language as tl
 
 from ..meta.common import Empty, Launch
 from ..meta.hstu.paged import Append, Place, Places
-from .attention.work.checks import check_sequences
-from .attention.work.plan import MOST_CACHED, clamp
+from .attention.work.checks import MOST_CACHED, check_sequences, clamp, room_in
 from .runtime.assertions import assert_all
 from .runtime.device import device_of
 from .runtime.launcher import Launcher, at_least, ceil_div
@@ -54,7 +53,7 @@ def locate(request, row):
             span -= span // 2
     start, end, cached = kept_rows(request, sequence, sequence < request.batch)
     kept, index = (row >= start) & (row < end), cached + (row - start)
-    fits = index < tl.minimum(tl.cast(request.table_width, tl.int64) * request.page_size, MOST_CACHED)
+    fits = index < room_in(request.table_width, request.page_size)
     index = tl.where(kept & fits, index, 0).to(tl.int32)
     entry = sequence.to(tl.int64) * request.table_width + index // request.page_size
     page = tl.load(request.page_table_ptr + entry, kept & fits, other=-1).to(tl.int64)

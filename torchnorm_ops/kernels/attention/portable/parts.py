@@ -4,7 +4,7 @@ There is no softmax, so the parts' results simply add. The plan sizes the parts,
 first. Each part stores float32 sums at its slot, and a small kernel adds those in a fixed order.
 """
 
-from typing import Any
+import functools
 
 import torch
 import triton
@@ -97,19 +97,19 @@ def attention_add_parts(
 class PartSums:
     def __init__(self, device: Device, v_size: int) -> None:
         self._device, self._v_size = device, v_size
-        self._launchers: dict[tuple[Any, ...], Launcher] = {}
+        self._launcher_for = functools.cache(self._launcher)
+
+    def _launcher(self, heads: int, block: int, stride: int | None) -> Launcher:
+        overlap = can_overlap(self._device)
+        constants = dict(HEADS=heads, V=self._v_size, BLOCK=block, OUT_STRIDE=stride, OVERLAP=overlap)
+        return Launcher(attention_add_parts, self._device, constants=constants, warps=4, starts_early=overlap)
 
     def allocate(self, slots: int, heads: int, block: int, empty: Empty) -> Tensor:
         return empty((slots, heads, block, self._v_size), torch.float32)
 
     def add_up(self, parts: Tensor, plan: Plan, out: Heads) -> None:
-        (_, heads, block, v_size), (tensor, gap, constant_stride, stride) = parts.shape, out
-        if (launcher := self._launchers.get(variant := (heads, block, constant_stride))) is None:
-            overlap = can_overlap(self._device)
-            constants = dict(HEADS=heads, V=v_size, BLOCK=block, OUT_STRIDE=constant_stride, OVERLAP=overlap)
-            launcher = self._launchers[variant] = Launcher(
-                attention_add_parts, self._device, constants=constants, warps=4, starts_early=overlap
-            )
+        (_, heads, block, _), (tensor, gap, constant_stride, stride) = parts.shape, out
+        launcher = self._launcher_for(heads, block, constant_stride)
         launcher.launch(
             (plan.split_slots * heads, _HELPERS),
             parts_ptr=parts,

@@ -100,7 +100,7 @@ class AttentionKernel:
             OVERLAP=can_overlap(self.device) and not has_bias(a),
         )
         self._tensors = tensors
-        self._tiled: dict[tuple[str, int], Tiled] = {}
+        self._tiled: dict[tuple[str, int], Tiled] = {}  # not `functools.cache`, which would keep `a`
         self._launcher_for = functools.cache(self._launcher)
 
     def tiled(self, a: Forward, lengths: str, heads: int) -> Tiled:

@@ -64,7 +64,7 @@ def projection_arguments(
 
 @functools.cache
 def _prepared_add_up(device: Device, width: int, dtype: torch.dtype) -> AddUp:
-    """The width is no part of a signature, and each dtype needs a launcher of its own."""
+    """The width is no part of a call's key, and each dtype needs a launcher of its own."""
     return prepare_add_up(device, width, count=1, overlap=False)
 
 

@@ -6,10 +6,23 @@ Programs of their own do this, in a small kernel that runs anyway, so nothing wa
 import triton
 import triton.language as tl
 
+from ....meta.hstu.paged import MAX_CACHED
 from ...runtime.assertions import assert_all
-from ..tile.mask import run_of_keys
+from ..tile.mask import rule_type, run_of_keys
 
 AT_ONCE = tl.constexpr(512)  # entries of a page table, or queries
+MOST_CACHED = tl.constexpr(MAX_CACHED)
+
+
+@triton.jit
+def clamp(values, most):
+    return tl.minimum(tl.maximum(values.to(tl.int64), 0), most)
+
+
+@triton.jit
+def room_in(table_width, page_size):
+    """The tokens that a row of a page table has room for."""
+    return tl.minimum(tl.cast(table_width, tl.int64) * page_size, MOST_CACHED)
 
 
 @triton.jit
@@ -28,6 +41,15 @@ def check_sequences(offsets_ptr, targets_ptr, cache_lengths_ptr, sequence, batch
     if cached is not None:
         assert_all(cached >= 0, armed, "cache_lengths must be at least 0")
     return end - start
+
+
+@triton.jit
+def check_queries(counts, real, last_rows, max_seq_len, scaling_seqlen, armed):
+    """`counts` are the sequences' numbers of rows."""
+    has_divisor = (max_seq_len > 0) | (scaling_seqlen > 0)
+    assert_all(has_divisor | (counts == 0), armed, "max_seq_len or scaling_seqlen must be at least 1")
+    if last_rows is not None:
+        assert_all(~real | (counts >= last_rows), armed, "seq_offsets must give each sequence its new tokens")
 
 
 @triton.jit
@@ -64,3 +86,40 @@ def check_pages(table_ptr, page_size, page_count, rule, cached, key_ranges_ptr, 
                 low * size, tl.minimum(high * size, cached), rule, cached, key_ranges_ptr, ranges, armed
             )
             low = tl.min(tl.where(missing & (entry > high), entry, after))
+
+
+@triton.jit
+def check_paged_sequence(
+    sequence,
+    offsets_ptr,
+    targets_ptr,
+    cache_lengths_ptr,
+    page_table_ptr,
+    key_ranges_ptr,
+    tokens,
+    table_width,
+    page_size,
+    page_count,
+    ranges,
+    context,
+    window,
+    full,
+    armed,
+):
+    first_row = clamp(tl.load(offsets_ptr + sequence), tokens)
+    new = clamp(tl.load(offsets_ptr + sequence + 1), tokens) - first_row
+    cached = clamp(tl.load(cache_lengths_ptr + sequence), MOST_CACHED + 1)
+    targets = None if targets_ptr is None else clamp(tl.load(targets_ptr + sequence), new)
+    room = room_in(table_width, page_size)
+    assert_all((new <= 0) | (cached <= room), armed, "page_table must have room for the cache_lengths")
+    cached = tl.where(new > 0, tl.minimum(cached, room), 0)
+    check_pages(
+        page_table_ptr + sequence.to(tl.int64) * table_width,
+        page_size,
+        page_count,
+        rule_type()(cached + new, targets, context, window, full),
+        cached,
+        None if key_ranges_ptr is None else key_ranges_ptr + 2 * first_row * ranges,
+        ranges,
+        armed,
+    )

@@ -11,8 +11,8 @@ Under a causal mask, context tokens see the whole history. As queries they there
 of the sequence, at indices from its length on, into a tile that visits every key anyway. They stay in
 place where there are key ranges or a bias, which are read by index.
 
-With a paged cache, the offsets give only the new tokens, and so the tiles. Indices still count from the
-sequence's first token. A tile that is split into parts takes a slot for each.
+A sequence's keys are any tokens in a paged cache, then its rows of k. Its queries are its last tokens, and
+only they make tiles. Indices count from its first token. A tile that is split takes a slot for each part.
 """
 
 from typing import Any, NamedTuple
@@ -25,15 +25,14 @@ from torch import Tensor
 from ....meta.common import Empty
 from ....meta.hstu.attention import Forward
 from ....meta.hstu.bias import has_bias
-from ....meta.hstu.paged import MAX_CACHED, Attend, is_serving
-from ...runtime.assertions import assert_all
+from ....meta.hstu.paged import Attend, is_serving
 from ...runtime.device import Device
 from ...runtime.launcher import Launcher, at_least, ceil_div
 from ...runtime.launcher import clamp as clamp_size
 from ...runtime.layout import contiguous
 from ...runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last_kernel
-from ..tile.mask import rule_sizes, rule_type
-from .checks import check_pages, check_sequences
+from ..tile.mask import rule_sizes
+from .checks import check_paged_sequence, check_queries, check_sequences, clamp, room_in
 from .tiling import Splitting
 
 # A slot's entry. LENGTH is 0 if the slot is empty, and TARGETS is -1 for the padding.
@@ -52,7 +51,6 @@ CACHED = tl.constexpr(9)  # how many of the sequence's tokens are there
 TABLE_ROW = tl.constexpr(10)  # where its pages start in the table
 FIELDS = tl.constexpr(11)
 
-MOST_CACHED = tl.constexpr(MAX_CACHED)
 MOST_WORK = tl.constexpr(2**20)  # tiles with more count as equal
 WAYS = tl.constexpr(6)  # into which a step of the search cuts, since it takes a load's latency
 RATES = tl.constexpr(16)
@@ -70,11 +68,6 @@ _NO_PAGES = dict.fromkeys(
         "ranges",
     )
 )
-
-
-@triton.jit
-def clamp(values, most):
-    return tl.minimum(tl.maximum(values.to(tl.int64), 0), most)
 
 
 @triton.jit
@@ -112,7 +105,7 @@ def parts_for(steps, spare, WAVE: tl.constexpr, WAVE_STEPS: tl.constexpr, FEWEST
         "spare",
         "batch",
         "tokens",
-        "delta",
+        "last_rows",
         "context",
         "table_width",
         "page_size",
@@ -136,7 +129,7 @@ def attention_plan(
     spare,
     batch,
     tokens,
-    delta,
+    last_rows,
     table_width,
     page_size,
     page_count,
@@ -147,6 +140,7 @@ def attention_plan(
     max_seq_len,
     scaling_seqlen,
     armed,
+    ALL_ARE_QUERIES: tl.constexpr,
     WAVE: tl.constexpr,
     WAVE_STEPS: tl.constexpr,
     FEWEST_STEPS: tl.constexpr,
@@ -157,7 +151,7 @@ def attention_plan(
 ):
     """plan[slot] = the entry of one tile of one sequence.
 
-    `delta` is the number of queries in each sequence if the rest are cached, else None.
+    `last_rows` is the number of queries in each sequence, or None if every row of k has one.
     `taken_ptr`, if given, is a work queue's count of tickets taken, which this sets to 0.
     With a WAVE, tiles may be split, and the plan has `spare` more slots. There is then a program for each,
     which writes every tile's part of that number. Otherwise a program plans SLOTS slots.
@@ -172,27 +166,23 @@ def attention_plan(
         if paged_sequence < 0:
             own = checker * SLOTS + tl.arange(0, SLOTS)
             counts = check_sequences(offsets_ptr, targets_ptr, cache_lengths_ptr, own, batch, tokens, armed)
-            has_divisor = (max_seq_len > 0) | (scaling_seqlen > 0)
-            assert_all(has_divisor | (counts == 0), armed, "max_seq_len or scaling_seqlen must be at least 1")
-            if delta is not None:
-                has_queries = (own >= batch) | (counts >= delta)
-                assert_all(has_queries, armed, "seq_offsets must give each sequence its new tokens")
+            check_queries(counts, own < batch, last_rows, max_seq_len, scaling_seqlen, armed)
         elif page_table_ptr is not None:
-            first_row = clamp(tl.load(offsets_ptr + paged_sequence), tokens)
-            new = clamp(tl.load(offsets_ptr + paged_sequence + 1), tokens) - first_row
-            old = clamp(tl.load(cache_lengths_ptr + paged_sequence), MOST_CACHED + 1)
-            its_targets = None if targets_ptr is None else clamp(tl.load(targets_ptr + paged_sequence), new)
-            room = tl.minimum(tl.cast(table_width, tl.int64) * page_size, MOST_CACHED)
-            assert_all((new <= 0) | (old <= room), armed, "page_table must have room for the cache_lengths")
-            old = tl.where(new > 0, tl.minimum(old, room), 0)
-            check_pages(
-                page_table_ptr + paged_sequence.to(tl.int64) * table_width,
+            check_paged_sequence(
+                paged_sequence,
+                offsets_ptr,
+                targets_ptr,
+                cache_lengths_ptr,
+                page_table_ptr,
+                key_ranges_ptr,
+                tokens,
+                table_width,
                 page_size,
                 page_count,
-                rule_type()(old + new, its_targets, context, window, full),
-                old,
-                None if key_ranges_ptr is None else key_ranges_ptr + 2 * first_row * ranges,
                 ranges,
+                context,
+                window,
+                full,
                 armed,
             )
         return
@@ -200,7 +190,7 @@ def attention_plan(
     program, part = tl.where(spare > 0, 0, tl.program_id(0)), tl.where(spare > 0, tl.program_id(0), 0)
     first_slot = slots - (program + 1) * SLOTS  # program 0 has the last slots
     slot = first_slot + tl.arange(0, SLOTS)
-    if delta is None:
+    if last_rows is None:
         sequence = tl.zeros((SLOTS,), tl.int32)
         span = tl.cast(batch + 1, tl.int32)
         while span > 1:  # search for the last sequence that starts at or before the slot
@@ -210,33 +200,37 @@ def attention_plan(
                 first_row = clamp(tl.load(offsets_ptr + probe, probe <= batch, other=0), tokens)
                 sequence = tl.where((probe <= batch) & (first_row // BLOCK + probe <= slot), probe, sequence)
     else:
-        sequence = tl.maximum(slot, 0) // tl.cdiv(delta, BLOCK)
+        sequence = tl.maximum(slot, 0) // tl.cdiv(last_rows, BLOCK)
     real = sequence < batch
-    start = clamp(tl.load(offsets_ptr + sequence), tokens)
+
+    # Its keys: any that are cached, then its rows of k.
+    key_row = clamp(tl.load(offsets_ptr + sequence), tokens)
     end = tl.where(real, clamp(tl.load(offsets_ptr + sequence + 1, real, other=0), tokens), tokens)
-    rows = tl.maximum(end - start, 0)  # of k
+    rows, cached = tl.maximum(end - key_row, 0), 0
+    if cache_lengths_ptr is not None:
+        cached = clamp(tl.load(cache_lengths_ptr + sequence, real, other=0), room_in(table_width, page_size))
+    length = cached + rows
     targets = 0 if targets_ptr is None else clamp(tl.load(targets_ptr + sequence, real, other=0), rows)
 
+    # Its queries, which are its last tokens, and which of their tiles this slot has.
+    if last_rows is None:
+        query_row, queries, tile = key_row, rows, slot - sequence - key_row // BLOCK
+    else:
+        query_row, queries = sequence.to(tl.int64) * last_rows, last_rows
+        tile = slot % tl.cdiv(last_rows, BLOCK)
+    tiles, earlier = tl.cdiv(queries, BLOCK), length - queries
+
     rotation = tl.zeros((SLOTS,), tl.int64)
-    if cache_lengths_ptr is not None:
-        capacity = tl.minimum(tl.cast(table_width, tl.int64) * page_size, MOST_CACHED)
-        cached = clamp(tl.load(cache_lengths_ptr + sequence, real, other=0), capacity)
-        first_key = cached + (slot - sequence - start // BLOCK) * BLOCK
-        length = tl.where((first_key >= cached) & (first_key < cached + rows), cached + rows, 0)
-        start -= cached
-        query_start, first_query = start, first_key
-    elif delta is None:
+    if ALL_ARE_QUERIES:
         if context is not None:
             rotation = tl.where(rows - targets >= context, rotation + context, 0)
-        tiles, tile = tl.cdiv(rows, BLOCK), slot - sequence - start // BLOCK
-        query_start, first_key = start, (tiles - 1 - tile) * BLOCK
+        first_key = (tiles - 1 - tile) * BLOCK
         # Shifted so that the part-empty tile is the sequence's first, whose queries see the fewest keys.
         first_query = first_key + tl.minimum(tl.cdiv(rows + rotation, STEP) * STEP - tiles * BLOCK, rotation)
-        length = tl.where((tile >= 0) & (tile < tiles), rows, 0)
     else:
-        length, query_start = rows, (sequence + 1).to(tl.int64) * delta - rows
-        first_key = length - delta + slot % tl.cdiv(delta, BLOCK) * BLOCK
+        first_key = earlier + tile * BLOCK
         first_query = first_key
+    length = tl.where((tile >= 0) & (tile < tiles), length, 0)
 
     # The last tiles to start are the shortest, so that no SM is left working alone.
     place, parts = slot, tl.full((SLOTS,), 1, tl.int32)
@@ -253,8 +247,8 @@ def attention_plan(
         if taken_ptr is not None:
             tl.store(taken_ptr, 0)
     entry, used = plan_ptr + place.to(tl.int64) * FIELDS, (slot >= 0) & (part < parts)
-    tl.store(entry + START, start, used)
-    tl.store(entry + QUERY_START, query_start, used)
+    tl.store(entry + START, key_row - cached, used)
+    tl.store(entry + QUERY_START, query_row - earlier, used)
     tl.store(entry + LENGTH, length, used)
     tl.store(entry + TARGETS, tl.where(real, targets, -1), used)
     tl.store(entry + FIRST_KEY, first_key, used)
@@ -285,6 +279,7 @@ class Planner:
             context=sizes["context"] if rotates or is_paged else None,
             window=sizes["window"] if splitting else None,
             full=sizes["full"] if splitting else None,
+            ALL_ARE_QUERIES=not is_serving(a),
             WAVE=splitting and splitting.wave,
             WAVE_STEPS=splitting and splitting.wave_keys // step,
             FEWEST_STEPS=splitting and ceil_div(splitting.fewest_keys, step),
@@ -323,9 +318,9 @@ class Planner:
 
     def plan(self, a: Forward, empty: Empty, taken: Tensor | None = None) -> Plan:
         tokens, batch = a.k.shape[0], a.seq_offsets.shape[0] - 1
-        delta: Any = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
-        slots = self.slots(a) if delta is None else batch * ceil_div(delta, self._block)
-        spare = self._spare_slots(slots, has_padding=delta is None)
+        last_rows: Any = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
+        slots = self.slots(a) if last_rows is None else batch * ceil_div(last_rows, self._block)
+        spare = self._spare_slots(slots, has_padding=last_rows is None)
         plan = empty((slots + spare, FIELDS.value), torch.int64)
         arguments = dict(
             offsets_ptr=contiguous(a.seq_offsets),
@@ -336,7 +331,7 @@ class Planner:
             spare=spare,
             batch=batch,
             tokens=tokens,
-            delta=delta,
+            last_rows=last_rows,
             max_seq_len=a.max_seq_len,
             scaling_seqlen=a.scaling_seqlen,
         )

@@ -5,6 +5,7 @@ of them sees a key, and a core, which all of them see. A first launch finds thos
 Backward's second launch reads them back, and lists each tile's queries.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ from ...runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last
 from ..tile.mask import rule_sizes, rule_type
 from ..tile.ranges import HIGH, LIST_SIZE, LISTED, LOW, MOST_GROUPS, STEPS, TILES, WHOLE_END
 from ..tile.schedule import index_at, schedule_for, steps_before
-from .plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, QUERY_START, TARGETS, clamp, mirrored
+from .checks import clamp
+from .plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, QUERY_START, TARGETS, mirrored
 
 NEVER = tl.constexpr(2**31 - 1)
 CHUNK = tl.constexpr(32)  # tiles that are listed at once
@@ -143,7 +145,7 @@ def attention_visits(
 
 
 def range_count(a: Forward) -> int:
-    """For each query. It is compiled in, but no part of a signature."""
+    """For each query. It is compiled in, but no part of a call's key."""
     return 0 if a.key_ranges is None else internals.fixed_size(a.key_ranges.shape[1])
 
 
@@ -167,18 +169,17 @@ class Visits:
             HAS_TARGETS=a.num_targets is not None,
             MIRRORS_KEYS=mirrors_keys,
         )
-        self._launchers: dict[tuple[int, bool], Launcher] = {}
+        self._launcher_for = functools.cache(self._launcher)
+
+    def _launcher(self, ranges: int, as_keys: bool) -> Launcher:
+        overlap = can_overlap(self._device)
+        constants = dict(self._constants, RANGES=ranges, AS_KEYS=as_keys, OVERLAP=overlap)
+        return Launcher(attention_visits, self._device, constants=constants, warps=1, starts_early=overlap)
 
     def _list(
         self, ranges: int, as_keys: bool, plan: Tensor, empty: Empty, **tensors: Tensor | None
     ) -> Tensor:
-        if (launcher := self._launchers.get((ranges, as_keys))) is None:
-            overlap = can_overlap(self._device)
-            constants = dict(self._constants, RANGES=ranges, AS_KEYS=as_keys, OVERLAP=overlap)
-            launcher = Launcher(
-                attention_visits, self._device, constants=constants, warps=1, starts_early=overlap
-            )
-            self._launchers[ranges, as_keys] = launcher
+        launcher = self._launcher_for(ranges, as_keys)
         visits = empty((plan.shape[0], LIST_SIZE.value), torch.int32)
         launcher.launch((plan.shape[0], 1), plan_ptr=plan, visits_ptr=visits, **tensors)
         return visits
