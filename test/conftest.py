@@ -15,6 +15,11 @@ HAS_CUDA = torch.cuda.is_available()
 if not HAS_CUDA:
     os.environ["TRITON_INTERPRET"] = "1"
 
+# So that a failed assertion in one of these shows its values, as in a test.
+pytest.register_assert_rewrite(
+    "attention_checks", "derivatives", "dropouts", "jagged", "saved_programs", "serving"
+)
+
 import hypothesis  # noqa: E402
 import interpreter  # noqa: E402
 import launches  # noqa: E402

@@ -1,0 +1,293 @@
+"""Compiling and launching for absent GPUs, for test_offline.py.
+
+`python test/support/offline.py GPU,... CHECK...` runs those checks.
+"""
+
+import gc
+import importlib
+import itertools
+import pkgutil
+import sys
+import warnings
+import weakref
+from unittest import mock
+
+import absent_gpu
+import sass
+import table
+import torch
+import triton
+from attention_inputs import LAYER, batch, sized, with_biases
+from compare import resolve, run
+from launches import attention_kernel, each_launch_through, float32_precision, recorded_launches
+from pages import paged
+from triton.runtime.jit import JITFunction
+
+from torchnorm_ops import kernels
+from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
+from torchnorm_ops.meta.hstu.paged import Append, Place
+from torchnorm_ops.ops.hstu.layer_steps import product_and_silu
+from torchnorm_ops.ops.hstu.paged import place_tokens
+
+# These two launch no kernel of their own.
+SAMPLES = table.samples([entry for entry in table.forms() if "hstu_compute" not in entry.name], ("rich",))
+GATED, RMS, ROPE, MHA = table.samples(
+    map(table.entry, ("layer_norm_mul_dropout", "rms_norm", "rms_norm_rope", "hstu_mha")), ("rich",)
+)
+
+
+def every_kernel():
+    """The jit functions that no other one calls, but for Gluon's."""
+    modules = [
+        importlib.import_module(m.name)
+        for m in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")
+    ]
+    functions = {f.fn for module in modules for f in vars(module).values() if type(f) is JITFunction}
+    callers = {f.fn for module in modules for f in vars(module).values() if isinstance(f, JITFunction)}
+    return {f.__name__ for f in functions} - {name for f in callers for name in f.__code__.co_names}
+
+
+def compile_and_fit(launches, gpu):
+    for launch in launches:
+        compiled = launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid)
+        assert compiled.metadata.target == absent_gpu.GPUS[gpu].target
+        assert compiled.metadata.shared <= absent_gpu.GPUS[gpu].shared_bytes, (launch.name, launch.options)
+        assert (getattr(compiled.metadata, "tmem_size", None) or 0) <= 512, (launch.name, launch.options)
+
+
+def every_kernel_compiles(gpu):
+    with recorded_launches(start=False) as launches:
+        for sample in SAMPLES:
+            run(sample, sample((16,), 300, dtype=torch.bfloat16))
+        table.APPEND.op(**table.APPEND(dtype=torch.bfloat16))
+        place_tokens(Place.of(Append(**table.APPEND())))
+        with mock.patch("compare.FROZEN", ()):
+            run(ROPE, ROPE(dtype=torch.bfloat16))
+        run(RMS, RMS((2,), 40000, dtype=torch.float16))
+    only_for_hopper = {"product_and_silu"}
+    assert {launch.name for launch in launches} == every_kernel() - only_for_hopper
+    compile_and_fit(launches, gpu)
+
+
+def train_attention(size, tokens, dtype, **mask):
+    q = torch.empty(tokens, 1, size, dtype=dtype, requires_grad=True)
+    torch.ops.normops.hstu_mha(tokens, 1.0, q, q, q, torch.tensor([0, tokens]), **mask).sum().backward()
+
+
+def a_sample_compiles_and_fits(gpu):
+    # Large heads and float16 are slow to compile, so each goes where it is most likely to fail.
+    size, dtype = {
+        "sm_70": (16, torch.float16),
+        "sm_75": (128, torch.bfloat16),
+        "sm_89": (32, torch.bfloat16),
+        "sm_100": (64, torch.float16),
+        "sm_120": (128, torch.bfloat16),
+    }[gpu]
+    with recorded_launches(start=False) as launches:
+        train_attention(size, 512, dtype)
+        if gpu in ("sm_89", "sm_100"):  # one splits float32, and the other has no room to
+            train_attention(64, 512, torch.float32)
+        run(RMS, RMS((2,), 4096, dtype=torch.bfloat16))
+    compile_and_fit([launch for launch in launches if launch.name.endswith(("forward", "backward"))], gpu)
+
+
+def the_largest_tiles_fit(gpu):
+    with recorded_launches(start=False) as launches, attention_kernel(hopper=False):
+        for size, tokens, dtype in (
+            (128, 4096, torch.bfloat16),
+            (256, 512, torch.bfloat16),
+            (256, 512, torch.float32),
+        ):
+            train_attention(size, tokens, dtype)
+        run(GATED, GATED((2,), 8192))
+        if gpu == "sm_90":  # narrow vectors need shared memory of their own, beside a pipeline that fills it
+            run(GATED, GATED((2,), 5004, dtype=torch.bfloat16))
+    compile_and_fit(launches, gpu)
+
+
+def key_ranges_and_the_bias_fit(gpu):
+    """Heads share a program, the ranges take more stages, and the tables' kernel has four tiles."""
+    with recorded_launches(start=False) as launches:
+        for size, dtype in ((32, torch.bfloat16), (64, torch.float32), (256, torch.bfloat16)):
+            arguments = batch([512], "cpu", heads=4, sizes=(size, size), dtype=dtype)
+            key_ranges = torch.zeros(512, 1, 2, dtype=torch.int32)
+            run(MHA, with_biases(arguments) | dict(key_ranges=key_ranges))
+    compile_and_fit([launch for launch in launches if not launch.arguments.get("SEARCH")], gpu)
+
+
+def a_paged_cache_fits(gpu):
+    """Page numbers take shared memory too, most of all where each row has its own."""
+    with recorded_launches(start=False) as launches:
+        for size, page_size in ((128, 32), (256, 7)):
+            whole = batch([99], "cpu", sizes=(size, size), dtype=torch.bfloat16)
+            torch.ops.normops.paged_hstu_mha(**paged(whole, [9], page_size))
+        whole = batch([99], "cpu", sizes=(128, 128), dtype=torch.float16, max_attn_len=9)  # three attempts
+        torch.ops.normops.paged_hstu_mha(**paged(whole, [9], 32))
+    compile_and_fit(launches, gpu)
+    if gpu == "sm_90":
+        sass.assert_sound(launches)
+
+
+def unequal_heads_are_assembled_right(gpu):
+    """ptxas 12.8 gets the first two and the paged one wrong, unless the narrower head is padded."""
+    for sizes, dtype, precision, biased in (
+        ((64, 32), torch.float32, "highest", False),
+        ((48, 24), torch.float32, "high", False),
+        ((16, 32), torch.float32, "high", False),
+        ((64, 16), torch.float16, "highest", True),
+    ):
+        arguments = batch([100, 1, 39], "cpu", heads=2, sizes=sizes, dtype=dtype)
+        with recorded_launches(start=False) as launches, float32_precision(precision):
+            run(MHA, with_biases(arguments) if biased else arguments)
+        sass.assert_sound(launches)
+    whole = batch([299], "cpu", heads=2, sizes=(64, 32), dtype=torch.float16, max_attn_len=9)
+    with recorded_launches(start=False) as launches:
+        torch.ops.normops.paged_hstu_mha(**paged(whole, [9], 32))
+    sass.assert_sound(launches)
+
+
+def the_hopper_kernel_compiles_and_fits(gpu):
+    mask = dict(num_targets=torch.tensor([3]), contextual_seq_len=4, max_attn_len=99, min_full_attn_seq_len=9)
+    with recorded_launches(start=False) as launches, attention_kernel(hopper=True):
+        train_attention(64, 512, torch.bfloat16, causal=False)
+        train_attention(128, 512, torch.float16, **mask)
+        train_attention(256, 512, torch.bfloat16)
+        train_attention(128, 512, torch.bfloat16, key_ranges=torch.zeros(512, 2, 2, dtype=torch.int32))
+        run(table.Sample(LAYER), sized(2, 128, 128, "silu_qkv", dtype=torch.bfloat16))
+    (product,) = [launch for launch in launches if launch.name == "product_and_silu"]
+    compile_and_fit([product], gpu)
+    launches = [launch for launch in launches if launch.name == "hopper_attention"]
+    assert len(launches) == 13
+    compile_and_fit(launches, gpu)
+    sass.assert_sound(launches)
+    for launch in launches:
+        # When registers run short, ptxas only says so in its log, and waits after every product.
+        code = launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid).asm["sass"]
+        assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA"), launch.arguments["SETTING"]
+
+
+def large_batches_of_long_sequences_get_the_hopper_kernel(gpu):
+    for size, (users, length) in itertools.product((64, 128, 256), ((32, 1024), (2, 256), (2**15, 32))):
+        gets_it = length == 1024 or (length, size) == (256, 256)
+        tokens = torch.empty(1, 4, size, dtype=torch.bfloat16).expand(users * length, -1, -1)
+        qkv = [tokens.detach().requires_grad_() for _ in range(3)]
+        with recorded_launches(start=False) as launches:
+            out = torch.ops.normops.hstu_mha(length, 1.0, *qkv, torch.arange(users + 1) * length)
+            torch.autograd.grad(out, qkv, tokens)
+        served = {launch.name for launch in launches} - {"attention_plan"}
+        assert served == ({"hopper_attention"} if gets_it else {"attention_forward", "attention_backward"})
+
+
+def a_broken_gluon_warns_once(gpu):
+    # Not at the top, since a kernel's module notes the GPU's maker when it is imported.
+    from torchnorm_ops.kernels.attention import choice
+    from torchnorm_ops.kernels.attention.hopper import kernel
+
+    for broken in (
+        mock.patch.dict(sys.modules, {"torchnorm_ops.kernels.attention.hopper.launch": None}),
+        mock.patch.object(kernel.hopper_attention, "run", side_effect=triton.OutOfResources(2, 1, "memory")),
+    ):
+        absent_gpu.install(gpu)
+        with (
+            broken,
+            mock.patch.object(choice, "_gluon_works", True),
+            warnings.catch_warnings(record=True) as caught,
+            recorded_launches() as launches,
+            attention_kernel(hopper=True),
+        ):
+            warnings.simplefilter("always", UserWarning)
+            for _ in range(2):
+                train_attention(64, 512, torch.bfloat16)
+        assert ["Gluon failed" in str(warning.message) for warning in caught] == [True]
+        served = [launch.name for launch in launches if launch.name.endswith("ward")]
+        assert served == ["attention_forward", "attention_backward"] * 2
+
+
+def c_arguments(arguments):
+    """As Triton's C launcher reads them. Hooks that do nothing count as none."""
+    if isinstance(arguments, (tuple, list)):
+        return [c_arguments(argument) for argument in arguments]
+    if torch.is_tensor(arguments):
+        return arguments.data_ptr()
+    return None if type(arguments).__name__ in ("LazyDict", "HookChain") else arguments
+
+
+def direct_launches_are_tritons_own(gpu):
+    """Whatever the arguments, a launcher starts the kernel that Triton would, with the same values."""
+    direct, started = [], absent_gpu.STARTED
+
+    def launch_both_ways(launcher, grid, *values, **keywords):
+        with mock.patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run) as lookup:
+            vars(launcher)["launch"](grid, *values, **keywords)
+        direct.append(not lookup.called)
+        arguments = dict(zip(launcher.positional, values, strict=True)) | keywords
+        launcher.kernel[grid](**arguments, **launcher.constants, **launcher.options)
+        assert c_arguments(started[-2]) == c_arguments(started[-1]), launcher.kernel
+
+    def expect(is_direct, function, *arguments):
+        direct.clear()
+        function(*arguments)
+        assert direct == [is_direct and gpu != "gfx942"] * len(direct) != []
+
+    rms_norm, buffer = torch.ops.normops.rms_norm, torch.empty(2**31 + 128, dtype=torch.float16)
+    with each_launch_through(launch_both_ways):
+        for sample in (GATED, MHA) if gpu != "gfx942" else ():
+            for rows, is_direct in ((9, False), (16, True), (3, True)):
+                expect(is_direct, run, sample, resolve(sample((rows,), 32, dtype=torch.float16)))
+        for tokens, is_direct in ((512, False), (777, True)) if gpu == "sm_90" else ():
+            with attention_kernel(hopper=True):
+                expect(is_direct, train_attention, 64, tokens, torch.bfloat16)
+        for tokens, is_direct in ((20, False), (33, True)) if gpu == "sm_90" else ():
+            with attention_kernel(hopper=True):
+                layer = sized(2, 64, 64, "silu_qkv", "output_bias", tokens=tokens, dtype=torch.bfloat16)
+                expect(is_direct, run, table.Sample(LAYER), layer)
+            # Without a bias, the product takes nothing but descriptors.
+            x, weight = (
+                torch.empty(tokens, 64, dtype=torch.float16),
+                torch.empty(64, 128, dtype=torch.float16),
+            )
+            expect(is_direct, product_and_silu, ProductAndSilu(x, weight, bias=None, plain_columns=64))
+        # Each is direct if Triton gives it the kernel of the one before. The gap is the stride less 16.
+        for offset, stride, is_direct in (
+            (0, 32, False),
+            (8, 48, True),
+            (0, 0, True),
+            (1, 32, False),
+            (3, 32, True),
+            (0, 32, False),
+            (0, 24, False),
+            (0, 19, True),
+            (0, 17, False),
+            (0, 17, True),
+            (0, 33, False),
+            (0, 2**31 + 16, False),
+            (8, 2**31 + 32, True),
+            (0, 32, False),
+        ):
+            expect(is_direct, rms_norm, buffer.as_strided((2, 16), (stride, 1), offset))
+        small = torch.empty(2, 16, dtype=torch.float16)
+        expect(False, rms_norm, small)
+        expect(True, rms_norm, buffer[:32].view(2, 16))  # for AMD, its large storage means another kernel
+        triton.knobs.runtime.debug = True
+        expect(False, rms_norm, small)
+        triton.knobs.runtime.debug = False
+
+
+def a_launch_keeps_its_kernel_loaded(gpu):
+    """Triton drops a kernel from its cache when another thread has compiled the same one."""
+    with recorded_launches() as launches:
+        torch.ops.normops.rms_norm(torch.empty(2, 48, dtype=torch.float16))
+    (launch,) = launches
+    compiled = weakref.ref(launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid))
+    launch.kernel.device_caches.clear()
+    gc.collect()
+    assert compiled() is not None
+
+
+if __name__ == "__main__":
+    gpus, *checks = sys.argv[1:]
+    for gpu in gpus.split(","):
+        absent_gpu.install(gpu)
+        for check in checks:
+            globals()[check](gpu)
+            print(f"{gpu} passed: {check}")

@@ -1,0 +1,600 @@
+"""The table of ops and sample inputs that every generic test runs over. A new op needs a row here."""
+
+import gc
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import oracle
+import pytest
+import torch
+
+import torchnorm_ops  # noqa: F401
+from torchnorm_ops.library.kernel_op import KernelOp
+
+SEED = -(2**62) + 12345  # negative, and with both halves in use
+
+
+class Heads(NamedTuple):
+    count: int
+    attn_dim: int
+    hidden_dim: int
+
+
+FEW_HEADS = Heads(count=2, attn_dim=4, hidden_dim=3)
+# In 16 bits, hstu_layer's errors and eager's are unrelated. Over few elements, luck decides which is larger.
+MANY_HEADS = Heads(count=12, attn_dim=16, hidden_dim=24)
+
+
+class Data:
+    """Makes a sample's tensors. The HSTU ops have `count` tokens."""
+
+    def __init__(self, lead=(3, 5), width=24, dtype=torch.float32, device="cpu", layer_heads=None):
+        self.lead, self.count, self.width = tuple(lead), math.prod(lead), width
+        self.dtype, self.device = dtype, device
+        self.layer_heads = layer_heads or (MANY_HEADS if dtype.itemsize == 2 else FEW_HEADS)
+        self.heads = next(heads for heads in (3, 2, 1) if width % heads == 0)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def randn(self, *shape, mean=0.0, std=1.0, dtype=None):
+        values = torch.randn(shape, generator=self.generator) * std + mean
+        return values.to(self.device, dtype or self.dtype)
+
+    def rows(self, dtype=None):
+        return self.randn(*self.lead, self.width, mean=0.5, dtype=dtype)
+
+    def vector(self, size=None):
+        return self.randn(size or self.width, mean=1.0, std=0.5)
+
+    def subset(self, dtype=torch.int32):
+        """Puts the sample's rows in random places of a stream twice as long."""
+        index = torch.randperm(2 * self.count, generator=self.generator) + 1
+        return index.masked_fill(index > self.count, 0).to(self.device, dtype)
+
+    def offsets(self, shortest=0):
+        """Sequences of 7 tokens and one of the rest, then two padding rows. One is empty if it may be."""
+        end = max(self.count - 2, 0)
+        ends = [*range(7, end - shortest, 7), end]
+        return torch.tensor([0] * (1 if shortest else 2) + ends, device=self.device)
+
+    def targets(self, shortest=0):
+        return (torch.arange(len(self.offsets(shortest)) - 1, device=self.device) % 3 + 1).int()
+
+    def integers(self, low, high, *shape):
+        return torch.randint(low, high, shape, generator=self.generator).to(self.device)
+
+    def new_tokens(self):
+        """How many queries cached attention has."""
+        return (len(self.offsets(shortest=2)) - 1) * min(max(self.count - 2, 0), 2)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    base: Callable  # from Data, the keyword arguments; a callable value is computed from the others
+    flags: dict = field(default_factory=dict)  # by name, from Data, a change of arguments
+    rich: tuple = ()  # the flags of a second sample, which has most options on
+    differentiable: bool = True
+    private_op: str | None = None  # the one that its rich sample stands for in the slowest tests
+    twin: bool = False  # whether other entries run all its kernel code
+    # Which results and gradients, by name, the formula lets depend on values rounded to the input's dtype.
+    rounds_inside: Callable = lambda name, arguments: False
+
+    @property
+    def op(self):
+        return getattr(torch.ops.normops, self.name)
+
+    @property
+    def oracle(self):
+        return getattr(oracle, self.name)
+
+    def takes(self, name):
+        """Whether the op has that argument, or numbered ones such as `weight0`."""
+        return any(argument.name.rstrip("01") == name for argument in self.op.default._schema.arguments)
+
+
+@dataclass(frozen=True)
+class Sample:
+    entry: Entry
+    flags: tuple = ()
+
+    def __call__(self, *args, **kwargs):
+        data = Data(*args, **kwargs)
+        arguments = self.entry.base(data)
+        for flag in self.flags:
+            arguments |= self.entry.flags[flag](data)
+        return arguments
+
+    def __getattr__(self, name):
+        return getattr(self.entry, name)
+
+
+def on(**values):
+    return {name: lambda d, change={name: value}: change for name, value in values.items()}
+
+
+def gated(d, size=None):
+    return dict(
+        x=d.rows(),
+        u=d.rows(),
+        weight=d.vector(size),
+        bias=d.vector(size),
+        eps=1e-5,
+        dropout_ratio=0.25,
+        training=True,
+        seed=SEED,
+    )
+
+
+def grouped(d):
+    return gated(d, d.heads) | dict(num_heads=d.heads, linear_dim=d.width // d.heads)
+
+
+def plain(d):
+    return dict(x=d.rows(), weight=d.vector(), bias=d.vector())
+
+
+def residual(d):
+    return dict(
+        x0=d.rows(),
+        residual=d.rows(),
+        weight=d.vector(),
+        bias=d.vector(),
+        dropout_p=0.25,
+        epsilon=1e-5,
+        seed=SEED,
+    )
+
+
+def subset(d):
+    return residual(d) | dict(
+        residual=d.randn(2 * d.lead[0], *d.lead[1:], d.width),
+        x0_subset=d.subset(),
+        rowscale_const=1.5,
+        out_subset=d.subset(torch.int64),
+        out_numrows=lambda a: a["x0"].numel() // d.width,
+    )
+
+
+def parallel(d):
+    return dict(
+        x0=d.rows(),
+        x1=d.rows(),
+        residual=d.rows(),
+        weight0=d.vector(),
+        bias0=d.vector(),
+        weight1=d.vector(),
+        bias1=d.vector(),
+        dropout_p=0.25,
+        epsilon=1e-5,
+        seed=SEED,
+    )
+
+
+def by_sample(d):
+    """A modulator that the rows of each sample share, or all rows if there are no samples."""
+    return d.randn(*(size if dim == 0 < len(d.lead) - 1 else 1 for dim, size in enumerate(d.lead)), d.width)
+
+
+def modulated(d):
+    return dict(x=d.rows(), scale=by_sample(d), shift=by_sample(d))
+
+
+def add_modulated(d):
+    return modulated(d) | dict(residual=d.rows(), gate=by_sample(d))
+
+
+def gated_rms(d):
+    return dict(x=d.rows(), gate=d.rows(), weight=d.vector())
+
+
+def tables(d, pairs):
+    """For each position, but not each sample. They are no rotation, so that no symmetry can hide a fault."""
+    return dict(cos=d.randn(*d.lead[-1:], 2 * pairs), sin=d.randn(*d.lead[-1:], 2 * pairs))
+
+
+def rotary(d):
+    return dict(x=d.randn(*d.lead, 2, d.width, mean=0.5), weight=d.vector(), **tables(d, d.width // 2))
+
+
+def sandwich(d):
+    return dict(x=d.rows(), residual=d.rows(), weight0=d.vector(), weight1=d.vector())
+
+
+def longest(arguments):
+    return arguments["seq_offsets"].diff().max().item() + 1
+
+
+def attention(d):
+    q, k, v = d.randn(d.count, 2, 8), d.randn(d.count, 2, 8), d.randn(d.count, 2, 5)
+    return dict(max_seq_len=longest, alpha=0.4, q=q, k=k, v=v, seq_offsets=d.offsets())
+
+
+def cached_attention(d):
+    arguments = attention(d) | dict(seq_offsets=d.offsets(shortest=2))
+    del arguments["q"]
+    return arguments | dict(delta_q=d.randn(d.new_tokens(), 2, 8))
+
+
+def pages(d):
+    """Up to 5 cached tokens for each sequence, in pages of 4. Each has room for its new ones."""
+    batch = len(d.offsets()) - 1
+    return dict(
+        seq_offsets=d.offsets(),
+        page_table=torch.randperm(4 * batch, generator=d.generator).view(batch, 4).to(d.device, torch.int32),
+        cache_lengths=torch.arange(batch, device=d.device) * 5 % 6,
+    )
+
+
+def paged_attention(d):
+    arguments, count = attention(d) | pages(d), 4 * (len(d.offsets()) - 1)
+    del arguments["max_seq_len"]
+    return arguments | dict(
+        scaling_seqlen=9, k_cache=d.randn(count, 4, 2, 8), v_cache=d.randn(count, 4, 2, 5)
+    )
+
+
+def paged_time_bias(d):
+    return EXTRAS["time_bias"](d) | dict(time_cache=d.integers(0, 99, 4 * (len(d.offsets()) - 1), 4))
+
+
+def ranges_and_biases(queries):
+    """Flags for an op with that many rows of q. With fewer entries, luck would decide a table's error."""
+
+    def key_ranges(d):
+        ends = d.integers(0, 5, queries(d), 2, 2).cumsum(2) + torch.tensor([[-1], [3]], device=d.device)
+        return dict(key_ranges=ends)
+
+    def time_bias(d):
+        return dict(
+            time_bias=d.randn(14),
+            time_boundaries=torch.tensor([1, 4, 4, 8, 12, 16, 21, 27, 33, 40, 48, 57, 70], device=d.device),
+            query_times=d.integers(0, 99, queries(d)),
+            key_times=d.integers(0, 99, d.count),
+        )
+
+    return dict(
+        key_ranges=key_ranges, position_bias=lambda d: dict(position_bias=d.randn(11)), time_bias=time_bias
+    )
+
+
+def projection(d, heads=FEW_HEADS):
+    columns = 2 * heads.count * (heads.attn_dim + heads.hidden_dim)
+    return dict(
+        x=d.randn(d.count, d.width),
+        norm_weight=d.vector(),
+        norm_bias=d.vector(),
+        norm_eps=1e-6,
+        num_heads=heads.count,
+        attn_dim=heads.attn_dim,
+        hidden_dim=heads.hidden_dim,
+        uvqk_weight=d.randn(d.width, columns, std=d.width**-0.5),
+        uvqk_bias=d.randn(columns),
+    )
+
+
+def layer_input(d):
+    return projection(d) | dict(
+        max_seq_len=longest,
+        seq_offsets=d.offsets(),
+        attn_alpha=0.5,
+        causal=True,
+        num_targets=None,
+        max_attn_len=0,
+        contextual_seq_len=0,
+        recompute_uvqk_in_backward=False,
+        recompute_normed_x_in_backward=False,
+        sort_by_length=False,
+    )
+
+
+def layer_output(d):
+    return dict(
+        attn=d.randn(d.count, d.width),
+        u=d.randn(d.count, d.width),
+        x=d.randn(d.count, 10),
+        norm_weight=d.vector(),
+        norm_bias=d.vector(),
+        norm_eps=1e-6,
+        num_heads=d.heads,
+        linear_dim=-1,
+        output_weight=d.randn(d.width, 10, std=0.2),
+        dropout_ratio=0.25,
+        training=True,
+        seed=SEED,
+    )
+
+
+def layer_gate(d, group_norm=False):
+    size = d.layer_heads.count * (1 if group_norm else d.layer_heads.hidden_dim)
+    return dict(output_norm_weight=d.vector(size), output_norm_bias=d.vector(size))
+
+
+def layer_output_weight(d, blocks):
+    return d.randn(blocks * d.layer_heads.count * d.layer_heads.hidden_dim, d.width, std=0.2)
+
+
+def layer(d):
+    return dict(
+        {
+            name.replace("norm_", "input_norm_"): value
+            for name, value in projection(d, d.layer_heads).items()
+            if name != "norm_eps"
+        },
+        seq_offsets=d.offsets(),
+        scaling_seqlen=8,
+        **layer_gate(d),
+        output_weight=layer_output_weight(d, blocks=3),
+        dropout_ratio=0.25,
+        seed=SEED,
+    )
+
+
+GATE = on(concat_u=True, concat_x=True, silu_u=True, training=False, weight=None, bias=None) | {
+    "silu": lambda d: dict(mul_u_activation_type="silu"),
+    "sigmoid": lambda d: dict(mul_u_activation_type="sigmoid"),
+}
+CONCAT = on(concat_ux=True)
+ADD = on(prenorm=True, return_dropout_mask=True, weight_offset=1.0, dropout_p=0.0, residual=None)
+ROUNDING = {"rounding": lambda d: dict(round_sum=True, round_before_weight=True)}
+MODULATED = on(scale=None, shift=None, out_dtype=torch.float32) | {
+    "own_scale": lambda d: dict(scale=d.rows()),
+    "own_shift": lambda d: dict(shift=d.rows()),
+    "weight": lambda d: dict(weight=d.vector()),
+    "bias": lambda d: dict(bias=d.vector()),
+}
+ADD_MODULATED = MODULATED | on(gate=None) | {"own_gate": lambda d: dict(gate=d.rows())}
+WEIGHTING = on(weight_offset=1.0, round_before_weight=True)
+GATED_RMS = on(
+    gate=None, weight=None, norm_before_gate=False, activation="sigmoid", out_dtype=torch.float32
+) | {"groups": lambda d: dict(group_size=d.width // d.heads)}
+ROTARY = on(weight=None, interleaved=True, across_heads=True) | {
+    "head_weights": lambda d: dict(weight=d.randn(2, d.width, mean=1.0, std=0.5)),
+    "partial": lambda d: tables(d, d.width // 3),
+}
+FP32 = on(out_dtype=torch.float32, residual_in_fp32=True)
+LAYERSCALE = on(weight=None, bias=None) | {"layerscale": lambda d: dict(layerscale=d.vector())}
+ROWSCALE = {"rowscale": lambda d: dict(rowscale=d.randn(*d.lead, mean=1.0))}
+HALVES = on(x1=None, weight0=None) | {"one_norm": lambda d: dict(weight1=None, bias1=None)}
+MASK = on(max_attn_len=2, contextual_seq_len=2, min_full_attn_seq_len=1, scaling_seqlen=5)
+EXTRAS = ranges_and_biases(lambda d: d.count)
+TARGETS = {"targets": lambda d: dict(num_targets=d.targets())} | on(causal=False)
+PROJECTION = on(silu_qkv=True, norm_weight=None, norm_bias=None, uvqk_bias=None)
+RECOMPUTE = on(recompute_uvqk_in_backward=True, recompute_normed_x_in_backward=True, prefill=True)
+OUTPUT = on(recompute_y_in_backward=True, silu_u=True, mul_u_activation_type="sigmoid", training=False) | {
+    "concat_ux": lambda d: dict(concat_ux=True, output_weight=d.randn(3 * d.width, 10, std=0.2)),
+    "group_norm": lambda d: dict(group_norm=True, norm_weight=d.vector(d.heads), norm_bias=d.vector(d.heads)),
+}
+RECOMPUTE_IN_LAYER = on(recompute_normed_x=True, recompute_uvqk=True, recompute_y=True)
+LAYER = on(
+    silu_qkv=True,
+    alpha=0.9,
+    norm_eps=0.01,
+    training=False,
+    input_norm_weight=None,
+    uvqk_bias=None,
+    output_norm_bias=None,
+) | {
+    "output_bias": lambda d: dict(output_bias=d.vector()),
+    "concat_ux": lambda d: dict(concat_ux=False, output_weight=layer_output_weight(d, blocks=1)),
+    "group_norm": lambda d: dict(group_norm=True, **layer_gate(d, group_norm=True)),
+}
+RICH_ADD = ("prenorm", "return_dropout_mask", "weight_offset")
+
+
+def everywhere(name, arguments):
+    return True
+
+
+def before_the_weight(name, arguments):
+    return arguments.get("round_before_weight", False)
+
+
+def in_the_saved_sum(name, arguments):
+    return arguments.get("round_sum", False) or (arguments.get("prenorm", False) and name.startswith("d"))
+
+
+def after_the_sum(name, arguments):
+    return name != "result 1"
+
+
+def dropout_add(norm, form, base, flags, rich=(), **options):
+    flags, rich = ADD | FP32 | ROUNDING | flags, (*RICH_ADD, *rich)
+    return Entry(
+        f"dropout_add_{norm}_norm{form}", base, flags, rich, rounds_inside=in_the_saved_sum, **options
+    )
+
+
+BASIC = ("", residual, LAYERSCALE | ROWSCALE, ("layerscale", "rowscale"))
+SUBSET = ("_subset", subset, LAYERSCALE, ("layerscale",))
+PARALLEL = ("_parallel_residual", parallel, HALVES)
+
+ROW_OPS = [
+    Entry(
+        "layer_norm_mul_dropout",
+        gated,
+        GATE | CONCAT,
+        ("concat_ux", "silu_u", "sigmoid"),
+        private_op="_gated_norm",
+    ),
+    Entry("group_norm_mul_dropout", grouped, GATE | CONCAT, ("concat_ux", "silu")),
+    Entry(
+        "norm_mul_dropout",
+        gated,
+        CONCAT | on(training=False) | {"group": lambda d: grouped(d) | dict(group_norm=True)},
+        ("group",),
+        twin=True,
+    ),
+    Entry(
+        "layer_norm",
+        plain,
+        on(weight=None, bias=None, eps=0.5, weight_offset=1.0, out_dtype=torch.float32),
+        ("weight", "bias"),
+    ),
+    Entry("swish_layer_norm", plain, on(weight=None, bias=None, eps=0.5), ("weight",)),
+    Entry(
+        "rms_norm",
+        lambda d: dict(x=d.rows(), weight=d.vector()),
+        on(weight=None, silu=True, weight_offset=1.0, round_before_weight=True, out_dtype=torch.float32),
+        ("silu", "weight_offset", "round_before_weight"),
+        private_op="_norm",
+        rounds_inside=before_the_weight,
+    ),
+    # The two norms differ in one constant of one kernel, so the three forms take turns with them.
+    dropout_add("layer", *BASIC, private_op="_dropout_add_norm"),
+    dropout_add("layer", *SUBSET, twin=True),
+    dropout_add("layer", *PARALLEL),
+    dropout_add("rms", *BASIC, twin=True),
+    dropout_add("rms", *SUBSET),
+    dropout_add("rms", *PARALLEL, twin=True),
+    Entry("modulated_layer_norm", modulated, MODULATED, ("weight", "bias"), twin=True),
+    Entry("modulated_rms_norm", modulated, MODULATED, ("own_scale", "weight")),
+    Entry(
+        "add_modulated_layer_norm",
+        add_modulated,
+        ADD_MODULATED,
+        ("own_shift", "weight", "bias"),
+        private_op="_modulated_norm",
+        rounds_inside=after_the_sum,
+    ),
+    Entry(
+        "add_modulated_rms_norm",
+        add_modulated,
+        ADD_MODULATED,
+        ("own_gate", "own_scale", "own_shift"),
+        twin=True,
+        rounds_inside=after_the_sum,
+    ),
+    Entry(
+        "gated_rms_norm",
+        gated_rms,
+        GATED_RMS | WEIGHTING,
+        ("groups", "norm_before_gate", "weight_offset"),
+        private_op="_gated_rms_norm",
+        rounds_inside=before_the_weight,
+    ),
+    Entry(
+        "rms_norm_rope",
+        rotary,
+        ROTARY | WEIGHTING,
+        ("across_heads", "head_weights", "partial", "weight_offset"),
+        private_op="_rotary_norm",
+        rounds_inside=before_the_weight,
+    ),
+    Entry(
+        "sandwich_rms_norm",
+        sandwich,
+        on(weight0=None, weight1=None) | WEIGHTING,
+        (*WEIGHTING,),
+        private_op="_sandwich_norm",
+        rounds_inside=everywhere,
+    ),
+]
+HSTU_OPS = [
+    Entry(
+        "hstu_mha",
+        attention,
+        MASK | TARGETS | EXTRAS | on(sort_by_length=True),
+        (*MASK, "targets", *EXTRAS),
+        private_op="_hstu_attention",
+        rounds_inside=everywhere,
+    ),
+    Entry(
+        "delta_hstu_mha",
+        cached_attention,
+        MASK
+        | {"targets": lambda d: dict(num_targets=d.targets(shortest=2))}
+        | ranges_and_biases(Data.new_tokens),
+        (*MASK, "targets", *EXTRAS),
+        differentiable=False,
+        rounds_inside=everywhere,
+    ),
+    Entry(
+        "paged_hstu_mha",
+        paged_attention,
+        MASK | {"targets": TARGETS["targets"]} | EXTRAS | {"time_bias": paged_time_bias},
+        (*MASK, "targets", *EXTRAS),
+        differentiable=False,
+        private_op="_paged_hstu_attention",
+        rounds_inside=everywhere,
+    ),
+    Entry("hstu_compute_uqvk", projection, PROJECTION, ("silu_qkv",), rounds_inside=everywhere),
+    Entry(
+        "hstu_preprocess_and_attention",
+        layer_input,
+        MASK | TARGETS | EXTRAS | PROJECTION | RECOMPUTE,
+        (*MASK, "targets", *EXTRAS, "silu_qkv", *RECOMPUTE),
+        private_op="_hstu_project_and_attend",
+        rounds_inside=everywhere,
+    ),
+    Entry(
+        "hstu_compute_output",
+        layer_output,
+        OUTPUT,
+        ("recompute_y_in_backward", "concat_ux", "group_norm"),
+        private_op="_hstu_recomputed_output",
+        rounds_inside=everywhere,
+    ),
+    Entry(
+        "hstu_layer",
+        layer,
+        MASK | TARGETS | EXTRAS | LAYER | RECOMPUTE_IN_LAYER,
+        # The three values of a head can nearly agree, which a tiny eps would magnify.
+        (*MASK, "targets", *EXTRAS, "silu_qkv", "output_bias", "group_norm", "norm_eps", *RECOMPUTE_IN_LAYER),
+        private_op="_hstu_layer",
+        rounds_inside=everywhere,
+    ),
+]
+OPS = ROW_OPS + HSTU_OPS
+# It returns nothing and takes any dtype, so it has tests of its own: test_append.py.
+APPEND = Sample(
+    Entry(
+        "append_to_cache",
+        lambda d: pages(d) | dict(cache=paged_attention(d)["k_cache"], values=d.randn(d.count, 2, 8)),
+        {"targets": TARGETS["targets"]},
+    ),
+    ("targets",),
+)
+DIFFERENTIABLE = [entry for entry in OPS if entry.differentiable]
+RANDOM = [entry for entry in OPS if entry.takes("seed")]
+KERNEL_OPS = [op for op in gc.get_objects() if issubclass(type(op), KernelOp)]
+
+
+def forms(entries=OPS):
+    """Enough entries to run all the kernels' code, for tests that are slow in the kernels."""
+    return [entry for entry in entries if not entry.twin]
+
+
+def one_per_private_op(entries=OPS):
+    """For tests that are slow in PyTorch's compilers."""
+    return [entry for entry in entries if entry.private_op]
+
+
+def registered_names():
+    return [name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names() if "normops::" in name]
+
+
+def entry(name):
+    return next(entry for entry in OPS if entry.name == name)
+
+
+def samples(entries=OPS, kinds=("base", "rich")):
+    return [Sample(entry, entry.rich if kind == "rich" else ()) for entry in entries for kind in kinds]
+
+
+def each(entries=OPS, kinds=("base", "rich")):
+    """Run a test for every sample of these ops."""
+    cases = samples(entries, kinds)
+    return pytest.mark.parametrize("sample", cases, ids=[s.name + "-rich" * bool(s.flags) for s in cases])
+
+
+def each_rich(entries=OPS):
+    return each(entries, ("rich",))
+
+
+# No saved program names these. The first two decompose further, and only private ops call the others.
+PIECES = ("_append_to_cache", "_append_to_cache_view", "_norm_and_skip", "_product_and_silu", "_silu")
+PRIVATE_FORWARDS = sorted(
+    n for n in registered_names() if n.startswith("_") and not n.endswith("_backward") and n not in PIECES
+)
