@@ -23,7 +23,7 @@ pytest.register_assert_rewrite(
 import hypothesis  # noqa: E402
 import interpreter  # noqa: E402
 import launches  # noqa: E402
-from table import KERNEL_OPS  # noqa: E402
+from table import KERNEL_OPS, REPRESENTATIVES  # noqa: E402
 
 from torchnorm_ops import internals  # noqa: E402
 from torchnorm_ops.library import kernel_op  # noqa: E402
@@ -50,8 +50,6 @@ class Backend:
 def pytest_configure(config):
     if not HAS_CUDA:
         interpreter.patch()
-    config.addinivalue_line("markers", "cuda: needs a GPU")
-    config.addinivalue_line("markers", "slow: takes ten seconds or more, and so starts early")
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
     else:  # the workers inherit this
@@ -61,12 +59,35 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 
 
+def is_representative(case, chosen):
+    """Whether a case of a `crossing` has a representative op, and only parameters that the mark chose."""
+    parameters = case.callspec.params
+    if "sample" in parameters and parameters["sample"].name not in chosen.get("ops", REPRESENTATIVES):
+        return False
+    return all(parameters[name] in values for name, values in chosen.items() if name != "ops")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Leaves a crossing's representative cases in the quick tier, and marks the others for `release`."""
+    cases = yield
+    if isinstance(cases, list) and cases and (mark := cases[0].get_closest_marker("crossing")):
+        others = [case for case in cases if not is_representative(case, mark.kwargs)]
+        assert len(others) < len(cases), f"{cases[0].originalname} has no case in the quick tier"
+        for case in others:
+            case.add_marker("release")
+    return cases
+
+
+@pytest.hookimpl(trylast=True)  # after `-m` has chosen
 def pytest_collection_modifyitems(items):
-    """A worker takes two tests at a time, so each slow one is paired with another."""
-    slow, others = [
-        [item for item in items if bool(item.get_closest_marker("slow")) == s] for s in (True, False)
-    ]
-    items[:] = filter(None, itertools.chain.from_iterable(itertools.zip_longest(slow, others)))
+    """The longest tests start early. A worker takes two at a time, so each is paired with a short one."""
+
+    def is_long(item):
+        return item.get_closest_marker("release") and not item.get_closest_marker("crossing")
+
+    long, short = filter(is_long, items), itertools.filterfalse(is_long, items)
+    items[:] = filter(None, itertools.chain.from_iterable(itertools.zip_longest(long, short)))
 
 
 def pytest_collection_finish():

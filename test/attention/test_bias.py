@@ -49,7 +49,7 @@ def counts_pairs(arguments):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(mask=masks(32, 32), reach=st.sampled_from([0, 1, 40, 64, 300]), ranges=st.integers(0, 1))
 def test_each_pair_reads_and_trains_its_own_entries(mask, reach, ranges, backend, poisoned):

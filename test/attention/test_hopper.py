@@ -88,7 +88,7 @@ def random_batch(draw, sizes, dtype, options):
     return arguments
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("sizes", "dtype", "options"),
     [
@@ -215,7 +215,7 @@ def test_the_layer_reads_and_writes_its_projection_in_place(silu_qkv):
     assert_both_kernels_agree(lambda: run(LAYER, arguments))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("sizes", "dtype", "flags"),
     [
@@ -308,7 +308,7 @@ def test_compiled_code_gets_it(mode):
     assert [event.name for event in profile.events()].count("hopper_attention") == 2
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_package_holds_the_triton_kernel(tmp_path):
     class Attend(torch.nn.Module):
         def forward(self, q, k, v, offsets):

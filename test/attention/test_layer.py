@@ -59,6 +59,7 @@ def saved_bytes(sample, device, compiled):
 
 @pytest.mark.parametrize(("entry", "flag", "columns"), RECOMPUTED, ids=[case[1] for case in RECOMPUTED])
 class TestRecompute:
+    @pytest.mark.crossing(compiled=[False])
     @pytest.mark.parametrize("compiled", [False, True])
     def test_keeps_its_tensor_out_of_what_is_saved(self, entry, flag, columns, compiled, device):
         without, recomputing = [saved_bytes(table.Sample(entry, f), device, compiled) for f in ((), (flag,))]
@@ -151,6 +152,7 @@ def test_over_many_draws_it_is_no_less_accurate_than_eager():
     assert (torch.tensor(ours).mean(0) <= torch.tensor(eager).mean(0)).all()
 
 
+@pytest.mark.crossing(flags=[("output_bias",)])
 @pytest.mark.parametrize(
     "flags", [("output_bias",), ("concat_ux",), LAYER.rich], ids=["bias", "no concat", "rich"]
 )
@@ -273,6 +275,7 @@ def test_on_hopper_the_silu_of_v_q_and_k_needs_no_pass(flags, kernels):
     assert names == ["product_and_silu" if is_hopper else "silu_forward"] * (1 + len(flags))
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("entry", [INPUT, LAYER], ids=lambda entry: entry.name)
 def test_compiled_code_takes_that_product_too(entry, kernels):
     sample, heads = table.Sample(entry, ("silu_qkv",)), table.Heads(16, 8, 8)
@@ -287,6 +290,7 @@ def test_compiled_code_takes_that_product_too(entry, kernels):
     assert_accurate(sample, arguments, found[1])
 
 
+@pytest.mark.crossing(flags=[("output_bias",)])
 @pytest.mark.parametrize("flags", [("output_bias",), LAYER.rich], ids=["bias", "rich"])
 def test_each_gradient_alone(flags, backend):
     sample = table.Sample(LAYER, flags)

@@ -48,7 +48,7 @@ def test_a_compiled_step_never_copies_the_cache(order, mode, device):
     assert not copies_the_cache(code)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_check_for_copies_finds_one(device, tmp_path):
     class Copying(torch.nn.Module):
         def forward(self, kv):
@@ -95,7 +95,7 @@ class CopyThenAppend(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    "form", ["static", "dynamic", "decomposed", pytest.param("packaged", marks=pytest.mark.slow)]
+    "form", ["static", "dynamic", "decomposed", pytest.param("packaged", marks=pytest.mark.release)]
 )
 def test_an_append_after_another_write_stays_in_its_layer(form, device, tmp_path):
     (pool, *others), (want, *_) = pooled(PAGES, device), pooled(PAGES, device)
@@ -169,7 +169,7 @@ for given, want, out in torch.load(sys.argv[2]):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_package_writes_the_cache_in_place(device, tmp_path):
     package = tmp_path / "step.pt2"
     assert not copies_the_cache(packaged(exported_step(Step(), device), package))
@@ -178,7 +178,7 @@ def test_a_package_writes_the_cache_in_place(device, tmp_path):
     python("-c", WITHOUT_THE_PACKAGE, package, tmp_path / "data.pt", cwd=tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("users", [1, 3])
 def test_a_package_appends_by_offsets_that_it_slices(users, device, tmp_path):
     class Append(torch.nn.Module):
@@ -197,7 +197,7 @@ def test_a_package_appends_by_offsets_that_it_slices(users, device, tmp_path):
     assert_same(got, want)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_package_takes_any_number_of_pages_and_no_rows(device, tmp_path):
     def without_rows(pool, q, k, v, *others):
         return pool, *[tensor[:0].clone() for tensor in (q, k, v)], *others

@@ -118,7 +118,7 @@ def test_no_value_is_read_on_the_host():
         assert ranges.shape == (sum(map(sum, PARTS)) + PADDING, 2, 2)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_they_compile_as_one_graph(device):
     compiled = torch.compile(both, fullgraph=True, dynamic=True)

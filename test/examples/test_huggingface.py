@@ -662,7 +662,7 @@ raise SystemExit(child.exitcode)
 
 
 @pytest.mark.cuda
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_process_forked_after_the_swap_trains_on_the_gpu():
     python("-c", FORK)
 

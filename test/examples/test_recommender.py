@@ -147,7 +147,7 @@ def test_metrics():
     assert (hit_rate, ndcg) == pytest.approx((3 / 4, (2 / math.log2(3) + 1 / math.log2(6)) / 4))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_it_learns_and_serves():
     printed = python("-m", "examples.recommender", "--epochs", 8)
     popular, ours = map(float, re.findall(r"HR@10 (\S+)", printed))
@@ -157,7 +157,7 @@ def test_it_learns_and_serves():
     assert "cached steps equal a full pass" in printed
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_papers_model_learns_from_the_times():
     """In the generated data, the time until the next rating gives away the next item."""
     printed = python("-m", "examples.recommender", "--paper", "--epochs", 30)
@@ -282,7 +282,7 @@ OTHER_EXAMPLES = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_cpp_program_reproduces_python(device, tmp_path):
     """One test for both kinds of package, since the program takes long to build."""
     subprocess.run(

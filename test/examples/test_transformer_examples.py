@@ -12,7 +12,7 @@ from torch import nn
 from examples import gpt, modules, plain, training
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_quickstart():
     table = python("-m", "examples.quickstart", "--rows", 256, "--width", 64).splitlines()[2:]
     rows = {line[:20].strip(): list(map(float, line[20:].split())) for line in table}
@@ -167,7 +167,7 @@ def test_dropout_add_modules(ours, theirs, device):
     torch.testing.assert_close(out, norm(total).half())
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("variant", [{}, dict(parallel=True), dict(drop_path=0.25)], ids=str)
 def test_the_compiled_gpt_follows_its_twins_loss_curve(variant, device):
     curves, backend = [], compile_backend(device) if variant else "inductor"

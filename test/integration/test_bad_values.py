@@ -36,7 +36,7 @@ def test_an_eager_call_is_refused(case, on_the_cpu):
         SAMPLES[name].op(**arguments | {argument: arguments[argument].new_tensor(values)})
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("form", ["compiled", "decomposed", "packaged"])
 def test_a_graph_refuses_them_on_the_cpu(form, tmp_path, capfd):
     function = bad_values.in_form(form, "cpu", tmp_path)
@@ -51,7 +51,7 @@ def test_a_graph_refuses_them_on_the_cpu(form, tmp_path, capfd):
 
 
 @pytest.mark.cuda
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("form", ["eager", "compiled", "packaged"])
 def test_the_gpu_refuses_them(form, tmp_path):
     printed = python("test/support/bad_values.py", form, tmp_path, PYTORCH_NVML_BASED_CUDA_CHECK="1")

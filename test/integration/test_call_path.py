@@ -132,6 +132,7 @@ def by_columns(tensor):
     return tensor.transpose(0, -1).contiguous().transpose(0, -1)
 
 
+@pytest.mark.crossing
 @pytest.mark.parametrize("lay_out", [spread_out, by_columns])
 @table.each([entry for entry in forms() if entry.differentiable])
 def test_saved_tensors_may_come_back_in_another_layout(sample, lay_out, kernels):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from programs import torchrun
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 DEVICES = pytest.mark.parametrize(
     ("where", "ranks"),
     [("cpu", 2), pytest.param("cuda", min(torch.cuda.device_count(), 2), marks=pytest.mark.cuda)],

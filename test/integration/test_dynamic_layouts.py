@@ -44,7 +44,7 @@ def views_inputs(device, length=5, kept=4, heads=2, size=16, width=24, gated_wid
     return *decode_inputs(length, device, heads, size), x, data.randn(kept), pair
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_package_follows_strides_and_checks_the_sizes_that_it_compiled_in(traced_kernels, tmp_path, capfd):
     device, auto, model = traced_kernels.device, Dim.AUTO, Views()
     shapes = dict(

@@ -53,7 +53,7 @@ torch.testing.assert_close(program.run_decompositions().module()(*inputs), modul
 """
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_strict_export():
     # After opcheck and compile in one process, torch 2.11 can fail this even for a trivial op.
     python("-c", STRICT_EXPORT)
@@ -69,7 +69,7 @@ torch.testing.assert_close(model(*inputs), want, rtol=1e-4, atol=1e-4)
 """
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("entries", [table.forms(table.ROW_OPS), table.HSTU_OPS], ids=["rows", "hstu"])
 def test_a_package_runs_without_this_one(entries, device, tmp_path):
     # Dropout is on for the GPU, where the kernels are embedded. The CPU's graph is for evaluation.

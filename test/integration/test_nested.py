@@ -57,6 +57,7 @@ def test_a_block_trains_as_with_pytorchs_norm(compiled, device):
     torch.testing.assert_close(gradients(ops.layer_norm), want, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.crossing
 @each_rich(one_per_private_op(ROW_OPS))
 def test_one_graph_serves_every_batch(sample, device):
     module = Wrapped(sample.op, sample())

@@ -3,7 +3,7 @@
 import pytest
 from programs import python
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 # sm_80 and sm_86 get the same code, so the one with less shared memory takes the large tiles.
 CHECKS = {
     "sm_80": ["every_kernel_compiles"],

@@ -28,7 +28,7 @@ def run_in_onnxruntime(program, tensors):
     return map(torch.from_numpy, session.run(None, feed))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("entries", "dtype"),
     [(WITHOUT_ATTENTION, torch.float32), (forms(ROW_OPS), torch.float16)],

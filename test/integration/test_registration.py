@@ -45,6 +45,7 @@ def awkward(sample, device):
     return map_floats(lambda t: t.float() if t.dim() == 1 else t.mT.contiguous().mT, arguments)
 
 
+@pytest.mark.crossing
 @each_rich()
 def test_opcheck_public(sample, device):
     arguments = trained(awkward(sample, device), sample.differentiable)
@@ -72,6 +73,7 @@ def test_an_entry_stands_for_each_private_op():
         assert [op.name() for op, _ in recorder.calls] == [f"normops::{entry.private_op}"]
 
 
+@pytest.mark.crossing
 @each(forms())
 def test_opcheck_private(sample, device):
     with PrivateCalls() as recorder:

@@ -12,7 +12,7 @@ from benchmarks import case, report, sweep, transformer_cases
 from benchmarks.__main__ import main
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_it_writes_a_table_and_json_and_overwrites_nothing(tmp_path, monkeypatch, capsys):
     printed = python("-m", "benchmarks", "cpu", "--out", tmp_path)
     (record,) = json.loads((tmp_path / "results.json").read_text())["suites"]["cpu"]

@@ -49,7 +49,7 @@ def extended_copy(root):
     apply_diff("".join(re.findall(r"^```diff\n(.*?)^```", page, re.M | re.S)), root)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_schema_grows_an_op_is_added_and_saved_programs_still_train(tmp_path):
     extended_copy(tmp_path)
     prelude = f"import sys; sys.path.insert(0, {str(tmp_path / 'test/support')!r})"

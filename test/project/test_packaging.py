@@ -83,7 +83,7 @@ print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
 """
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_an_upgrade_never_runs_the_old_compile_cache(tmp_path):
     copy_package(tmp_path)
     assert [python("-c", COMPILED, cwd=tmp_path).split() for _ in range(2)][1] == ["-1.0", "1"]

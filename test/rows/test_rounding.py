@@ -119,7 +119,7 @@ class TestBeforeTheWeight:
         assert_weight_gradient(rotated(cos, sin * 0), weight, weighted(x) * cos)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_package_keeps_the_roundings(device, tmp_path):
     class Chain(torch.nn.Module):
         def forward(self, x, residual, weight):

@@ -558,6 +558,8 @@ APPEND = Sample(
 )
 DIFFERENTIABLE = [entry for entry in OPS if entry.differentiable]
 RANDOM = [entry for entry in OPS if entry.takes("seed")]
+# The row op and the attention op that stand for all in the quick tier of a test that is marked `crossing`.
+REPRESENTATIVES = ("dropout_add_layer_norm", "hstu_mha")
 KERNEL_OPS = [op for op in gc.get_objects() if issubclass(type(op), KernelOp)]
 
 
