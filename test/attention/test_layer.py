@@ -79,7 +79,7 @@ def test_overwriting_a_recomputed_u_changes_no_value(group_norm, kernels):
         arguments = sized(4, 8, 32, *group_norm, *flags, tokens=150, device=kernels.device)
         with recorded_launches() as launches:
             found.append(run(table.Sample(LAYER), arguments))
-        (gate,) = [launch.arguments for launch in launches if launch.name == "gated_backward"]
+        (gate,) = [launch.arguments for launch in launches if launch.name == "mul_dropout_backward"]
         assert (gate["dx_ptr"] is gate["u_ptr"]) == bool(flags)
     assert_same(*found)
 

@@ -1,4 +1,4 @@
-"""A call is prepared once for its signature, and later calls must be right and checked all the same."""
+"""A call is prepared once for its key, and later calls must be right and checked all the same."""
 
 import gc
 import weakref
@@ -13,26 +13,49 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from torchnorm_ops.library import kernel_op
 from torchnorm_ops.library.autograd import register_gradient
-from torchnorm_ops.meta import mul_dropout
-from torchnorm_ops.ops.mul_dropout import gated_norm, gated_norm_backward
+from torchnorm_ops.meta import mul_dropout as meta
+from torchnorm_ops.ops.mul_dropout import mul_dropout, mul_dropout_backward
 from torchnorm_ops.ops.norm import norm
 
 ops = torch.ops.normops
 
 
-def signatures():
-    return {(op.name, signature) for op in KERNEL_OPS for signature in op.prepared}
+def keys():
+    return {(op.name, key) for op in KERNEL_OPS for key in op.prepared}
 
 
 @each(forms())
 def test_new_sizes_data_and_seeds_prepare_nothing(sample, kernels):
     run(sample, sample((3, 4), device=kernels.device))
-    prepared = signatures()
+    prepared = keys()
     assert prepared
     for lead in ((2, 9), (7, 3)):
         arguments = sample(lead, device=kernels.device)
         assert_accurate(sample, arguments | ({"seed": 9} if "seed" in arguments else {}))
-    assert signatures() == prepared
+    assert keys() == prepared
+
+
+@each_rich(forms())
+def test_a_new_value_of_a_float_prepares_nothing_and_is_used(sample, kernels):
+    arguments = resolve(sample(device=kernels.device))
+    run(sample, arguments)
+    prepared = keys()
+    floats = {name: value * 1.5 for name, value in arguments.items() if type(value) is float}
+    assert_accurate(sample, arguments | floats)
+    assert keys() == prepared
+
+
+def test_a_float_that_turns_code_off_is_told_from_one_that_does_not(kernels):
+    x, weight = torch.randn(2, 64, device=kernels.device), torch.zeros(64, device=kernels.device)
+    normed = ops.rms_norm(x)
+    for offset in (0.0, 1.0, -1.0, 0.0):
+        torch.testing.assert_close(ops.rms_norm(x, weight, weight_offset=offset), offset * normed)
+    for p in (0.5, 2**-17, 0.5, 1e-9):
+        mask = ops.dropout_add_rms_norm(x, None, None, None, p, 1e-5, return_dropout_mask=True, seed=1)[2]
+        assert mask.all() == (p < 0.5)
+    for eps in (-1.0, float("nan")):
+        with pytest.raises(RuntimeError, match="eps must be at least 0"):
+            ops.rms_norm(x, eps=eps)
 
 
 @each_rich([table.entry("rms_norm")])
@@ -105,10 +128,10 @@ def test_a_call_refuses_what_a_fake_one_does_after_a_good_one(sample, kernels):
 def test_a_seed_from_another_device_is_refused_after_a_good_one(kernels):
     """A decomposed export can bring one."""
     x = torch.ones(2, 8, device=kernels.device)
-    gated_norm(mul_dropout.Forward(x, x, seed=torch.tensor(1, device=x.device), p=0.5))
+    mul_dropout(meta.Forward(x, x, seed=torch.tensor(1, device=x.device), p=0.5))
     for seed in (torch.tensor(1, device="meta"), torch.tensor(1.0, device=x.device)):
         with pytest.raises(RuntimeError, match="seed must be"):
-            gated_norm(mul_dropout.Forward(x, x, seed=seed, p=0.5))
+            mul_dropout(meta.Forward(x, x, seed=seed, p=0.5))
 
 
 @each_rich(forms())
@@ -158,13 +181,13 @@ def test_a_hook_after_backward_can_read_what_was_saved(sample, device):
     assert read
 
 
-def test_the_signatures_kept_are_bounded(kernels, monkeypatch):
-    monkeypatch.setattr(kernel_op, "MOST_SIGNATURES", 3)
+def test_the_keys_kept_are_bounded(kernels, monkeypatch):
+    monkeypatch.setattr(kernel_op, "MOST_KEYS", 3)
     for step in range(1, 9):
-        ops.rms_norm(torch.ones(2, 8, device=kernels.device), eps=1 / step)
+        ops.rms_norm(torch.ones(2, step, device=kernels.device))
         assert 1 <= len(norm.prepared) <= 3
 
 
 def test_a_tensor_input_cannot_be_left_without_a_gradient_by_mistake():
     with pytest.raises(TypeError, match=r"_gated_norm must give \['row_ids'\] gradients"):
-        register_gradient(gated_norm, gated_norm_backward, no_gradient=["seed"])
+        register_gradient(mul_dropout, mul_dropout_backward, no_gradient=["seed"])

@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import table
@@ -206,14 +205,6 @@ class TestInternals:
         assert "Norm" in [event.name for event in profile.function_events]
         assert y.grad_fn.name() == type(y.grad_fn).__name__ == "NormBackward"
         assert ".NormBackward object" in repr(y.grad_fn)
-
-    def test_save_for_backward(self):
-        ctx = SimpleNamespace()
-        internals.save_for_backward(ctx, (1, None))
-        public = torch.autograd.function.FunctionCtx()
-        public.save_for_backward(1, None)
-        public.set_materialize_grads(False)
-        assert vars(ctx) == vars(public)
 
     def test_is_traced_and_is_vmapped(self):
         x, seen = torch.ones(2), []

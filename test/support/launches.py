@@ -82,10 +82,10 @@ TRACED = []  # for each traced launch: its launcher, its tensors' and integers' 
 @torch.library.custom_op("normops_test::launch", mutates_args=())
 def launch_op(index: int, tensors: list[Tensor], inputs: int, integers: list[int]) -> list[Tensor]:
     """So many of the tensors are inputs, and it returns what the others become."""
-    launcher, names, absent = TRACED[index]
+    launcher, names, fixed = TRACED[index]
     outputs, grid = [tensor.clone() for tensor in tensors[inputs:]], tuple(integers[:2])
     arguments = dict(zip(names, [*tensors[:inputs], *outputs, *integers[2:]], strict=True))
-    launcher.launch_through_triton(grid, **arguments, **absent)
+    launcher.launch_through_triton(grid, **arguments, **fixed)
     return outputs
 
 
@@ -114,9 +114,9 @@ def as_custom_ops():
             return launcher.launch_through_triton(grid, **arguments)
         outputs = {name: t for name, t in tensors.items() if any(t is new for new in allocated)}
         inputs = {name: t for name, t in tensors.items() if name not in outputs}
-        absent = {name: None for name, value in arguments.items() if value is None}
-        integers = {name: value for name, value in arguments.items() if name not in tensors | absent}
-        TRACED.append((launcher, [*inputs, *outputs, *integers], absent))
+        fixed = {name: value for name, value in arguments.items() if value is None or type(value) is float}
+        integers = {name: value for name, value in arguments.items() if name not in tensors | fixed}
+        TRACED.append((launcher, [*inputs, *outputs, *integers], fixed))
         written = launch_op(
             len(TRACED) - 1, [*inputs.values(), *outputs.values()], len(inputs), [*grid, *integers.values()]
         )

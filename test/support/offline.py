@@ -10,9 +10,10 @@ import pkgutil
 import sys
 import warnings
 import weakref
-from unittest import mock
+from unittest import TestCase, mock
 
 import absent_gpu
+import pytest
 import sass
 import table
 import torch
@@ -23,7 +24,7 @@ from launches import attention_kernel, each_launch_through, float32_precision, r
 from pages import paged
 from triton.runtime.jit import JITFunction
 
-from torchnorm_ops import kernels
+from torchnorm_ops import backends, kernels
 from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
 from torchnorm_ops.meta.hstu.paged import Append, Place
 from torchnorm_ops.ops.hstu.layer_steps import product_and_silu
@@ -178,19 +179,18 @@ def large_batches_of_long_sequences_get_the_hopper_kernel(gpu):
         assert served == ({"hopper_attention"} if gets_it else {"attention_forward", "attention_backward"})
 
 
-def a_broken_gluon_warns_once(gpu):
+def a_failed_build_warns_and_falls_back(gpu):
     # Not at the top, since a kernel's module notes the GPU's maker when it is imported.
-    from torchnorm_ops.kernels.attention import choice
     from torchnorm_ops.kernels.attention.hopper import kernel
 
     for broken in (
+        mock.patch.object(kernel.hopper_attention, "run", side_effect=RuntimeError("a compiler pass failed")),
         mock.patch.dict(sys.modules, {"torchnorm_ops.kernels.attention.hopper.launch": None}),
         mock.patch.object(kernel.hopper_attention, "run", side_effect=triton.OutOfResources(2, 1, "memory")),
     ):
         absent_gpu.install(gpu)
         with (
             broken,
-            mock.patch.object(choice, "_gluon_works", True),
             warnings.catch_warnings(record=True) as caught,
             recorded_launches() as launches,
             attention_kernel(hopper=True),
@@ -198,9 +198,52 @@ def a_broken_gluon_warns_once(gpu):
             warnings.simplefilter("always", UserWarning)
             for _ in range(2):
                 train_attention(64, 512, torch.bfloat16)
-        assert ["Gluon failed" in str(warning.message) for warning in caught] == [True]
+        assert ["Gluon failed" in str(warning.message) for warning in caught] == [True] * 2  # each direction
         served = [launch.name for launch in launches if launch.name.endswith("ward")]
         assert served == ["attention_forward", "attention_backward"] * 2
+
+
+def a_failed_launch_raises_and_turns_nothing_off(gpu):
+    absent_gpu.install(gpu)
+    with recorded_launches() as launches, attention_kernel(hopper=True):
+        with (
+            mock.patch(
+                "torchnorm_ops.kernels.attention.hopper.launch.describe", side_effect=ValueError("once")
+            ),
+            pytest.raises(ValueError, match="once"),
+        ):
+            train_attention(64, 512, torch.bfloat16)
+        train_attention(64, 512, torch.bfloat16)
+    assert {launch.name for launch in launches} == {"attention_plan", "hopper_attention"}
+
+
+def the_log_says_why_the_hopper_kernel_declines(gpu):
+    bias = dict(position_bias=torch.zeros(3))
+    for size, tokens, dtype, options, line in (
+        (256, 512, torch.bfloat16, {}, "serves attention"),
+        (
+            64,
+            8,
+            torch.bfloat16,
+            {},
+            "declines attention's backward, because its sequences are too short or too few",
+        ),
+        (256, 512, torch.float32, {}, "declines attention, because its dtype is not of 16 bits"),
+        (256, 512, torch.bfloat16, bias, "declines attention, because it has position_bias"),
+    ):
+        with recorded_launches(start=False), TestCase().assertLogs("torchnorm_ops", "DEBUG") as log:
+            train_attention(size, tokens, dtype, **options)
+        assert f"hopper_attention {line}" in [record.getMessage() for record in log.records], log.output
+    with (
+        recorded_launches(start=False) as launches,
+        mock.patch.object(backends, "DISABLED", {"hopper_attention"}),
+    ):
+        train_attention(256, 512, torch.bfloat16)
+    assert {launch.name for launch in launches} == {
+        "attention_plan",
+        "attention_forward",
+        "attention_backward",
+    }
 
 
 def c_arguments(arguments):

@@ -42,16 +42,16 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
         # A backward's own fields are keyword-only and required. A schema wants them ahead of any default.
         parameters = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) for p in schema.parameters_of(arguments)]
         self.parameters = sorted(parameters, key=lambda p: p.default is not p.empty)
-        self.overload = schema.define(name, self.parameters, schema.returns_of(results))
         self.names = [p.name for p in self.parameters]
         self.tensor_names = [p.name for p in self.parameters if schema.is_tensor(p)]
-        self.first_input = attrgetter(self.names[0])
-        self._tensors_of = fields.attributes(self.tensor_names)
-        self._seeds_of = fields.attributes([p.name for p in self.parameters if schema.is_seed(p)])
         if shard is not None and (unknown := shard.names - {*self.tensor_names, *result_names}):
             raise TypeError(
                 f"{name} must have the tensors that its sharding names, and lacks {sorted(unknown)}"
             )
+        self.overload = schema.define(name, self.parameters, schema.returns_of(results))
+        self.first_input = attrgetter(self.names[0])
+        self._tensors_of = fields.attributes(self.tensor_names)
+        self._seeds_of = fields.attributes([p.name for p in self.parameters if schema.is_seed(p)])
         # Set by `register_gradient`. Without it, autograd differentiates the reference.
         self.with_gradient: Callable[[Callable[[Arguments], Results], Arguments], Results] | None = None
 
