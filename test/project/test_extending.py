@@ -1,4 +1,4 @@
-"""The architecture page's worked examples, applied to a copy of the project."""
+"""The extending page's worked examples, applied to a copy of the project."""
 
 import re
 import shutil
@@ -19,6 +19,11 @@ for kernel_op.INTERPRET in (False, True):
         # Through the dispatcher, which leaves out trailing defaults.
         with torch.utils.flop_counter.FlopCounterMode(display=False):
             assert_accurate(sample, sample())
+    # The option goes from each public op to its kernels, and changes there from one call to the next.
+    for entry in [entry for entry in table.OPS if entry.takes("key_ranges")]:
+        sample = table.Sample(entry, ("gain", "position_bias"))
+        for gain in (0.5, 3.0):
+            assert_accurate(sample, sample() | dict(gain=gain))
 
 kernel_op.INTERPRET = False
 for op in table.KERNEL_OPS:
@@ -45,12 +50,12 @@ def apply_diff(diff, root):
 def extended_copy(root):
     for folder in ("torchnorm_ops", "test", "examples"):
         shutil.copytree(ROOT / folder, root / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
     apply_diff("".join(re.findall(r"^```diff\n(.*?)^```", page, re.M | re.S)), root)
 
 
 @pytest.mark.release
-def test_a_schema_grows_an_op_is_added_and_saved_programs_still_train(tmp_path):
+def test_the_examples_work_and_saved_programs_still_train(tmp_path):
     extended_copy(tmp_path)
     prelude = f"import sys; sys.path.insert(0, {str(tmp_path / 'test/support')!r})"
     assert python("-c", prelude + CHECK, cwd=tmp_path, TRITON_INTERPRET="1") == "passed\n"

@@ -17,6 +17,16 @@ from .portable import launch
 from .work import tiling
 
 _HOPPER_EXTRAS = ("key_ranges",)  # it declines a call with any other, so a new one cannot be ignored
+_OTHER_EXTRAS = {f.name: f.default for f in dataclasses.fields(Extras) if f.name not in _HOPPER_EXTRAS}
+
+
+def _why_not_its_extras(a: Forward) -> str | None:
+    """Asked on every call, since a float's value is no part of the key."""
+    for name, default in _OTHER_EXTRAS.items():
+        value = getattr(a, name)
+        if value is not default and (default is None or value != default):
+            return f"it has {name}"
+    return None
 
 
 def why_not_hopper(a: Forward) -> str | None:
@@ -28,9 +38,6 @@ def why_not_hopper(a: Forward) -> str | None:
         return "its dtype is not of 16 bits"
     if is_serving(a):
         return "it attends over a cache"
-    for extra in dataclasses.fields(Extras):
-        if extra.name not in _HOPPER_EXTRAS and getattr(a, extra.name) is not extra.default:
-            return f"it has {extra.name}"
     if not setting.serves(internals.size_hint(a.q.shape[2]), internals.size_hint(a.v.shape[2])):
         return "its head sizes are not multiples of 8, with one above 32"
     return None
@@ -38,7 +45,9 @@ def why_not_hopper(a: Forward) -> str | None:
 
 def is_traceable(a: Forward) -> bool:
     """Where the bias tables' gradients go depends on the times, so Inductor would take those for written."""
-    may_get_hopper = "hopper_attention" not in backends.DISABLED and why_not_hopper(a) is None
+    may_get_hopper = "hopper_attention" not in backends.DISABLED and not (
+        why_not_hopper(a) or _why_not_its_extras(a)
+    )
     return not may_get_hopper and not (isinstance(a, Backward) and a.trains_a_table)
 
 
@@ -55,7 +64,11 @@ def _with_hopper(a: Forward, launch_portable: Launch, subject: str, may_split: b
 
     def launch_faster(a: Forward, results: Any, empty: Empty) -> None:
         nonlocal why_not, launch_hopper
-        reason = why_not or why_slower(launch.mean_length(a), queries=a.q.shape[0] * a.q.shape[1])
+        reason = (
+            why_not
+            or _why_not_its_extras(a)
+            or why_slower(launch.mean_length(a), queries=a.q.shape[0] * a.q.shape[1])
+        )
         if backends.serves("hopper_attention", subject, reason):
             try:
                 if launch_hopper is None:
