@@ -39,9 +39,7 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
         self.results: Any = results
         result_names = [p.name for p in schema.parameters_of(results)]
         self._has_one_result = len(result_names) == 1
-        # A backward's own fields are keyword-only and required. A schema wants them ahead of any default.
-        parameters = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) for p in schema.parameters_of(arguments)]
-        self.parameters = sorted(parameters, key=lambda p: p.default is not p.empty)
+        self.parameters = schema.private_parameters(arguments)
         self.names = [p.name for p in self.parameters]
         self.tensor_names = [p.name for p in self.parameters if schema.is_tensor(p)]
         if shard is not None and (unknown := shard.names - {*self.tensor_names, *result_names}):

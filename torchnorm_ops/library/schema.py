@@ -1,5 +1,6 @@
 """The op namespace, and schemas written from Python signatures so that the two cannot differ."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -43,6 +44,13 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
         (source,) = parameters.pop().annotation.__metadata__
         parameters += [p for p in parameters_of(source) if p.kind is p.KEYWORD_ONLY]
     return parameters
+
+
+def private_parameters(arguments: Any) -> list[inspect.Parameter]:
+    """All positional: the required fields, then the others, and last any that `added_in` marks."""
+    added_in = {field.name: field.metadata.get("added_in", ()) for field in dataclasses.fields(arguments)}
+    parameters = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) for p in parameters_of(arguments)]
+    return sorted(parameters, key=lambda p: (p.default is not p.empty, added_in[p.name]))
 
 
 def is_tensor(parameter: inspect.Parameter) -> bool:

@@ -13,5 +13,5 @@ A family has:
 so a fake cannot drift from what runs.
 
 Saved `torch.export` programs name the forward ops and leave out defaults. So a `Forward` can only gain
-trailing fields with defaults, and a default never changes.
+fields that `added_in` marks, and a default never changes.
 """

@@ -1,5 +1,6 @@
 """Types and allocations that the families share."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -19,6 +20,11 @@ Needs = Annotated[Any, "Needs"]  # a backward op's `Gradients`, with True for ea
 Empty = Callable[[Sequence[int], torch.dtype], Tensor]  # allocates a contiguous tensor on the call's device
 # Takes an op's arguments, results to fill, and a source of scratch.
 Launch = Callable[[Any, Any, Empty], None]
+
+
+def added_in(version: tuple[int, int], default: Any) -> Any:
+    """A new field of a released op. It goes last in the schema, since saved programs go by position."""
+    return dataclasses.field(default=default, metadata={"added_in": version})
 
 
 class ShapeAndDtype(NamedTuple):
