@@ -55,7 +55,7 @@ def register_gradient(
     backward_names = (*saved_inputs, *saved_results, *scalars, *incoming, "needs")
     inputs_of, outputs_of = fields.attributes(wrt), attrgetter(*differentiable)
     saved_inputs_of, scalars_of = fields.attributes(saved_inputs), fields.attributes(scalars)
-    saved_results_of = fields.of_named_tuple(forward_op.results, saved_results)
+    saved_results_of = fields.attributes(saved_results)
     places = {name: place for place, name in enumerate((*saved_inputs, *saved_results))}
     demanded = {p.name for p in backward_op.parameters if p.annotation is Tensor}
 

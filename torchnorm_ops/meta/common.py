@@ -41,11 +41,14 @@ def empty_stats(empty: Empty, rows: int, center: bool) -> Tensor:
     return empty((rows, 2 if center else 1), torch.float32)
 
 
-def allocate_gradients(a: Any, empty: Empty) -> Any:
-    """For a `Backward`: each result that it needs, like its input or its property of that name."""
+def allocate_gradients(a: Any, empty: Empty, **unsaved: Any) -> Any:
+    """For a `Backward`: each result that it needs, like its input or its property of that name.
+
+    `unsaved` gives what to go by for the inputs that backward may not have.
+    """
     needs, gradients = a.needs, []
     for name, needed in zip(needs._fields, needs):
-        like = getattr(a, name) if needed else None
+        like = (unsaved[name] if name in unsaved else getattr(a, name)) if needed else None
         gradients.append(None if like is None else empty(like.shape, like.dtype))
     return type(needs)(*gradients)
 

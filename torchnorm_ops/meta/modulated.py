@@ -1,7 +1,7 @@
 """Adaptive norms, alone or after a gated residual."""
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -88,7 +88,6 @@ def allocate(a: Forward, empty: Empty) -> Results:
 
 
 def allocate_gradients(a: Backward, empty: Empty) -> Gradients:
-    if a.total is not None:
-        like_x: Any = ShapeAndDtype(a.total.shape, a.x.dtype)
-        a = replace(a, x=like_x, residual=a.total)
-    return common.allocate_gradients(a, empty)
+    if a.total is None:
+        return common.allocate_gradients(a, empty)
+    return common.allocate_gradients(a, empty, x=ShapeAndDtype(a.total.shape, a.x.dtype), residual=a.total)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import common
 from .checks import (
     INDICES,
     check_at_least,
@@ -19,7 +20,7 @@ from .checks import (
     check_shape,
     check_vectors,
 )
-from .common import Empty, Needs, PerRow, Probability, Seed, SymInt, empty_stats
+from .common import Empty, Needs, PerRow, Probability, Seed, ShapeAndDtype, SymInt, empty_stats
 
 # The two branches have streams of the dropout mask to themselves.
 X0_STREAM, X1_STREAM = 0, 1
@@ -150,18 +151,5 @@ def allocate(a: Forward, empty: Empty) -> Results:
 
 
 def allocate_gradients(a: Backward, empty: Empty) -> Gradients:
-    def like(tensor: Tensor | None, needed: bool) -> Tensor | None:
-        return empty(tensor.shape, tensor.dtype) if needed and tensor is not None else None
-
-    needs = a.needs
-    return Gradients(
-        x0=empty(a.x0_shape, a.x0.dtype) if needs.x0 else None,
-        x1=empty(a.x0_shape, a.x0.dtype) if needs.x1 else None,
-        residual=like(a.residual if a.total is None else a.total, needs.residual),
-        weight=like(a.weight, needs.weight),
-        bias=like(a.bias, needs.bias),
-        weight1=like(a.weight1, needs.weight1),
-        bias1=like(a.bias1, needs.bias1),
-        layerscale=like(a.layerscale, needs.layerscale),
-        rowscale=like(a.rowscale, needs.rowscale),
-    )
+    branch, total = ShapeAndDtype(a.x0_shape, a.x0.dtype), a.residual if a.total is None else a.total
+    return common.allocate_gradients(a, empty, x0=branch, x1=branch, residual=total)

@@ -1,6 +1,6 @@
 """An RMS norm on each side of a residual sum."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -67,4 +67,4 @@ def allocate(a: Forward, empty: Empty) -> Results:
 
 
 def allocate_gradients(a: Backward, empty: Empty) -> Gradients:
-    return common.allocate_gradients(replace(a, residual=a.total), empty)
+    return common.allocate_gradients(a, empty, residual=a.total)

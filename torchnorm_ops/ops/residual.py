@@ -48,6 +48,11 @@ dropout_add_norm, _ = family(
 
 def _run(
     a: meta.Forward,
+    dropout_p: float,
+    epsilon: float,
+    prenorm: bool,
+    residual_in_fp32: bool,
+    return_dropout_mask: bool,
     *,
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
@@ -55,8 +60,10 @@ def _run(
     round_sum: bool = False,
     round_before_weight: bool = False,
 ) -> meta.Results:
-    """With the keywords that all three forms take."""
-    check_probability("dropout_p", a.p)
+    """With the arguments that all three forms take."""
+    check_probability("dropout_p", dropout_p)
+    a.p, a.eps, a.prenorm = dropout_p, epsilon, prenorm
+    a.residual_in_fp32, a.return_masks = residual_in_fp32, return_dropout_mask
     a.seed, a.weight_offset, a.out_dtype = draw_seed(seed, a.p, a.x0), weight_offset, out_dtype
     a.round_sum, a.round_before_weight = round_sum, round_before_weight
     return dropout_add_norm(a)
@@ -112,14 +119,9 @@ def basic(
         bias=bias,
         layerscale=layerscale,
         rowscale=rowscale,
-        p=dropout_p,
-        eps=epsilon,
         center=center,
-        residual_in_fp32=residual_in_fp32,
-        prenorm=prenorm,
-        return_masks=return_dropout_mask,
     )
-    results = _run(a, **options)
+    results = _run(a, dropout_p, epsilon, prenorm, residual_in_fp32, return_dropout_mask, **options)
     return results.out, results.total, results.mask0
 
 
@@ -195,16 +197,11 @@ def subset(
         layerscale=layerscale,
         x0_subset=_flatten("x0_subset", x0_subset),
         out_subset=_flatten("out_subset", out_subset),
-        p=dropout_p,
-        eps=epsilon,
         center=center,
         rowscale_const=rowscale_const,
         out_numrows=out_numrows,
-        residual_in_fp32=residual_in_fp32,
-        prenorm=prenorm,
-        return_masks=return_dropout_mask,
     )
-    results = _run(a, **options)
+    results = _run(a, dropout_p, epsilon, prenorm, residual_in_fp32, return_dropout_mask, **options)
     shaped = ((results.out, out_shape), (results.total, total_shape), (results.mask0, x0.shape))
     return tuple(None if result is None else result.view(shape) for result, shape in shaped)
 
@@ -239,20 +236,8 @@ def parallel(
     """
     check_vectors(check_rows("x0", x0), x0.device, weight0=weight0, bias0=bias0)
     a = meta.Forward(
-        x0,
-        x1,
-        residual,
-        weight=weight0,
-        bias=bias0,
-        weight1=weight1,
-        bias1=bias1,
-        p=dropout_p,
-        eps=epsilon,
-        center=center,
-        residual_in_fp32=residual_in_fp32,
-        prenorm=prenorm,
-        return_masks=return_dropout_mask,
+        x0, x1, residual, weight=weight0, bias=bias0, weight1=weight1, bias1=bias1, center=center
     )
-    results = _run(a, **options)
+    results = _run(a, dropout_p, epsilon, prenorm, residual_in_fp32, return_dropout_mask, **options)
     mask1 = torch.ones_like(results.mask0) if results.mask0 is not None and x1 is None else results.mask1
     return results.out, results.out1, results.total, results.mask0, mask1

@@ -118,16 +118,7 @@ def hstu_compute_uqvk(
     [u | v | q | k] = (LN(x)·norm_weight + norm_bias) @ uvqk_weight + uvqk_bias
     """
     a = meta.Projection(
-        x,
-        norm_weight=norm_weight,
-        norm_bias=norm_bias,
-        uvqk_weight=uvqk_weight,
-        uvqk_bias=uvqk_bias,
-        norm_eps=norm_eps,
-        num_heads=num_heads,
-        attn_dim=attn_dim,
-        hidden_dim=hidden_dim,
-        silu_qkv=silu_qkv,
+        x, norm_weight, norm_bias, uvqk_weight, uvqk_bias, norm_eps, num_heads, attn_dim, hidden_dim, silu_qkv
     )
     meta.check(a)
     projection.cast_weights(a)

@@ -22,8 +22,9 @@ from .uvqk_views import by_head, q_k_v, side_by_side, u_and_vqk
 Forward = layer_input.Forward | layer.Forward
 Backward = layer_input.Backward | layer.Backward
 
-_EXTRAS = list(attention_meta.Extras.__dataclass_fields__)
-_extras_of = fields.attributes(_EXTRAS)
+# The layer has all of attention's other arguments, under the same names.
+_PASSED_ON = [name for name in attention.names if name not in ("q", "k", "v", "cached")]
+_passed_on_by = fields.attributes(_PASSED_ON)
 
 
 class TableGradients(NamedTuple):
@@ -70,20 +71,7 @@ def activated(
 
 
 def attention_arguments(a: Forward, vqk: Tensor, kind: Any = attention_meta.Forward, **more: Any) -> Any:
-    return kind(
-        *q_k_v(a, vqk),
-        seq_offsets=a.seq_offsets,
-        num_targets=a.num_targets,
-        alpha=a.alpha,
-        max_seq_len=a.max_seq_len,
-        scaling_seqlen=a.scaling_seqlen,
-        causal=a.causal,
-        max_attn_len=a.max_attn_len,
-        contextual_seq_len=a.contextual_seq_len,
-        min_full_attn_seq_len=a.min_full_attn_seq_len,
-        **dict(zip(_EXTRAS, _extras_of(a), strict=True)),
-        **more,
-    )
+    return kind(*q_k_v(a, vqk), **dict(zip(_PASSED_ON, _passed_on_by(a), strict=True)), **more)
 
 
 def attend(a: Forward, vqk: Tensor, steps: Steps = AS_OPS, into: Tensor | None = None) -> Tensor:

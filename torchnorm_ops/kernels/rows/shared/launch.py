@@ -128,10 +128,9 @@ def prepare_row_backward(
     stored, gapped = needed(Made.STORED, Made.STORED_WITH_GAP), needed(Made.STORED_WITH_GAP)
     summed, by_group = needed(Made.SUMMED), needed(Made.SUMMED_BY_GROUP)
     by_row, by_column = needed(Made.SUMMED_BY_ROW), needed(Made.COLUMN_SUMS)
-    stored_of, gapped_of, totals_of, group_totals_of, row_totals_of, column_totals_of = [
-        fields.of_named_tuple(type(a.needs), names)
-        for names in (stored, gapped, summed, by_group, by_row, by_column)
-    ]
+    stored_of, gapped_of, totals_of, group_totals_of, row_totals_of, column_totals_of = map(
+        fields.attributes, (stored, gapped, summed, by_group, by_row, by_column)
+    )
     outputs = [f"d{name}_ptr" for name in (*stored, *summed, *by_group, *by_row)]
     outputs += [f"{name}_ptr" for name in by_column] + [f"d{name}_gap" for name in gapped]
 
