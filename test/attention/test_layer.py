@@ -18,8 +18,10 @@ from compare import (
     map_floats,
     resolve,
     run,
+    trained,
 )
 from launches import recorded_launches
+from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from torchnorm_ops.kernels.runtime.device import device_of
@@ -370,3 +372,27 @@ def test_flop_counter(name, flags, forward, backward, device):
     with FlopCounterMode(display=False) as counter:
         run(sample, sample(device=device))
     assert counter.get_total_flops() == forward + backward
+
+
+def transformed_backwards(backward, cotangent):
+    """Backward is linear in its cotangent, so each of these is `backward(cotangent)`."""
+    with torch.inference_mode():
+        yield torch.vmap(backward)(cotangent[None])[0]
+    yield torch.func.jvp(backward, (cotangent * 0,), (cotangent,))[1]
+    with forward_ad.dual_level():
+        yield forward_ad.unpack_dual(backward(forward_ad.make_dual(cotangent * 0, cotangent))).tangent
+
+
+@table.each([LAYER, table.entry("hstu_preprocess_and_attention")], ("base",))
+def test_an_ordinary_graphs_backward_can_be_transformed(sample, device):
+    arguments = trained(sample(dtype=torch.float64, device=device))
+    result, x = call(sample.op, arguments)[0], arguments["x"]
+
+    def backward(cotangent):
+        return torch.autograd.grad(result, x, cotangent, retain_graph=True)[0]
+
+    cotangent = torch.randn_like(result)
+    want = backward(cotangent)
+    assert want.any()
+    for found in transformed_backwards(backward, cotangent):
+        torch.testing.assert_close(found, want)

@@ -1,15 +1,11 @@
 """A private op built from other ops, for the sake of a backward that chooses what is saved."""
 
 from collections.abc import Callable
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from .. import internals
 from ..meta.common import allocate_gradients, empty_on
 from . import sharding
-from .lowering import INLINED, OPAQUE, Lowering
+from .lowering import INLINED, RECOMPUTING, Lowering
 from .private import Arguments, PrivateOp, Results
 
 
@@ -52,7 +48,7 @@ class CompoundBackward(PrivateOp[Arguments, Results]):
         formula: Callable[[Arguments], Results],
         traced_as: Callable[[Arguments], Callable[[Arguments], Results] | None] = lambda a: None,
     ) -> None:
-        super().__init__(name, arguments, results, OPAQUE, shard=None)
+        super().__init__(name, arguments, results, RECOMPUTING, shard=None)
         self._compose, self._formula, self._traced_as = compose, formula, traced_as
 
     def fake(self, a: Arguments) -> Results:
@@ -68,31 +64,3 @@ class CompoundBackward(PrivateOp[Arguments, Results]):
 
     def _in_its_place(self, a: Arguments) -> Callable[[Arguments], Results] | None:
         return super()._in_its_place(a) or self._traced_as(a)
-
-
-def by_autograd(forward: Callable[[Any], Any], arguments: type[Any]) -> Callable[[Any], Any]:
-    """A backward op's formula, which runs `forward` again on those arguments and differentiates its steps."""
-
-    def formula(a: Any) -> Any:
-        needed = [name for name in a.needs._fields if getattr(a.needs, name)]
-        given = {name: getattr(a, name) for name in arguments.__dataclass_fields__}
-        with torch.enable_grad():
-            # An alias for each, in case one input is another's source.
-            inputs = {name: _differentiable_alias(given[name]) for name in needed}
-            results = forward(arguments(**given | inputs))._asdict()
-        incoming = {name: getattr(a, f"d{name}", None) for name in results}
-        used = [name for name, grad in incoming.items() if grad is not None and results[name].requires_grad]
-        found = torch.autograd.grad(
-            [results[name] for name in used],
-            list(inputs.values()),
-            [incoming[name] for name in used],
-            create_graph=torch.is_grad_enabled(),
-            materialize_grads=True,
-        )
-        return a.needs._make(map(dict(zip(needed, found, strict=True)).get, a.needs._fields))
-
-    return formula
-
-
-def _differentiable_alias(tensor: Tensor) -> Tensor:
-    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()

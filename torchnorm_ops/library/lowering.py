@@ -46,8 +46,10 @@ class Lowering(NamedTuple):
 EMBEDDED = Lowering(compile=KERNELS, export=CALL, package=KERNELS, onnx=FORMULA)
 # It is made of other ops, and exists only to choose what backward keeps.
 INLINED = Lowering(compile=FORMULA, export=CALL, package=FORMULA, onnx=FORMULA)
-# It works in place, where a trace would copy. Or it recomputes, which a compiler would merge with forward.
+# It works in place, where a trace would copy.
 OPAQUE = Lowering(compile=CALL, export=CALL, package=FORMULA, onnx=FORMULA)
+# A backward. A compiler would merge its recomputation with the forward, and save the result after all.
+RECOMPUTING = Lowering(compile=CALL, export=CALL, package=CALL, onnx=FORMULA)
 # It writes to an argument. Inductor would copy a view that an embedded kernel writes to.
 IN_PLACE = Lowering(compile=CALL, export=FORMULA, package=FORMULA, onnx=REFUSED)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...library.compound_op import CompoundBackward, by_autograd
+from ...library.compound_op import CompoundBackward
 from ...meta import mul_dropout as gate_meta
 from ...meta.hstu import layer as meta
 from ..mul_dropout import mul_dropout, mul_dropout_backward
@@ -27,21 +27,20 @@ def _room_for_dattn(a: meta.Backward, u: Tensor) -> Tensor:
     return u if a.uvqk is None and has_even_gap else u.new_empty(u.shape)
 
 
-def _write_du(
-    a: meta.Backward, u: Tensor, dy: Tensor, *, du: Tensor, sums: Tensor | None
-) -> gate_meta.Gradients:
-    grads = gate_meta.Gradients(
-        x=_room_for_dattn(a, u),
-        u=du,
-        weight=_empty_like_if(a.needs.output_norm_weight, a.output_norm_weight),
-        bias=_empty_like_if(a.needs.output_norm_bias, a.output_norm_bias),
-        du_sums=sums,
-    )
-    needs = mul_dropout_backward.results(*[grad is not None for grad in grads])
+def _through_gate(a: meta.Backward, u: Tensor, dy: Tensor, room: projection.Room) -> Any:
+    of_weight, of_bias, has_room = a.needs.output_norm_weight, a.needs.output_norm_bias, room.du is not None
+    needs = mul_dropout_backward.results(True, True, of_weight, of_bias, du_sums=room.sums is not None)
     arguments = gate_arguments(
-        a, a.attn, u, gate_meta.Backward, stats=a.gate_stats, dy=dy, needs=needs, writes_slices=True
+        a, a.attn, u, gate_meta.Backward, stats=a.gate_stats, dy=dy, needs=needs, writes_slices=has_room
     )
-    return mul_dropout_backward.execute(arguments, into=grads)
+    if not has_room:
+        return mul_dropout_backward(arguments)
+    dweight, dbias = (
+        _empty_like_if(of_weight, a.output_norm_weight),
+        _empty_like_if(of_bias, a.output_norm_bias),
+    )
+    into = gate_meta.Gradients(_room_for_dattn(a, u), room.du, dweight, dbias, room.du_sums)
+    return mul_dropout_backward.execute(arguments, into)
 
 
 def _room_for_duvqk_and_dy(a: meta.Backward) -> tuple[Tensor, Tensor]:
@@ -52,7 +51,7 @@ def _room_for_duvqk_and_dy(a: meta.Backward) -> tuple[Tensor, Tensor]:
     return room.narrow(1, 0, uvqk_width), room.narrow(1, u_width, y_width)
 
 
-def _gradients(a: meta.Backward) -> meta.Gradients:
+def _gradients(a: meta.Backward, in_place: bool = True) -> meta.Gradients:
     dout = dout_for_matmuls(a) if a.rounded_dout is None else a.rounded_dout
     if a.uvqk is None:
         a.normed_x = projection.normed_x_of(a)  # once, for both of its products
@@ -63,13 +62,12 @@ def _gradients(a: meta.Backward) -> meta.Gradients:
         doutput_weight = (mul_dropout(gate_arguments(a, a.attn, u)).y if a.y is None else a.y).T @ dout
     a.y = None
 
-    duvqk, dy = _room_for_duvqk_and_dy(a)
-    du, dvqk = u_and_vqk(a, duvqk)
-    sums, du_sums, dvqk_sums = projection.empty_bias_sums(a)
-    torch.mm(dout, a.output_weight.T, out=dy)
-    of_gate: Any = _write_du(a, u, dy, du=du, sums=du_sums)
+    duvqk, dy = _room_for_duvqk_and_dy(a) if in_place else (None, None)
+    room = projection.Room() if duvqk is None else projection.room_in(a, duvqk)
+    of_gate = _through_gate(a, u, torch.mm(dout, a.output_weight.T, out=dy), room)
     a.attn = None
-    tables = projection.write_dvqk(a, vqk, a.silu_vqk, of_gate.x, dvqk=dvqk, sums=dvqk_sums)
+    duvqk, tables = projection.through_attention(a, vqk, a.silu_vqk, of_gate.u, of_gate.x, room)
+    duvqk_bias = duvqk.sum(0) if a.needs.uvqk_bias and not in_place else room.sums
     doutput_norm_weight, doutput_norm_bias = of_gate.weight, of_gate.bias
     a.uvqk = a.silu_vqk = None
     del uvqk, u, vqk, of_gate
@@ -77,14 +75,14 @@ def _gradients(a: meta.Backward) -> meta.Gradients:
     duvqk_weight = projection.normed_x_of(a).T @ duvqk if a.needs.uvqk_weight else None
     a.normed_x = None
     dnormed_x = duvqk @ a.uvqk_weight.T if a.needs_norm_backward else None
-    del duvqk, dy, du, dvqk
+    del duvqk, dy, room
     of_norm: Any = projection.norm_gradients(a, dnormed_x, dskip=a.dout, needs_sums=a.needs.output_bias)
     return meta.Gradients(
         x=of_norm.x,
         norm_weight=of_norm.weight,
         norm_bias=of_norm.bias,
         uvqk_weight=duvqk_weight,
-        uvqk_bias=sums,
+        uvqk_bias=duvqk_bias,
         output_norm_weight=doutput_norm_weight,
         output_norm_bias=doutput_norm_bias,
         output_weight=doutput_weight,
@@ -96,6 +94,12 @@ def _gradients(a: meta.Backward) -> meta.Gradients:
 
 def _rounded_like(bias: Any, sums: Tensor | None) -> Tensor | None:
     return None if sums is None else sums.to(bias.dtype)
+
+
+def _differentiable_gradients(a: meta.Backward) -> meta.Gradients:
+    """What was saved is computed again, this time with a graph."""
+    saved = {name: result for name, result in forward(a)._asdict().items() if name != "out"}
+    return _gradients(dataclasses.replace(a, **saved), in_place=False)
 
 
 def _output_weight_first(a: Any) -> meta.Gradients:
@@ -115,6 +119,6 @@ layer_backward: CompoundBackward[meta.Backward, meta.Gradients] = CompoundBackwa
     meta.Backward,
     meta.Gradients,
     compose=_gradients,
-    formula=by_autograd(forward, meta.Forward),
+    formula=_differentiable_gradients,
     traced_as=_traced_as,
 )

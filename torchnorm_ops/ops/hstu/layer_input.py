@@ -1,14 +1,16 @@
 """The first half of an HSTU layer: norm, projection to u, v, q and k, and attention."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ... import internals
 from ...library.autograd import register_gradient
-from ...library.compound_op import CompoundBackward, CompoundForward, by_autograd
+from ...library.compound_op import CompoundBackward, CompoundForward
 from ...library.lowering import INLINED
 from ...library.public import public_op
 from ...meta.common import SymInt
@@ -23,14 +25,6 @@ from .projection import norm_arguments, project
 from .uvqk_views import u_and_vqk
 
 
-class _AfterAttention(NamedTuple):
-    """The gradients that backward has once it is through attention."""
-
-    duvqk: Tensor
-    sums: Tensor | None  # of its columns, if they came in passing
-    tables: projection.TableGradients
-
-
 def _activate(a: meta.Projection, qkv: Sequence[Tensor]) -> Sequence[Tensor]:
     return [F.silu(t) for t in qkv] if a.silu_qkv else qkv
 
@@ -43,28 +37,38 @@ def _results(a: meta.Forward) -> meta.Results:
     return meta.Results(u=silu(Silu(u)).y, attn=attn, uvqk=uvqk, normed_x=normed_x, stats=stats)
 
 
-def _through_attention(a: meta.Backward) -> _AfterAttention:
-    """Each part is written straight into its columns."""
+def _through_attention(
+    a: meta.Backward, in_place: bool
+) -> tuple[Tensor, Tensor | None, projection.TableGradients]:
+    """uvqk's gradient, its column sums if the kernels gave them, and the bias tables' gradients."""
     uvqk, silu_vqk = projection.projection_of(a)
-    is_partial = a.du is None or a.dattn is None
-    duvqk = (uvqk.new_zeros if is_partial else uvqk.new_empty)(uvqk.shape)
-    sums, du_sums, dvqk_sums = projection.empty_bias_sums(a)
-    (u, vqk), (du, dvqk) = u_and_vqk(a, uvqk), u_and_vqk(a, duvqk)
-    if a.du is not None:
-        needs = silu_backward.results(x=True, dx_sums=sums is not None)
-        silu_backward.execute(SiluBackward(u, dy=a.du, needs=needs), into=SiluGradients(du, du_sums))
-    if a.dattn is None:
-        tables = projection.table_gradients(a, Tensor.new_zeros)
+    u, vqk = u_and_vqk(a, uvqk)
+    has_both = a.du is not None and a.dattn is not None
+    room = projection.room_in(a, uvqk.new_empty(uvqk.shape)) if in_place and has_both else projection.Room()
+    if a.du is None:
+        du: Any = torch.zeros_like(u)
     else:
-        tables = projection.write_dvqk(a, vqk, silu_vqk, a.dattn, dvqk=dvqk, sums=dvqk_sums)
-    if a.duvqk is not None:
-        return _AfterAttention(duvqk.add_(a.duvqk), sums=None, tables=tables)
-    return _AfterAttention(duvqk, sums=None if is_partial else sums, tables=tables)
+        of_u = SiluBackward(u, dy=a.du, needs=silu_backward.results(x=True, dx_sums=room.sums is not None))
+        du = (
+            silu_backward(of_u)
+            if room.du is None
+            else silu_backward.execute(of_u, SiluGradients(room.du, room.du_sums))
+        ).x
+    if a.dattn is None:
+        duvqk, tables = (
+            torch.cat([du, torch.zeros_like(vqk)], 1),
+            projection.table_gradients(a, Tensor.new_zeros),
+        )
+    else:
+        duvqk, tables = projection.through_attention(a, vqk, silu_vqk, du, a.dattn, room)
+    if a.duvqk is None:
+        return duvqk, room.sums, tables
+    return duvqk.add_(a.duvqk) if in_place else duvqk + a.duvqk, None, tables
 
 
-def _gradients(a: meta.Backward) -> meta.Gradients:
+def _gradients(a: meta.Backward, in_place: bool = True) -> meta.Gradients:
     # Memory peaks in this step, so a recomputed normed_x is not kept through it.
-    duvqk, sums, tables = _through_attention(a)
+    duvqk, sums, tables = _through_attention(a, in_place)
     dweight = projection.normed_x_of(a).T @ duvqk if a.needs.uvqk_weight else None
     of_norm = projection.norm_gradients(a, duvqk @ a.uvqk_weight.T if a.needs_norm_backward else None)
     dbias = None
@@ -89,7 +93,8 @@ project_and_attend_backward = CompoundBackward(
     meta.Backward,
     meta.Gradients,
     compose=_gradients,
-    formula=by_autograd(_results, meta.Forward),
+    # What was saved is computed again, this time with a graph.
+    formula=lambda a: _gradients(dataclasses.replace(a, normed_x=None, uvqk=None), in_place=False),
 )
 register_gradient(
     project_and_attend,

@@ -32,6 +32,20 @@ class TableGradients(NamedTuple):
     time_bias: Tensor | None
 
 
+class Room(NamedTuple):
+    """Where backward writes uvqk's gradient and its column sums: the whole of each, then its two parts.
+
+    Without any, each step makes its own results, so that backward can be differentiated or transformed.
+    """
+
+    duvqk: Any = None
+    du: Any = None
+    dvqk: Any = None
+    sums: Tensor | None = None
+    du_sums: Tensor | None = None
+    dvqk_sums: Tensor | None = None
+
+
 def cast_weights(a: Projection) -> None:
     dtype = matmul_dtype(a.x)
     a.uvqk_weight = cast("uvqk_weight", a.uvqk_weight, dtype)
@@ -92,12 +106,12 @@ def projection_of(a: Backward, silu_vqk: Tensor | None = None) -> tuple[Tensor, 
     return a.uvqk.contiguous(), silu_vqk
 
 
-def empty_bias_sums(a: Backward) -> tuple[Tensor | None, ...]:
-    """Room for the gradient of uvqk_bias: the whole, then its parts for u and vqk."""
+def room_in(a: Backward, duvqk: Tensor) -> Room:
+    du, dvqk = u_and_vqk(a, duvqk)
     if not a.needs.uvqk_bias:
-        return None, None, None
-    sums = a.uvqk_weight.new_empty(a.uvqk_weight.shape[1])
-    return sums, *u_and_vqk(a, sums)
+        return Room(duvqk, du, dvqk)
+    sums = duvqk.new_empty(duvqk.shape[1])
+    return Room(duvqk, du, dvqk, sums, *u_and_vqk(a, sums))
 
 
 def table_gradients(a: Any, new: Callable[[Tensor, torch.Size], Tensor]) -> TableGradients:
@@ -108,22 +122,27 @@ def table_gradients(a: Any, new: Callable[[Tensor, torch.Size], Tensor]) -> Tabl
     )
 
 
-def write_dvqk(
-    a: Backward, vqk: Tensor, silu_vqk: Tensor | None, dattn: Tensor, *, dvqk: Tensor, sums: Tensor | None
-) -> TableGradients:
-    tables = table_gradients(a, Tensor.new_empty)
-    dq, dk, dv = q_k_v(a, dvqk)
-    grads = attention_meta.Gradients(dq, dk, dv, tables.position_bias, tables.time_bias, gradient_sums=sums)
+def through_attention(
+    a: Backward, vqk: Tensor, silu_vqk: Tensor | None, du: Tensor, dattn: Tensor, room: Room
+) -> tuple[Tensor, TableGradients]:
+    """uvqk's gradient, of which u's is given, and the bias tables'."""
+    needs = (True, True, True, a.needs.position_bias, a.needs.time_bias, room.sums is not None)
     arguments = attention_arguments(
         a,
         activated(a, vqk, silu_vqk),
         attention_meta.Backward,
         dout=by_head(a, dattn),
         before_silu=vqk if a.silu_qkv else None,
-        needs=attention_backward.results(*[grad is not None for grad in grads]),
+        needs=attention_backward.results(*needs),
     )
-    attention_backward.execute(arguments, into=grads)
-    return tables
+    if room.duvqk is None:
+        dq, dk, dv, *of_tables, _ = attention_backward(arguments)
+        return torch.cat([du, *map(side_by_side, (dv, dq, dk))], 1), TableGradients(*of_tables)  # type: ignore[arg-type]
+    tables = table_gradients(a, Tensor.new_empty)
+    attention_backward.execute(
+        arguments, attention_backward.results(*q_k_v(a, room.dvqk), *tables, room.dvqk_sums)
+    )
+    return room.duvqk, tables
 
 
 def norm_gradients(
