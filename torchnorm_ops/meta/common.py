@@ -1,6 +1,7 @@
 """Types and allocations that the families share."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -63,6 +64,7 @@ def drops_any(p: float) -> bool:
     return p > 2**-17
 
 
+@functools.lru_cache  # a launch asks twice, and `round` is slow
 def dropout_constants(p: float) -> tuple[int, float]:
     """The 16-bit value below which an element is dropped, and the factor on those that are kept."""
     return round(p * 65536), 1 / (1 - p) if p < 1 else 0.0

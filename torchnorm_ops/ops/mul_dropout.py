@@ -92,7 +92,9 @@ def layer_norm_mul_dropout(
     **options: GateOptions,
 ) -> Tensor:
     """drop([u | x | (LN(x)·weight + bias)·act(u)]) over whole rows. See `norm_mul_dropout`."""
-    return norm_mul_dropout(x, u, weight, bias, eps, dropout_ratio, training, concat_ux, seed=seed, **options)
+    a = meta.Forward(x, u, weight, bias, eps=eps)
+    set_gate(a, x, dropout_ratio, training, concat_ux, seed, **options)
+    return mul_dropout(a).y
 
 
 @public_op("group_norm_mul_dropout", rows=ROWS)

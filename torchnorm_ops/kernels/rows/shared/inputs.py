@@ -77,13 +77,14 @@ def match_inputs(
     tensors_of = fields.attributes(present)
     to_lay_out = [(present.index(name), len(given_gaps[name])) for name in strided]
     computed = {name: number for name, number in numbers.items() if number is not None}
+    getters = tuple(computed.values())
 
     def values_of(a: Any) -> list[Any]:
         values = [*tensors_of(a)]
         for place, count in to_lay_out:
             values[place], spacing = _readable(values[place], count)
             values += spacing
-        for number in computed.values():
+        for number in getters:
             values.append(number(a))
         return values
 
