@@ -19,6 +19,7 @@ from compare import (
     run,
 )
 from hypothesis import HealthCheck, given, settings
+from interpreter import programs_in_reverse
 from table import DIFFERENTIABLE, OPS, ROW_OPS, Sample, each, each_rich, forms
 
 ops = torch.ops.normops
@@ -138,9 +139,13 @@ def test_each_gradient_alone(sample, backend):
 
 
 @each(forms())
-def test_repeatable(sample, backend):
-    arguments = sample((40,), dtype=torch.float16, device=backend.device)
-    assert_same(run(sample, arguments), run(sample, map_floats(torch.clone, arguments)))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)  # float32 shows a sum's order
+def test_repeatable(sample, dtype, backend):
+    """A GPU starts programs in any order. The interpreter has to be told to take another."""
+    arguments = sample((600 if sample.entry in ROW_OPS else 40,), dtype=dtype, device=backend.device)
+    first = run(sample, arguments)
+    with programs_in_reverse():
+        assert_same(run(sample, map_floats(torch.clone, arguments)), first)
 
 
 def test_round_before_weight_is_llamas_order(backend):

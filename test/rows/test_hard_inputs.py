@@ -14,7 +14,10 @@ from compare import (
     run,
     trained,
 )
+from launches import recorded_launches
 from table import DIFFERENTIABLE, ROW_OPS, each, each_rich, forms
+
+from torchnorm_ops.kernels.runtime.device import device_of
 
 ops = torch.ops.normops
 
@@ -49,12 +52,33 @@ NORMS = [entry.name for entry in ROW_OPS if entry.name != "swish_layer_norm"]
 CENTERED = [name for name in NORMS if "rms" not in name]
 
 
-@pytest.mark.parametrize("name", [e.name for e in forms(ROW_OPS) if e.name in NORMS and e.takes("bias")])
-@pytest.mark.parametrize("rows", [1, 131, 133, 1025])
-def test_partial_sums_lose_no_row(name, rows, backend, poisoned):
-    y, bias = as_plain_norm(name, torch.randn(rows, 40, device=backend.device))
+WITH_A_BIAS = [entry.name for entry in forms(ROW_OPS) if entry.name in NORMS and entry.takes("bias")]
+
+
+def bias_gradient_of_a_sum(name, rows, device):
+    """Each element should count the rows. A group norm's one element counts their columns too."""
+    y, bias = as_plain_norm(name, torch.randn(rows, 40, device=device))
     y.backward(torch.ones_like(y))
-    assert_same(bias.grad, torch.full_like(bias, y.numel() // len(bias)))
+    return bias.grad, torch.full_like(bias, y.numel() // len(bias))
+
+
+@pytest.mark.parametrize("name", WITH_A_BIAS)
+@pytest.mark.parametrize("rows", [1, 131, 1025])
+def test_partial_sums_lose_no_row(name, rows, backend, poisoned):
+    assert_same(*bias_gradient_of_a_sum(name, rows, backend.device))
+
+
+@pytest.mark.parametrize("name", WITH_A_BIAS)
+@pytest.mark.parametrize("extra_rows", [-1, 1])
+def test_nor_when_every_program_has_about_one_tile(name, extra_rows, kernels, poisoned):
+    """That many rows depends on the GPU, so it is read from a launch that has as many programs as any."""
+    plenty = 8192 * device_of(torch.empty(0, device=kernels.device)).sms
+    with recorded_launches(start=False) as launches:
+        bias_gradient_of_a_sum(name, plenty, kernels.device)
+    (backward,) = [launch for launch in launches if launch.name.endswith("_backward")]
+    one_tile_each = backward.grid[0] * backward.arguments["ROWS"]
+    assert one_tile_each < plenty
+    assert_same(*bias_gradient_of_a_sum(name, one_tile_each + extra_rows, kernels.device))
 
 
 @pytest.mark.parametrize("name", CENTERED)
@@ -133,15 +157,16 @@ def test_saturated_activations(sample, backend):
 
 
 @each(forms(ROW_OPS), ("base",))
-def test_sums_over_many_rows_are_float32(sample, device):
-    arguments = sample(
-        (32768,), 128 if "num_heads" not in sample() else 96, dtype=torch.bfloat16, device=device
-    )
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_sums_over_many_rows_are_float32(sample, dtype, backend):
+    """The interpreter has few programs, so it needs fewer rows for each of them to add up many tiles."""
+    rows = 4096 if backend.name == "interpreter" else 32768
+    arguments = sample((rows,), 96 if "num_heads" in sample() else 128, dtype=dtype, device=backend.device)
     got, want = run(sample, arguments), run(sample, map_floats(torch.Tensor.double, arguments))
-    for name in (name for name in got if name.startswith(("dweight", "dbias", "dscale", "dshift"))):
-        assert (got[name] - want[name]).abs().max() <= torch.finfo(torch.bfloat16).eps * want[
-            name
-        ].abs().max()
+    sums = [name for name in got if name.startswith(("dweight", "dbias", "dscale", "dshift"))]
+    assert sums
+    for name in sums:
+        assert (got[name] - want[name]).abs().max() <= torch.finfo(dtype).eps * want[name].abs().max(), name
 
 
 @each_rich(forms(ROW_OPS))
@@ -176,8 +201,10 @@ def test_wide_heads(backend, poisoned):
 
 
 @each(forms(ROW_OPS), ("base",))
-def test_the_widest_row(sample, device):
-    assert_accurate(sample, sample((1,), 2**20, dtype=torch.float16, device=device))
+def test_the_widest_row(sample, backend):
+    if backend.name == "interpreter":
+        pytest.skip("needs a GPU: the interpreter takes about a minute for such a row")
+    assert_accurate(sample, sample((1,), 2**20, dtype=torch.float16, device=backend.device))
 
 
 @each(DIFFERENTIABLE)

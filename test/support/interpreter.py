@@ -1,6 +1,7 @@
 """Changes to Triton's interpreter, which the tests need and a user's process never gets."""
 
 import dataclasses
+from unittest import mock
 
 import numpy
 import triton
@@ -57,9 +58,52 @@ def speed_up():
     interpreter.InterpretedFunction.__call__ = call_without_patching_again
 
 
+def remember_types():
+    """It works out a type's sizes and NumPy dtype anew for every value, which takes a third of its time."""
+    numpy_dtype, make_type, make_tensor = (
+        interpreter._get_np_dtype,
+        core.block_type.__init__,
+        core.tensor.__init__,
+    )
+    numpy_dtypes, types, tensors = {}, {}, {}
+
+    def remembered_numpy_dtype(dtype):
+        if dtype.name not in numpy_dtypes:
+            numpy_dtypes[dtype.name] = numpy_dtype(dtype)
+        return numpy_dtypes[dtype.name]
+
+    def make_type_like_the_first(block, element_ty, shape):
+        key = element_ty.name, *[getattr(size, "value", size) for size in shape]
+        if key not in types:
+            make_type(block, element_ty, shape)
+            types[key] = vars(block).copy()
+        vars(block).update(types[key], element_ty=element_ty)
+
+    def make_tensor_like_the_first(tensor, handle, type):
+        if type.name not in tensors:
+            make_tensor(tensor, None, type)
+            tensors[type.name] = vars(tensor).copy()
+        vars(tensor).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    interpreter._get_np_dtype = remembered_numpy_dtype
+    core.block_type.__init__, core.tensor.__init__ = make_type_like_the_first, make_tensor_like_the_first
+
+
+def programs_in_reverse():
+    """In the block, the last program runs first. That shows a race between programs, but not within one."""
+    builder = interpreter.interpreter_builder
+    set_index = builder.set_grid_idx
+
+    def set_mirrored(*index):
+        set_index(*[size - 1 - place for size, place in zip(builder.grid_dim, index, strict=True)])
+
+    return mock.patch.object(builder, "set_grid_idx", set_mirrored)
+
+
 def patch():
     add_in_a_tree()
     keep_comparisons_boolean()
     speed_up()
+    remember_types()
     if triton.__version__.startswith("3.6."):
         allow_run_time_loop_bounds()
