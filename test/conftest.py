@@ -23,9 +23,12 @@ pytest.register_assert_rewrite(
 import hypothesis  # noqa: E402
 import interpreter  # noqa: E402
 import launches  # noqa: E402
+import triton.language as tl  # noqa: E402
 from table import KERNEL_OPS, REPRESENTATIVES  # noqa: E402
 
 from torchnorm_ops import internals  # noqa: E402
+from torchnorm_ops.kernels.attention.bias import tables as bias_tables  # noqa: E402
+from torchnorm_ops.kernels.attention.work import tiling as attention_tiling  # noqa: E402
 from torchnorm_ops.library import kernel_op  # noqa: E402
 
 KERNELS = "cuda" if HAS_CUDA else "interpreter"
@@ -109,7 +112,16 @@ def fresh_state():
 
 
 @pytest.fixture
-def kernels(request, monkeypatch):
+def bias_grids(monkeypatch):
+    """The interpreter's time goes by the program, so the bias's kernels get few. test_bias.py keeps all."""
+    if not HAS_CUDA:
+        monkeypatch.setattr(bias_tables, "CELLS_A_PROGRAM", tl.constexpr(bias_tables.CELLS.value // 4))
+        monkeypatch.setattr(bias_tables, "_PROGRAMS", 2)
+        monkeypatch.setattr(attention_tiling, "table_gradients_grid", lambda *_: (1, 3))
+
+
+@pytest.fixture
+def kernels(request, monkeypatch, bias_grids):
     """The Triton kernels: on the GPU if there is one, else in the interpreter."""
     parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
     if not HAS_CUDA and parameters.get("dtype") == torch.bfloat16:
@@ -119,7 +131,7 @@ def kernels(request, monkeypatch):
 
 
 @pytest.fixture
-def traced_kernels(monkeypatch):
+def traced_kernels(monkeypatch, bias_grids):
     """The kernels inside compiled graphs and packages. Without a GPU, those call the interpreter."""
     if HAS_CUDA:
         yield Backend(KERNELS)

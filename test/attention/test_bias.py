@@ -17,6 +17,11 @@ from launches import recorded_launches
 from torchnorm_ops import internals
 
 
+@pytest.fixture
+def bias_grids():
+    """In place of conftest.py's, so that these tests have the grids that a GPU gets."""
+
+
 @pytest.mark.parametrize("size", [8, 16, 25, 32, 50, 64, 128, 256])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_head_sizes(size, dtype, backend, poisoned):
