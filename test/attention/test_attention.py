@@ -29,6 +29,7 @@ def triton_kernels():
         yield
 
 
+@pytest.mark.crossing(tile=[(32, 16)])
 @settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_the_kernels_mask(data, tile, kernels, poisoned):
@@ -81,6 +82,7 @@ def test_the_documented_pictures(options, picture, backend):
     assert " ".join("".join(map(str, row)) for row in rows) == picture
 
 
+@pytest.mark.crossing(sizes=[(1, 1), (8, 25), (64, 64), (40, 200)])
 @pytest.mark.parametrize(
     "sizes", [(1, 1), (8, 25), (48, 24), (50, 50), (64, 64), (128, 128), (40, 200), (256, 256)], ids=str
 )

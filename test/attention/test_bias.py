@@ -22,6 +22,7 @@ def bias_grids():
     """In place of conftest.py's, so that these tests have the grids that a GPU gets."""
 
 
+@pytest.mark.crossing(size=[25], dtype=[torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("size", [8, 16, 25, 32, 50, 64, 128, 256])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_head_sizes(size, dtype, backend, poisoned):
@@ -29,6 +30,7 @@ def test_head_sizes(size, dtype, backend, poisoned):
     assert_accurate(MHA, with_biases(arguments))
 
 
+@pytest.mark.crossing(dtype=[torch.float64])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16], ids=str)
 def test_the_tables_have_dtypes_of_their_own(dtype, backend):
     assert_accurate(MHA, with_biases(batch([37], backend.device), dtype=dtype))
@@ -54,7 +56,7 @@ def counts_pairs(arguments):
         )
 
 
-@pytest.mark.release
+@pytest.mark.crossing(backend=["reference"])
 @settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(mask=masks(32, 32), reach=st.sampled_from([0, 1, 40, 64, 300]), ranges=st.integers(0, 1))
 def test_each_pair_reads_and_trains_its_own_entries(mask, reach, ranges, backend, poisoned):
@@ -64,6 +66,7 @@ def test_each_pair_reads_and_trains_its_own_entries(mask, reach, ranges, backend
     counts_pairs(arguments)
 
 
+@pytest.mark.crossing(name=["the paper's", "repeated and negative"])
 @pytest.mark.parametrize("name", BOUNDARIES)
 def test_differences_on_each_side_of_every_boundary(name, backend, poisoned):
     """Each query sees only itself, so its result shows one bucket."""
@@ -94,6 +97,7 @@ def test_times_may_be_in_any_order(backend):
     )
 
 
+@pytest.mark.crossing(count=[3])
 @pytest.mark.parametrize("count", [3, 1024])
 def test_kernels_stay_in_bounds_on_any_times_and_boundaries(count, kernels, disarmed, poisoned):
     def anything(size):
@@ -108,6 +112,7 @@ def test_kernels_stay_in_bounds_on_any_times_and_boundaries(count, kernels, disa
     assert all(value.isfinite().all() for value in run(MHA, arguments).values())
 
 
+@pytest.mark.crossing(trained=["time_bias v"])
 @pytest.mark.parametrize("trained", ["q k v", "position_bias", "time_bias v"])
 def test_only_the_needed_gradients_are_computed(trained, kernels):
     arguments, names = with_biases(batch([37], kernels.device)), trained.split()

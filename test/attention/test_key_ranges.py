@@ -20,7 +20,7 @@ def triton_kernels():
         yield
 
 
-@pytest.mark.release
+@pytest.mark.crossing(tile=[(32, 16)])
 @settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data(), count=st.integers(1, 4), seed=st.integers(0, 999))
 def test_they_narrow_the_kernels_mask(data, count, seed, tile, kernels, poisoned):

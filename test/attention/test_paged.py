@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from pages import CACHES, junk, laid_out, paged
 
 
+@pytest.mark.crossing(tile=[(32, 16)])
 @settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_the_kernels_give_the_new_rows_of_a_full_pass(data, tile, kernels, poisoned):
@@ -69,6 +70,7 @@ def test_nan_stays_in_its_sequence(backend, poisoned):
     assert_same((found[:3], found[7:]), (clean[:3], clean[7:]))
 
 
+@pytest.mark.crossing(page_size=[8])
 @pytest.mark.parametrize("page_size", [8, 32])
 @pytest.mark.parametrize("bad", [-1, 14, 2**32, -(2**63)])
 def test_the_kernels_never_read_a_page_that_is_out_of_range(bad, page_size, kernels, disarmed, poisoned):
@@ -111,6 +113,7 @@ UNSEEN = {  # the entries of the table that none of the last 3 of 203 tokens see
 }
 
 
+@pytest.mark.crossing(mask=["window and context", "ranges"])
 @pytest.mark.filterwarnings("ignore:invalid value encountered")
 @pytest.mark.parametrize("mask", UNSEEN)
 @pytest.mark.parametrize("biased", [False, True])

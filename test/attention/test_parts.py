@@ -47,12 +47,14 @@ def parts_of(sample, arguments):
     return [entry[parts] for entry in entries if entry[length] and entry[targets] >= 0 and entry[part] == 0]
 
 
+@pytest.mark.crossing(tile=[(32, 16)])
 @settings(max_examples=4, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_paged_parts_cover_each_pair_once(data, tile, small_parts, kernels, poisoned):
     check_request(*data.draw(requests(kernels.device, *tile)))
 
 
+@pytest.mark.crossing(tile=[(32, 16)])
 @settings(max_examples=4, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_the_parts_of_a_full_pass_cover_each_pair_once(data, tile, small_parts, kernels, poisoned):
@@ -68,6 +70,7 @@ def test_the_parts_of_cached_queries_cover_each_pair_once(new, sizes, small_part
     assert_counts_the_pairs(whole, rows, call(DELTA.op, arguments)[0])
 
 
+@pytest.mark.crossing(parts=[19])
 @pytest.mark.parametrize("parts", [18, 19, 37])
 def test_any_number_of_parts_adds_up(parts, kernels, monkeypatch, poisoned):
     monkeypatch.setattr(tiling, "splitting", lambda *_: tiling.Splitting(wave=99, fewest_keys=1))
@@ -84,6 +87,7 @@ def test_parts_follow_the_lengths_and_not_the_shapes(small_parts, kernels):
     assert parts_of(PAGED, paged(whole, [1, 0, 0, 0], 32, padding=503)) == [15]
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("users", [128, 129])
 def test_around_the_most_tiles_that_are_split(users, small_parts, kernels, poisoned):
     whole = countable(batch([1] * (users - 1) + [900], kernels.device))

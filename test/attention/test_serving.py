@@ -37,6 +37,7 @@ def packaged(program, path):
     return path.read_bytes().decode("latin-1")
 
 
+@pytest.mark.crossing(order=["kaav"], mode=[torch.no_grad])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("order", ["kva", "akv", "kaav"])
 def test_a_compiled_step_never_copies_the_cache(order, mode, device):
@@ -71,6 +72,7 @@ def pooled(pages, device, new=(3, 4)):
     return pool.to(device), *step_inputs([4, 5], new, device)[1:]
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_compiled_layers_write_their_own_parts_of_a_pool(dynamic, device):
     layers, step = [torch.compile(module, fullgraph=True, dynamic=dynamic) for module in (Layers(), Step())]
@@ -94,9 +96,8 @@ class CopyThenAppend(torch.nn.Module):
         return Step("va")(kv, q, k, v, offsets, table, lengths, targets)
 
 
-@pytest.mark.parametrize(
-    "form", ["static", "dynamic", "decomposed", pytest.param("packaged", marks=pytest.mark.release)]
-)
+@pytest.mark.crossing(form=["decomposed"])
+@pytest.mark.parametrize("form", ["static", "dynamic", "decomposed", "packaged"])
 def test_an_append_after_another_write_stays_in_its_layer(form, device, tmp_path):
     (pool, *others), (want, *_) = pooled(PAGES, device), pooled(PAGES, device)
     if form in ("static", "dynamic"):
@@ -169,8 +170,8 @@ for given, want, out in torch.load(sys.argv[2]):
 """
 
 
-@pytest.mark.release
 def test_a_package_writes_the_cache_in_place(device, tmp_path):
+    """The one package that the quick tier builds."""
     package = tmp_path / "step.pt2"
     assert not copies_the_cache(packaged(exported_step(Step(), device), package))
     given, want = [step_inputs([17, 3, 40, 8, 1], [1, 9, 0, 2, 4], device) for _ in range(2)]

@@ -72,6 +72,7 @@ def test_under_autocast_it_is_as_accurate_as_the_twin(name, device):
         assert (ours - want).norm() <= 2 * (theirs - want).norm()
 
 
+@pytest.mark.release
 @each_model
 def test_compiled_it_follows_the_twins_loss_curve(name, device):
     (inputs, loss_of), (kind, config), curves = batch(name, device), MODELS[name], []
@@ -110,6 +111,7 @@ def packed(name, *linears):
     return {f"{name}.{kind}": torch.cat([getattr(linear, kind) for linear in linears]) for kind in kinds}
 
 
+@pytest.mark.release
 def test_the_dit_is_that_of_diffusers(device):
     from diffusers import DiTTransformer2DModel
 
@@ -142,6 +144,7 @@ def test_the_dit_is_that_of_diffusers(device):
     assert_close(with_gradients(got, theirs), with_gradients(want, theirs))
 
 
+@pytest.mark.release
 def test_the_gemma_is_that_of_transformers(device):
     from transformers import Gemma3ForCausalLM, Gemma3TextConfig
 

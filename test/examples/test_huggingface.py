@@ -174,6 +174,7 @@ def result_and_gradients(model, inputs):
     return out, torch.cat([grad.flatten() for grad in grads])
 
 
+@pytest.mark.crossing(name=[*MODELS][:1])
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_every_norm_of_a_model_is_swapped(name, dtype, device):
@@ -768,6 +769,7 @@ def test_the_hooks_of_diffusers_keep_wrapping_the_norm():
     torch.testing.assert_close(fused(norm, x), 4 * F.layer_norm(x, [WIDTH]))
 
 
+@pytest.mark.crossing(dynamic=[True])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_swapped_norms_compile_as_one_graph_of_our_ops(dynamic, device):
     norms = nn.ModuleList(NORMS[name]() for name in ("Zamba2", "T5", "two dimensions")).to(device)

@@ -36,7 +36,7 @@ def test_an_eager_call_is_refused(case, on_the_cpu):
         SAMPLES[name].op(**arguments | {argument: arguments[argument].new_tensor(values)})
 
 
-@pytest.mark.release
+@pytest.mark.crossing(form=["decomposed"])
 @pytest.mark.parametrize("form", ["compiled", "decomposed", "packaged"])
 def test_a_graph_refuses_them_on_the_cpu(form, tmp_path, capfd):
     function = bad_values.in_form(form, "cpu", tmp_path)

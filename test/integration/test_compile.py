@@ -18,6 +18,7 @@ def compiled(sample, arguments, **options):
     return module.through(torch.compile(module, fullgraph=True, **options))
 
 
+@pytest.mark.crossing
 @each_rich()
 @torch._dynamo.config.patch(error_on_recompile=True)
 @torch.fx.experimental._config.patch(use_duck_shape=False)  # the samples' small sizes coincide
@@ -34,6 +35,7 @@ def test_one_graph_serves_every_size(sample, device):
             assert_accurate(sample, arguments, got)
 
 
+@pytest.mark.crossing
 @each_rich(one_per_private_op(RANDOM))
 def test_two_calls_in_one_graph_draw_two_masks(sample, device):
     arguments = sample(device=device) | dict(seed=None)
@@ -60,6 +62,7 @@ def assert_runs_eagerly_after_a_graph_break_in_a_loop(op, **arguments):
     assert counter.frame_count == 0
 
 
+@pytest.mark.crossing
 @each_rich()
 def test_a_graph_break_does_not_lead_dynamo_into_an_op(sample, backend):
     arguments = resolve(sample(device=backend.device))
@@ -86,6 +89,7 @@ def test_a_transform_takes_row_counts_that_depend_on_data(device):
     torch.testing.assert_close(got, gradient(*inputs))
 
 
+@pytest.mark.crossing(budget=[0.001])
 @pytest.mark.parametrize("budget", [1.0, 0.5, 0.001])
 def test_an_activation_memory_budget_keeps_the_seed(budget, device):
     with torch._functorch.config.patch(activation_memory_budget=budget):
@@ -121,6 +125,7 @@ def test_a_budget_keeps_the_seed_of_an_export_and_of_a_transform(form, device):
 region = getattr(torch.autograd.graph, "region_activation_memory_budget", None)  # torch 2.11 has none
 
 
+@pytest.mark.crossing
 @each_rich(one_per_private_op(RANDOM))
 @pytest.mark.parametrize("exported", [False, True])
 @pytest.mark.parametrize("scope", ["global", "region"] if region else ["global"])
@@ -178,6 +183,7 @@ def test_a_budget_of_zero_is_refused_where_only_a_later_op_has_a_gradient(device
         torch.compile(lambda: frozen(x) * scale, fullgraph=True, backend="aot_eager")()
 
 
+@pytest.mark.crossing
 @each_rich(one_per_private_op(table.HSTU_OPS))
 def test_a_budget_changes_no_gradient(sample, device):
     arguments = resolve(sample(device=device))
@@ -204,6 +210,7 @@ def test_a_view_made_inside_the_graph(device):
     assert_same(torch.compile(function, fullgraph=True)(x), function(x))
 
 
+@pytest.mark.crossing
 @each_rich(one_per_private_op())
 def test_compiled_autograd(sample, device):
     arguments = sample(device=device)

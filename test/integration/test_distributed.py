@@ -4,13 +4,13 @@ import pytest
 import torch
 from programs import torchrun
 
-pytestmark = pytest.mark.release
 DEVICES = pytest.mark.parametrize(
     ("where", "ranks"),
     [("cpu", 2), pytest.param("cuda", min(torch.cuda.device_count(), 2), marks=pytest.mark.cuda)],
 )
 
 
+@pytest.mark.release
 @DEVICES
 def test_sharded_runs_equal_the_single_process(where, ranks):
     from ranks import CHECKS
@@ -26,6 +26,7 @@ def test_the_gpt_runs_under_torchrun(where, ranks):
     assert "at the last" in torchrun(ranks, "-m", "examples.gpt", *flags)
 
 
+@pytest.mark.release
 @DEVICES
 @pytest.mark.parametrize("strategy", [(), ("--fsdp",)], ids=["ddp", "fsdp"])
 def test_the_recommender_runs_under_torchrun(where, ranks, strategy):

@@ -115,6 +115,7 @@ def kept_view(tensor, kept):
     return torch.stack([tensor, tensor], 1)[kept][:, 1]
 
 
+@pytest.mark.crossing
 @each_rich(one_per_private_op())
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_views_whose_row_count_depends_on_data(sample, traced_kernels):

@@ -11,6 +11,7 @@ from table import each_rich
 from torch._inductor import aoti_compile_and_package
 
 
+@pytest.mark.crossing
 @each_rich()
 def test_export_save_and_load(sample, device):
     module = Everything([sample])

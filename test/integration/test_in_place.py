@@ -36,11 +36,13 @@ def assert_in_place_changes_nothing(sample, arguments, function, wrap=lambda fun
     assert_same(got, run(sample, arguments, wrap(doubled(function, torch.mul, spared))))
 
 
+@pytest.mark.crossing
 @each(DIFFERENTIABLE)
 def test_eager(sample, backend):
     assert_in_place_changes_nothing(sample, sample((9,), device=backend.device), sample.op)
 
 
+@pytest.mark.crossing
 @each([*one_per_private_op(), table.entry("hstu_compute_uqvk")], ("base",))
 @pytest.mark.parametrize("where", ["inside", "after"])
 def test_compiled(sample, where, device):
@@ -52,6 +54,7 @@ def test_compiled(sample, where, device):
         assert_in_place_changes_nothing(sample, arguments, module.through(compiled(module)))
 
 
+@pytest.mark.crossing
 @each(one_per_private_op(), ("base",))
 def test_a_decomposed_export(sample, device):
     arguments = resolve(sample(device=device))

@@ -27,6 +27,7 @@ def traced(sample, arguments):
     return module.through(load(io.BytesIO(saved)))
 
 
+@pytest.mark.crossing(ops=["rms_norm", "hstu_mha"])
 @each_rich(TRACEABLE)
 def test_a_trace_is_right_for_other_rows(sample, backend):
     example, arguments = [sample((rows,), device=backend.device) for rows in (15, 22)]

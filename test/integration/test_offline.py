@@ -3,14 +3,12 @@
 import pytest
 from programs import python
 
-pytestmark = pytest.mark.release
 # sm_80 and sm_86 get the same code, so the one with less shared memory takes the large tiles.
 CHECKS = {
     "sm_80": ["every_kernel_compiles"],
     "sm_86": ["the_largest_tiles_fit", "key_ranges_and_the_bias_fit", "a_paged_cache_fits"],
     "sm_90": [
         "the_largest_tiles_fit",
-        "a_paged_cache_fits",
         "direct_launches_are_tritons_own",
         "a_launch_keeps_its_kernel_loaded",
     ],
@@ -19,6 +17,16 @@ CHECKS = {
 }
 
 
+def test_a_paged_cache_fits_an_h100():
+    """The quick tier's one use of Triton's compiler."""
+    check = "a_paged_cache_fits"
+    assert (
+        python("test/support/offline.py", "sm_90", check, CUDA_VISIBLE_DEVICES="")
+        == f"sm_90 passed: {check}\n"
+    )
+
+
+@pytest.mark.release
 @pytest.mark.parametrize("gpus", CHECKS)
 def test_the_kernels_compile_fit_and_launch(gpus):
     assert python("test/support/offline.py", gpus, *CHECKS[gpus], CUDA_VISIBLE_DEVICES="").splitlines() == [
@@ -26,6 +34,7 @@ def test_the_kernels_compile_fit_and_launch(gpus):
     ]
 
 
+@pytest.mark.release
 def test_no_product_reads_an_unwritten_register():
     check = "unequal_heads_are_assembled_right"
     assert (
@@ -34,6 +43,7 @@ def test_no_product_reads_an_unwritten_register():
     )
 
 
+@pytest.mark.release
 def test_the_hopper_kernel_compiles_or_gives_way():
     checks = [
         "the_hopper_kernel_compiles_and_fits",
@@ -45,10 +55,12 @@ def test_the_hopper_kernel_compiles_or_gives_way():
     ]
 
 
+@pytest.mark.release
 def test_inductor_traces_every_kernel_and_its_copies_compile():
     assert python("test/support/offline_inductor.py", CUDA_VISIBLE_DEVICES="") == "passed\n"
 
 
+@pytest.mark.release
 def test_a_sample_of_widths_keeps_to_its_registers():
     """One width pads its tile the most, and the other needs chunks or a pair of programs."""
     assert (

@@ -12,11 +12,13 @@ from serving import assert_steps_as_eager_does
 from table import PRIVATE_FORWARDS
 
 
+@pytest.mark.crossing(folder=[FOLDERS[0], FOLDERS[-1]])
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_they_load_give_their_values_and_train(folder):
     assert_they_load_give_their_values_and_train(folder)
 
 
+@pytest.mark.release
 def test_together_they_use_every_op_that_a_program_can_name():
     used = set().union(*[targets(load(f, form)) for f in FOLDERS for form in FORMS])
     used |= targets(load(FOLDERS[-1], "decomposed_step"))

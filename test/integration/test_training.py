@@ -35,6 +35,7 @@ def test_autocast_leaves_the_norms_alone(sample, dtype, device):
         assert_same(run(sample, arguments, under_autocast(sample.op, device, dtype)), run(sample, arguments))
 
 
+@pytest.mark.crossing
 @each(HSTU_OPS)
 @HALVES
 @pytest.mark.parametrize("compiled", [False, True])
@@ -78,6 +79,7 @@ CHECKPOINTS = {
 }
 
 
+@pytest.mark.crossing
 @each(DIFFERENTIABLE)
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_checkpointing_equals_the_plain_run(sample, kind, device):
@@ -95,6 +97,7 @@ def test_checkpointing_equals_the_plain_run(sample, kind, device):
     )
 
 
+@pytest.mark.crossing
 @each_rich(one_per_private_op())
 @pytest.mark.parametrize("kind", ["non-reentrant", "saving ours"])
 def test_compiled_checkpointing(sample, kind, device):
@@ -108,6 +111,7 @@ def test_compiled_checkpointing(sample, kind, device):
     assert_accurate(sample, arguments, run(sample, arguments, module.through(checkpointed)))
 
 
+@pytest.mark.crossing(kind=["non-reentrant"])
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_compiled_checkpointing_keeps_the_mask(kind, device):
     function = torch.compile(lambda x: checkpoint(two_dropouts, x, **CHECKPOINTS[kind]), fullgraph=True)

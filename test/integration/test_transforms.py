@@ -36,6 +36,7 @@ def double_backward(function, inputs):
     )
 
 
+@pytest.mark.crossing
 @each(DIFFERENTIABLE)
 @pytest.mark.parametrize("transform", [grad, jvp, dual_numbers, double_backward])
 def test_derivatives(sample, transform, device):
@@ -49,6 +50,7 @@ def test_derivatives(sample, transform, device):
     assert_close_to_exact(want, transform(*as_function(sample.oracle, exact)))
 
 
+@pytest.mark.crossing
 @each(DIFFERENTIABLE)
 def test_transforms_agree_with_autograd(sample, device):
     function, inputs = as_function(sample.op, resolve(sample(device=device)))
@@ -115,6 +117,7 @@ def test_a_compiled_transform_of_attention_is_refused():
         torch.compile(torch.func.grad(loss(function)), backend="aot_eager", fullgraph=True)(*inputs)
 
 
+@pytest.mark.crossing
 @each(DIFFERENTIABLE)
 def test_double_backward_under_saved_tensor_hooks(sample, device):
     function, inputs = as_function(sample.op, resolve(sample(device=device)))
@@ -137,6 +140,7 @@ def test_double_backward_through_one_result_of_the_layer(used, device):
     assert_close_to_exact(second_derivatives(sample.op, device=device), want)
 
 
+@pytest.mark.crossing
 @each_rich(DIFFERENTIABLE)
 def test_a_gradient_penalty_inside_a_checkpoint(sample, device):
     function, inputs = as_function(sample.op, resolve(sample(device=device)))

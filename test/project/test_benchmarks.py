@@ -47,6 +47,7 @@ def assert_it_can_be_timed(workload):
         assert (got - want).norm() <= 2 * torch.finfo(torch.bfloat16).eps * want.norm()
 
 
+@pytest.mark.crossing(full_size=transformer_cases.SUITES["transformer"][:1])
 @pytest.mark.parametrize("full_size", transformer_cases.SUITES["transformer"], ids=lambda found: found.name)
 def test_the_transformer_cases_on_a_few_rows(full_size, device):
     few = dict(rows=8, batch=2, length=4)

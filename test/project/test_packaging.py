@@ -48,6 +48,7 @@ def test_the_sdist_has_no_tests(sdist):
     assert folders == {"torchnorm_ops", "torchnorm_ops.egg-info"}
 
 
+@pytest.mark.crossing(compiler=[True])
 @pytest.mark.parametrize("compiler", [True, False])
 def test_a_wheel_from_the_sdist_works_outside_the_checkout(compiler, sdist, tmp_path):
     shutil.unpack_archive(sdist, tmp_path)
@@ -104,6 +105,7 @@ print(torch.compiler.config.cache_key_tag, Setting(*[0] * 11), sep="\\n")
 """
 
 
+@pytest.mark.release
 def test_any_change_reaches_the_keys_of_both_caches_even_from_a_zip_file(tmp_path):
     """Triton keys the Hopper kernel on its setting's text."""
 
@@ -132,6 +134,7 @@ print("passed")
 """
 
 
+@pytest.mark.release
 def test_a_torch_without_the_private_shortcuts_gets_the_public_calls():
     patched = "import interpreter; interpreter.patch()\n" * (not torch.cuda.is_available())
     environment = {} if torch.cuda.is_available() else dict(TRITON_INTERPRET="1")

@@ -76,6 +76,7 @@ def flag_mixes(flags):
     return mixes or [tuple(flags)]
 
 
+@pytest.mark.crossing
 @pytest.mark.parametrize(
     "sample",
     [Sample(entry, mix) for entry in forms() for mix in flag_mixes(entry.flags)],
@@ -86,6 +87,7 @@ def test_each_pair_of_flags_in_the_kernels(sample, kernels):
     assert_accurate(sample, sample((11,), dtype=torch.float16, device=kernels.device))
 
 
+@pytest.mark.crossing(backend=["reference"])
 @settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     sample=st.sampled_from(table.samples(forms(ROW_OPS))),
@@ -112,6 +114,7 @@ def test_a_lone_row_needs_no_leading_dimension(sample, backend):
     assert_accurate(sample, sample((), device=backend.device))
 
 
+@pytest.mark.crossing
 @each(DIFFERENTIABLE)
 def test_gradcheck_and_gradgradcheck(sample):
     arguments = resolve(sample((11,), 6, dtype=torch.float64))
@@ -127,6 +130,7 @@ def test_gradcheck_and_gradgradcheck(sample):
     assert torch.autograd.gradgradcheck(function, inputs, **options)
 
 
+@pytest.mark.crossing
 @each_rich(forms(DIFFERENTIABLE))
 def test_each_gradient_alone(sample, backend):
     arguments = sample(device=backend.device)
@@ -138,6 +142,7 @@ def test_each_gradient_alone(sample, backend):
         torch.testing.assert_close(grad, everything[f"d{name}"])
 
 
+@pytest.mark.crossing
 @each(forms())
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)  # float32 shows a sum's order
 def test_repeatable(sample, dtype, backend):

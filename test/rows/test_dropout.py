@@ -73,6 +73,7 @@ def test_rows_beyond_32_bits(backend):
     assert_same((y != 0).cpu(), oracle.keep_mask(7, row_ids.tolist(), 24, 0.5))
 
 
+@pytest.mark.crossing(seed=[-1])
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("width", [1, 7, 512, 1031])
 def test_pytorch_and_native_masks_follow_the_definition(seed, width):

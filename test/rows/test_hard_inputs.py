@@ -68,6 +68,7 @@ def test_partial_sums_lose_no_row(name, rows, backend, poisoned):
     assert_same(*bias_gradient_of_a_sum(name, rows, backend.device))
 
 
+@pytest.mark.crossing(extra_rows=[1])
 @pytest.mark.parametrize("name", WITH_A_BIAS)
 @pytest.mark.parametrize("extra_rows", [-1, 1])
 def test_nor_when_every_program_has_about_one_tile(name, extra_rows, kernels, poisoned):
@@ -101,6 +102,7 @@ def test_a_large_mean_does_not_cancel_the_variance(name, repeats, backend):
     torch.testing.assert_close(as_plain_norm(name, x)[0].cpu(), want, rtol=0, atol=1e-4)
 
 
+@pytest.mark.crossing(width=[100])
 @pytest.mark.parametrize("name", CENTERED)
 @pytest.mark.parametrize(("value", "eps"), [(1234567.1, 1e-5), (0.1, 1e-12)])
 @pytest.mark.parametrize("width", [100, 33000])
@@ -156,6 +158,7 @@ def test_saturated_activations(sample, backend):
     assert_accurate(sample, arguments)
 
 
+@pytest.mark.crossing
 @each(forms(ROW_OPS), ("base",))
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_sums_over_many_rows_are_float32(sample, dtype, backend):
@@ -169,12 +172,14 @@ def test_sums_over_many_rows_are_float32(sample, dtype, backend):
         assert (got[name] - want[name]).abs().max() <= torch.finfo(dtype).eps * want[name].abs().max(), name
 
 
+@pytest.mark.crossing(width=[16385])
 @each_rich(forms(ROW_OPS))
 @pytest.mark.parametrize(("width", "dtype"), [(16385, torch.float32), (65537, torch.float16)], ids=str)
 def test_wide_rows(sample, width, dtype, backend, poisoned):
     assert_accurate(sample, sample((2,), width, dtype=dtype, device=backend.device))
 
 
+@pytest.mark.crossing(width=[12289])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("width", [12289, 16384])
 def test_rows_that_a_pair_of_programs_share(width, dtype, kernels, poisoned):
@@ -182,6 +187,7 @@ def test_rows_that_a_pair_of_programs_share(width, dtype, kernels, poisoned):
     assert_accurate(sample, sample((rows,), width, dtype=dtype, device=kernels.device))
 
 
+@pytest.mark.crossing(ops=["rms_norm"])
 @each_rich([table.entry(n) for n in ("group_norm_mul_dropout", "rms_norm", "dropout_add_rms_norm_subset")])
 def test_more_wide_rows_than_programs(sample, kernels, poisoned):
     rows = 101 if kernels.device == "cuda" else 3
@@ -195,11 +201,13 @@ def test_a_wide_row_whose_mean_drifts(name, backend):
     torch.testing.assert_close(as_plain_norm(name, x)[0], want.float(), rtol=0, atol=1e-5)
 
 
+@pytest.mark.crossing(backend=["reference"])
 def test_wide_heads(backend, poisoned):
     sample = table.Sample(table.entry("group_norm_mul_dropout"), ("concat_ux",))
     assert_accurate(sample, sample((2,), 2 * 16387, device=backend.device))
 
 
+@pytest.mark.crossing
 @each(forms(ROW_OPS), ("base",))
 def test_the_widest_row(sample, backend):
     if backend.name == "interpreter":
@@ -240,6 +248,7 @@ def broadcast_rows(tensor):
     return tensor[:1].expand(tensor.shape) if tensor.is_floating_point() else tensor
 
 
+@pytest.mark.crossing
 @each_rich(forms())
 @pytest.mark.parametrize("layout", [every_other, transposed, from_a_wider_tensor, misaligned, broadcast_rows])
 def test_strided_inputs_and_gradients(sample, layout, backend):
@@ -252,6 +261,7 @@ def test_strided_inputs_and_gradients(sample, layout, backend):
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.crossing
 @each_rich(DIFFERENTIABLE)
 def test_the_gradient_of_a_sum(sample, backend):
     arguments = sample(device=backend.device)
@@ -289,6 +299,7 @@ def test_offsets_beyond_32_bits(sample, backend):
     )
 
 
+@pytest.mark.crossing
 @each(DIFFERENTIABLE)
 def test_nothing_given_is_written_or_returned(sample, backend):
     arguments, incoming = sample(device=backend.device), {}
@@ -311,6 +322,7 @@ def test_a_lone_rows_gradients_share_no_memory(sample, backend):
     assert len(set(addresses)) == len(addresses)
 
 
+@pytest.mark.crossing
 @each_rich(DIFFERENTIABLE)
 def test_a_gradient_that_is_lazily_zero(sample, backend):
     """The backward of `sgn` gives a tensor of zeros that has no memory."""
@@ -322,6 +334,7 @@ def test_a_gradient_that_is_lazily_zero(sample, backend):
     assert not any(value.any() for name, value in got.items() if name.startswith("d"))
 
 
+@pytest.mark.crossing
 @each_rich()
 def test_lazily_negated_inputs(sample, backend):
     arguments = sample(device=backend.device)
@@ -347,6 +360,7 @@ def test_the_result_can_be_written_in_place(sample, backend):
     assert_same(run(sample, arguments, doubled(sample.op)), want)
 
 
+@pytest.mark.crossing
 @each_rich([entry for entry in DIFFERENTIABLE if entry.takes("residual") or "uvqk_bias" in entry.flags])
 def test_a_loss_on_any_one_result(sample, backend, poisoned):
     arguments = sample(device=backend.device)

@@ -34,6 +34,7 @@ def test_each_broadcasts_in_its_own_way(shapes, backend, poisoned):
     assert_accurate(ADD, with_modulators(shapes, backend.device))
 
 
+@pytest.mark.crossing(width=[8])
 @pytest.mark.parametrize("width", [8, 600])
 @pytest.mark.parametrize(("groups", "span"), [(1, 700), (2, 129), (7, 37), (301, 2), (3, 0), (0, 3)])
 def test_each_groups_sums_have_all_its_rows_and_no_others(groups, span, width, kernels, poisoned):
@@ -49,6 +50,7 @@ def test_each_groups_sums_have_all_its_rows_and_no_others(groups, span, width, k
     assert_same((dshift, dgate), (counts.sum(1, keepdim=True),) * 2)
 
 
+@pytest.mark.crossing(batch=[37])
 @pytest.mark.parametrize(("batch", "width"), [(3, 1152), (37, 96), (5, 3072)])
 def test_programs_that_have_many_tiles_of_several_samples(batch, width, kernels, poisoned):
     length = (9_000_000 if kernels.device == "cuda" else 40_000) // (batch * width) + 1

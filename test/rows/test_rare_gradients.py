@@ -39,6 +39,7 @@ def test_training_them_changes_no_result(sample, backend):
     assert_same(results, list(call(sample.op, arguments)))
 
 
+@pytest.mark.crossing(size=[80, 7, 9])
 @EVERY_FORM
 @pytest.mark.parametrize(
     ("heads", "size", "rotated"), [(4, 128, 128), (3, 80, 32), (3, 7, 2), (2, 9, 0), (2, 2100, 2080)], ids=str
@@ -56,6 +57,7 @@ def test_any_of_them_may_be_frozen(frozen, kernels, monkeypatch, poisoned):
     assert ("rotary_table_gradients" in {launch.name for launch in launches}) == (frozen != ("cos", "sin"))
 
 
+@pytest.mark.crossing(width=[1, 300, 4096])
 @pytest.mark.parametrize("sample", ROWSCALES, ids=["layer", "rms"])
 @pytest.mark.parametrize("width", [1, 300, 4096, 14368, 16384, 40001])
 def test_a_rowscale_at_any_width(sample, width, kernels, poisoned):

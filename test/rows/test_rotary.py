@@ -33,6 +33,7 @@ def test_head_sizes_and_partial_rotation(heads, size, rotated, interleaved, acro
     assert_accurate(ROPE, heads_of(backend.device, (37,), heads, size, rotated, **options))
 
 
+@pytest.mark.crossing(interleaved=[False])
 @EVERY_FORM
 @pytest.mark.parametrize("weight_shape", [(128,), (5, 128)], ids=str)
 def test_programs_that_have_many_tiles(weight_shape, interleaved, across_heads, kernels, poisoned):
