@@ -87,6 +87,7 @@ def spoiled(draw, arguments, names):
     return arguments | {name: values}
 
 
+@pytest.mark.release
 @interpreted
 @properties
 @given(

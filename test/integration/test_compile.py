@@ -109,6 +109,7 @@ class TwoDropouts(torch.nn.Module):
         return two_dropouts(x)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("form", ["exported", "vmapped"])
 def test_a_budget_keeps_the_seed_of_an_export_and_of_a_transform(form, device):
     if form == "exported":

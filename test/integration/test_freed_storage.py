@@ -70,6 +70,7 @@ def test_a_transform_and_a_decomposed_export(device):
             function(free(x.clone()), weight, bias)
 
 
+@pytest.mark.crossing
 @each_rich(one_per_private_op(DIFFERENTIABLE))
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_backward_raises_until_the_storage_is_back(sample, create_graph, backend):

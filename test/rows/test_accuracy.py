@@ -54,6 +54,7 @@ def test_other_operands_may_be_float32(sample, backend):
     assert got["result 0"].dtype == (torch.float32 if sample.name == "hstu_compute_output" else torch.float16)
 
 
+@pytest.mark.crossing(entry=[*ROW_OPS, table.entry("hstu_mha")])
 @pytest.mark.parametrize("entry", OPS, ids=lambda entry: entry.name)
 def test_each_flag_and_each_pair(entry):
     for flags in itertools.combinations_with_replacement(entry.flags, 2):
@@ -142,7 +143,7 @@ def test_each_gradient_alone(sample, backend):
         torch.testing.assert_close(grad, everything[f"d{name}"])
 
 
-@pytest.mark.crossing
+@pytest.mark.crossing(dtype=[torch.float32])
 @each(forms())
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)  # float32 shows a sum's order
 def test_repeatable(sample, dtype, backend):

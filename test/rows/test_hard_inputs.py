@@ -62,6 +62,7 @@ def bias_gradient_of_a_sum(name, rows, device):
     return bias.grad, torch.full_like(bias, y.numel() // len(bias))
 
 
+@pytest.mark.crossing(rows=[1, 131])
 @pytest.mark.parametrize("name", WITH_A_BIAS)
 @pytest.mark.parametrize("rows", [1, 131, 1025])
 def test_partial_sums_lose_no_row(name, rows, backend, poisoned):
@@ -158,11 +159,11 @@ def test_saturated_activations(sample, backend):
     assert_accurate(sample, arguments)
 
 
-@pytest.mark.crossing
+@pytest.mark.crossing(ops=["rms_norm"])
 @each(forms(ROW_OPS), ("base",))
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_sums_over_many_rows_are_float32(sample, dtype, backend):
-    """The interpreter has few programs, so it needs fewer rows for each of them to add up many tiles."""
+    """The interpreter has few programs, so fewer rows give each the dozens of tiles that show 16 bits."""
     rows = 4096 if backend.name == "interpreter" else 32768
     arguments = sample((rows,), 96 if "num_heads" in sample() else 128, dtype=dtype, device=backend.device)
     got, want = run(sample, arguments), run(sample, map_floats(torch.Tensor.double, arguments))
@@ -211,7 +212,7 @@ def test_wide_heads(backend, poisoned):
 @each(forms(ROW_OPS), ("base",))
 def test_the_widest_row(sample, backend):
     if backend.name == "interpreter":
-        pytest.skip("needs a GPU: the interpreter takes about a minute for such a row")
+        pytest.skip("needs a GPU: the interpreter is too slow for such a row")
     assert_accurate(sample, sample((1,), 2**20, dtype=torch.float16, device=backend.device))
 
 
@@ -275,6 +276,7 @@ def far_apart(tensor, buffer, offset):
     return view
 
 
+@pytest.mark.crossing
 @each_rich(forms(DIFFERENTIABLE))
 def test_offsets_beyond_32_bits(sample, backend):
     arguments = sample((3,), 16, dtype=torch.float16, device=backend.device)

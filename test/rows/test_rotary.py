@@ -22,6 +22,7 @@ def test_a_quarter_turn(interleaved, want, backend):
     assert ops.rms_norm_rope(x, weight, cos, sin, 0.0, interleaved=interleaved).tolist() == [want]
 
 
+@pytest.mark.crossing(size=[80, 7, 9])
 @EVERY_FORM
 @pytest.mark.parametrize(
     ("heads", "size", "rotated"),

@@ -30,6 +30,7 @@ def assert_has_the_bits(got, want):
     assert (got != want.to(got.dtype)).float().mean() < 0.002
 
 
+@pytest.mark.crossing(norm=[layer], prenorm=[True])
 @pytest.mark.parametrize("form", ["", "_subset", "_parallel_residual"])
 @pytest.mark.parametrize("norm", [rms, layer])
 @pytest.mark.parametrize("prenorm", [False, True])
