@@ -19,6 +19,7 @@ from compare import (
     run,
 )
 from hypothesis import HealthCheck, given, settings
+from interpreter import programs_in_reverse
 from table import DIFFERENTIABLE, OPS, ROW_OPS, Sample, each, each_rich, forms
 
 ops = torch.ops.normops
@@ -53,6 +54,7 @@ def test_other_operands_may_be_float32(sample, backend):
     assert got["result 0"].dtype == (torch.float32 if sample.name == "hstu_compute_output" else torch.float16)
 
 
+@pytest.mark.crossing(entry=[*ROW_OPS, table.entry("hstu_mha")])
 @pytest.mark.parametrize("entry", OPS, ids=lambda entry: entry.name)
 def test_each_flag_and_each_pair(entry):
     for flags in itertools.combinations_with_replacement(entry.flags, 2):
@@ -75,6 +77,7 @@ def flag_mixes(flags):
     return mixes or [tuple(flags)]
 
 
+@pytest.mark.crossing
 @pytest.mark.parametrize(
     "sample",
     [Sample(entry, mix) for entry in forms() for mix in flag_mixes(entry.flags)],
@@ -85,6 +88,7 @@ def test_each_pair_of_flags_in_the_kernels(sample, kernels):
     assert_accurate(sample, sample((11,), dtype=torch.float16, device=kernels.device))
 
 
+@pytest.mark.crossing(backend=["reference"])
 @settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     sample=st.sampled_from(table.samples(forms(ROW_OPS))),
@@ -111,6 +115,7 @@ def test_a_lone_row_needs_no_leading_dimension(sample, backend):
     assert_accurate(sample, sample((), device=backend.device))
 
 
+@pytest.mark.crossing
 @each(DIFFERENTIABLE)
 def test_gradcheck_and_gradgradcheck(sample):
     arguments = resolve(sample((11,), 6, dtype=torch.float64))
@@ -126,6 +131,7 @@ def test_gradcheck_and_gradgradcheck(sample):
     assert torch.autograd.gradgradcheck(function, inputs, **options)
 
 
+@pytest.mark.crossing
 @each_rich(forms(DIFFERENTIABLE))
 def test_each_gradient_alone(sample, backend):
     arguments = sample(device=backend.device)
@@ -137,10 +143,15 @@ def test_each_gradient_alone(sample, backend):
         torch.testing.assert_close(grad, everything[f"d{name}"])
 
 
+@pytest.mark.crossing(dtype=[torch.float32])
 @each(forms())
-def test_repeatable(sample, backend):
-    arguments = sample((40,), dtype=torch.float16, device=backend.device)
-    assert_same(run(sample, arguments), run(sample, map_floats(torch.clone, arguments)))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)  # float32 shows a sum's order
+def test_repeatable(sample, dtype, backend):
+    """A GPU starts programs in any order. The interpreter has to be told to take another."""
+    arguments = sample((600 if sample.entry in ROW_OPS else 40,), dtype=dtype, device=backend.device)
+    first = run(sample, arguments)
+    with programs_in_reverse():
+        assert_same(run(sample, map_floats(torch.clone, arguments)), first)
 
 
 def test_round_before_weight_is_llamas_order(backend):

@@ -14,7 +14,10 @@ from compare import (
     run,
     trained,
 )
+from launches import recorded_launches
 from table import DIFFERENTIABLE, ROW_OPS, each, each_rich, forms
+
+from torchnorm_ops.kernels.runtime.device import device_of
 
 ops = torch.ops.normops
 
@@ -49,12 +52,35 @@ NORMS = [entry.name for entry in ROW_OPS if entry.name != "swish_layer_norm"]
 CENTERED = [name for name in NORMS if "rms" not in name]
 
 
-@pytest.mark.parametrize("name", [e.name for e in forms(ROW_OPS) if e.name in NORMS and e.takes("bias")])
-@pytest.mark.parametrize("rows", [1, 131, 133, 1025])
-def test_partial_sums_lose_no_row(name, rows, backend, poisoned):
-    y, bias = as_plain_norm(name, torch.randn(rows, 40, device=backend.device))
+WITH_A_BIAS = [entry.name for entry in forms(ROW_OPS) if entry.name in NORMS and entry.takes("bias")]
+
+
+def bias_gradient_of_a_sum(name, rows, device):
+    """Each element should count the rows. A group norm's one element counts their columns too."""
+    y, bias = as_plain_norm(name, torch.randn(rows, 40, device=device))
     y.backward(torch.ones_like(y))
-    assert_same(bias.grad, torch.full_like(bias, y.numel() // len(bias)))
+    return bias.grad, torch.full_like(bias, y.numel() // len(bias))
+
+
+@pytest.mark.crossing(rows=[1, 131])
+@pytest.mark.parametrize("name", WITH_A_BIAS)
+@pytest.mark.parametrize("rows", [1, 131, 1025])
+def test_partial_sums_lose_no_row(name, rows, backend, poisoned):
+    assert_same(*bias_gradient_of_a_sum(name, rows, backend.device))
+
+
+@pytest.mark.crossing(extra_rows=[1])
+@pytest.mark.parametrize("name", WITH_A_BIAS)
+@pytest.mark.parametrize("extra_rows", [-1, 1])
+def test_nor_when_every_program_has_about_one_tile(name, extra_rows, kernels, poisoned):
+    """That many rows depends on the GPU, so it is read from a launch that has as many programs as any."""
+    plenty = 8192 * device_of(torch.empty(0, device=kernels.device)).sms
+    with recorded_launches(start=False) as launches:
+        bias_gradient_of_a_sum(name, plenty, kernels.device)
+    (backward,) = [launch for launch in launches if launch.name.endswith("_backward")]
+    one_tile_each = backward.grid[0] * backward.arguments["ROWS"]
+    assert one_tile_each < plenty
+    assert_same(*bias_gradient_of_a_sum(name, one_tile_each + extra_rows, kernels.device))
 
 
 @pytest.mark.parametrize("name", CENTERED)
@@ -77,6 +103,7 @@ def test_a_large_mean_does_not_cancel_the_variance(name, repeats, backend):
     torch.testing.assert_close(as_plain_norm(name, x)[0].cpu(), want, rtol=0, atol=1e-4)
 
 
+@pytest.mark.crossing(width=[100])
 @pytest.mark.parametrize("name", CENTERED)
 @pytest.mark.parametrize(("value", "eps"), [(1234567.1, 1e-5), (0.1, 1e-12)])
 @pytest.mark.parametrize("width", [100, 33000])
@@ -132,24 +159,28 @@ def test_saturated_activations(sample, backend):
     assert_accurate(sample, arguments)
 
 
+@pytest.mark.crossing(ops=["rms_norm"])
 @each(forms(ROW_OPS), ("base",))
-def test_sums_over_many_rows_are_float32(sample, device):
-    arguments = sample(
-        (32768,), 128 if "num_heads" not in sample() else 96, dtype=torch.bfloat16, device=device
-    )
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_sums_over_many_rows_are_float32(sample, dtype, backend):
+    """The interpreter has few programs, so fewer rows give each the dozens of tiles that show 16 bits."""
+    rows = 4096 if backend.name == "interpreter" else 32768
+    arguments = sample((rows,), 96 if "num_heads" in sample() else 128, dtype=dtype, device=backend.device)
     got, want = run(sample, arguments), run(sample, map_floats(torch.Tensor.double, arguments))
-    for name in (name for name in got if name.startswith(("dweight", "dbias", "dscale", "dshift"))):
-        assert (got[name] - want[name]).abs().max() <= torch.finfo(torch.bfloat16).eps * want[
-            name
-        ].abs().max()
+    sums = [name for name in got if name.startswith(("dweight", "dbias", "dscale", "dshift"))]
+    assert sums
+    for name in sums:
+        assert (got[name] - want[name]).abs().max() <= torch.finfo(dtype).eps * want[name].abs().max(), name
 
 
+@pytest.mark.crossing(width=[16385])
 @each_rich(forms(ROW_OPS))
 @pytest.mark.parametrize(("width", "dtype"), [(16385, torch.float32), (65537, torch.float16)], ids=str)
 def test_wide_rows(sample, width, dtype, backend, poisoned):
     assert_accurate(sample, sample((2,), width, dtype=dtype, device=backend.device))
 
 
+@pytest.mark.crossing(width=[12289])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("width", [12289, 16384])
 def test_rows_that_a_pair_of_programs_share(width, dtype, kernels, poisoned):
@@ -157,6 +188,7 @@ def test_rows_that_a_pair_of_programs_share(width, dtype, kernels, poisoned):
     assert_accurate(sample, sample((rows,), width, dtype=dtype, device=kernels.device))
 
 
+@pytest.mark.crossing(ops=["rms_norm"])
 @each_rich([table.entry(n) for n in ("group_norm_mul_dropout", "rms_norm", "dropout_add_rms_norm_subset")])
 def test_more_wide_rows_than_programs(sample, kernels, poisoned):
     rows = 101 if kernels.device == "cuda" else 3
@@ -170,14 +202,18 @@ def test_a_wide_row_whose_mean_drifts(name, backend):
     torch.testing.assert_close(as_plain_norm(name, x)[0], want.float(), rtol=0, atol=1e-5)
 
 
+@pytest.mark.crossing(backend=["reference"])
 def test_wide_heads(backend, poisoned):
     sample = table.Sample(table.entry("group_norm_mul_dropout"), ("concat_ux",))
     assert_accurate(sample, sample((2,), 2 * 16387, device=backend.device))
 
 
+@pytest.mark.crossing
 @each(forms(ROW_OPS), ("base",))
-def test_the_widest_row(sample, device):
-    assert_accurate(sample, sample((1,), 2**20, dtype=torch.float16, device=device))
+def test_the_widest_row(sample, backend):
+    if backend.name == "interpreter":
+        pytest.skip("needs a GPU: the interpreter is too slow for such a row")
+    assert_accurate(sample, sample((1,), 2**20, dtype=torch.float16, device=backend.device))
 
 
 @each(DIFFERENTIABLE)
@@ -213,6 +249,7 @@ def broadcast_rows(tensor):
     return tensor[:1].expand(tensor.shape) if tensor.is_floating_point() else tensor
 
 
+@pytest.mark.crossing
 @each_rich(forms())
 @pytest.mark.parametrize("layout", [every_other, transposed, from_a_wider_tensor, misaligned, broadcast_rows])
 def test_strided_inputs_and_gradients(sample, layout, backend):
@@ -225,6 +262,7 @@ def test_strided_inputs_and_gradients(sample, layout, backend):
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.crossing
 @each_rich(DIFFERENTIABLE)
 def test_the_gradient_of_a_sum(sample, backend):
     arguments = sample(device=backend.device)
@@ -238,6 +276,7 @@ def far_apart(tensor, buffer, offset):
     return view
 
 
+@pytest.mark.crossing
 @each_rich(forms(DIFFERENTIABLE))
 def test_offsets_beyond_32_bits(sample, backend):
     arguments = sample((3,), 16, dtype=torch.float16, device=backend.device)
@@ -262,6 +301,7 @@ def test_offsets_beyond_32_bits(sample, backend):
     )
 
 
+@pytest.mark.crossing
 @each(DIFFERENTIABLE)
 def test_nothing_given_is_written_or_returned(sample, backend):
     arguments, incoming = sample(device=backend.device), {}
@@ -284,6 +324,7 @@ def test_a_lone_rows_gradients_share_no_memory(sample, backend):
     assert len(set(addresses)) == len(addresses)
 
 
+@pytest.mark.crossing
 @each_rich(DIFFERENTIABLE)
 def test_a_gradient_that_is_lazily_zero(sample, backend):
     """The backward of `sgn` gives a tensor of zeros that has no memory."""
@@ -295,6 +336,7 @@ def test_a_gradient_that_is_lazily_zero(sample, backend):
     assert not any(value.any() for name, value in got.items() if name.startswith("d"))
 
 
+@pytest.mark.crossing
 @each_rich()
 def test_lazily_negated_inputs(sample, backend):
     arguments = sample(device=backend.device)
@@ -320,6 +362,7 @@ def test_the_result_can_be_written_in_place(sample, backend):
     assert_same(run(sample, arguments, doubled(sample.op)), want)
 
 
+@pytest.mark.crossing
 @each_rich([entry for entry in DIFFERENTIABLE if entry.takes("residual") or "uvqk_bias" in entry.flags])
 def test_a_loss_on_any_one_result(sample, backend, poisoned):
     arguments = sample(device=backend.device)

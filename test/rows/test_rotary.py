@@ -22,6 +22,7 @@ def test_a_quarter_turn(interleaved, want, backend):
     assert ops.rms_norm_rope(x, weight, cos, sin, 0.0, interleaved=interleaved).tolist() == [want]
 
 
+@pytest.mark.crossing(size=[80, 7, 9])
 @EVERY_FORM
 @pytest.mark.parametrize(
     ("heads", "size", "rotated"),
@@ -33,6 +34,7 @@ def test_head_sizes_and_partial_rotation(heads, size, rotated, interleaved, acro
     assert_accurate(ROPE, heads_of(backend.device, (37,), heads, size, rotated, **options))
 
 
+@pytest.mark.crossing(interleaved=[False])
 @EVERY_FORM
 @pytest.mark.parametrize("weight_shape", [(128,), (5, 128)], ids=str)
 def test_programs_that_have_many_tiles(weight_shape, interleaved, across_heads, kernels, poisoned):
