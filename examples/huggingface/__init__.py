@@ -4,8 +4,7 @@
 `swap` moves that module to the ops.
 """
 
-from .by_name import RMS_NORMS, SwappedRMSNorm
 from .command import logits, main
 from .walk import Report, swap_and_report, swap_norms
 
-__all__ = ["RMS_NORMS", "Report", "SwappedRMSNorm", "logits", "main", "swap_and_report", "swap_norms"]
+__all__ = ["Report", "logits", "main", "swap_and_report", "swap_norms"]

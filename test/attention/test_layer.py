@@ -74,6 +74,7 @@ class TestRecompute:
         assert_same(*found)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("group_norm", [(), ("group_norm",)], ids=str)
 def test_overwriting_a_recomputed_u_changes_no_value(group_norm, kernels):
     found = []

@@ -799,7 +799,7 @@ def test_a_swapped_model_exports(device):
     torch.testing.assert_close(program.module()(**inputs).logits, original(**inputs).logits)
 
 
-# The command, and the replacement that goes by name
+# The command
 
 
 def test_the_command_reports_on_a_folder(tmp_path, monkeypatch, capsys):
@@ -813,11 +813,3 @@ def test_the_command_reports_on_a_folder(tmp_path, monkeypatch, capsys):
     count, difference, formulas = capsys.readouterr().out.splitlines()
     assert count.endswith("swapped 9 norms") and float(difference.split()[-1]) < 1e-5
     assert formulas == "swapped 9, such as 'model.layers.0.self_attn.q_norm': RMS norm, eps 1e-06"
-
-
-def test_t5_by_name_rounds_to_its_weights_dtype_and_not_to_that_of_x(device):
-    original, x = NORMS["T5"]().to(device), torch.randn(4, WIDTH, device=device)
-    swapped = huggingface.SwappedRMSNorm(original)
-    torch.testing.assert_close(swapped(x.bfloat16()), original(x.bfloat16()))
-    original.half()
-    torch.testing.assert_close(swapped(x), original(x))

@@ -24,6 +24,7 @@ def keys():
     return {(op.name, key) for op in KERNEL_OPS for key in op.prepared}
 
 
+@pytest.mark.crossing
 @each(forms())
 def test_new_sizes_data_and_seeds_prepare_nothing(sample, kernels):
     run(sample, sample((3, 4), device=kernels.device))
@@ -35,6 +36,7 @@ def test_new_sizes_data_and_seeds_prepare_nothing(sample, kernels):
     assert keys() == prepared
 
 
+@pytest.mark.crossing
 @each_rich(forms())
 def test_a_new_value_of_a_float_prepares_nothing_and_is_used(sample, kernels):
     arguments = resolve(sample(device=kernels.device))
@@ -112,6 +114,7 @@ def fake_error(op, arguments):
     return None
 
 
+@pytest.mark.crossing
 @each_rich(forms())
 def test_a_call_refuses_what_a_fake_one_does_after_a_good_one(sample, kernels):
     arguments, refused = resolve(sample(device=kernels.device)), 0
@@ -134,6 +137,7 @@ def test_a_seed_from_another_device_is_refused_after_a_good_one(kernels):
             mul_dropout(meta.Forward(x, x, seed=seed, p=0.5))
 
 
+@pytest.mark.crossing
 @each_rich(forms())
 def test_what_is_prepared_holds_no_tensor(sample, kernels):
     arguments = trained(sample(device=kernels.device))
