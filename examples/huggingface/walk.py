@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .. import modules
-from . import by_name
 from .formula import Match
 from .probe import recognize
 from .stand_in import Blueprint, Mismatch
@@ -58,7 +57,7 @@ def swap_and_report(model: nn.Module) -> Report:
     for name, module in model.named_modules():
         if isinstance(module, Fused) and gpu:
             module.probe_on(gpu)
-        if isinstance(module, Fused) or type(module).__module__ in (modules.__name__, by_name.__name__):
+        if isinstance(module, Fused) or type(module).__module__ == modules.__name__:
             continue  # these run on the ops already
         outcome = _obstacle(module) or verdict(Blueprint.of(module, type(module)))
         if isinstance(outcome, Match):
