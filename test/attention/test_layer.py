@@ -189,13 +189,13 @@ def test_the_prepared_forward_gives_the_bits_of_its_formula(first_tokens, flags,
     assert len(layer.prepared) == 1
 
 
-def test_a_new_dropout_ratio_leaves_attention_prepared(kernels):
+def test_a_new_dropout_ratio_prepares_nothing(kernels):
     arguments = sized(2, 8, 4, device=kernels.device)
     call(LAYER.op, arguments)
     with mock.patch.object(attention, "_prepare") as prepare:
         call(LAYER.op, arguments | dict(dropout_ratio=0.3))
     prepare.assert_not_called()
-    assert len(layer.prepared) == 2
+    assert len(layer.prepared) == 1
 
 
 @torch.no_grad()
