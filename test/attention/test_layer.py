@@ -397,3 +397,14 @@ def test_an_ordinary_graphs_backward_can_be_transformed(sample, device):
     assert want.any()
     for found in transformed_backwards(backward, cotangent):
         torch.testing.assert_close(found, want)
+
+
+def test_autocast_does_not_admit_a_float8_weight(device):
+    """A cast would drop the scale that goes with it."""
+    arguments = sized(2, 8, 4, device=device)
+    arguments["output_weight"] = arguments["output_weight"].to(torch.float8_e4m3fn)
+    with (
+        torch.autocast(device, torch.bfloat16),
+        pytest.raises(RuntimeError, match=r"output_weight must .*float8"),
+    ):
+        call(LAYER.op, arguments)

@@ -20,12 +20,12 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if is_autocast_on(x) else x.dtype
 
 
-def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Refuses what the cast would hide from the op's own checks, or crash on."""
+def cast(name: str, tensor: Tensor, dtype: torch.dtype, any_float: bool = False) -> Tensor:
+    """Refuses what the cast would hide from the op's own checks, or crash on. `any_float` admits float8."""
     if tensor.dtype is dtype:  # `Tensor.to` takes a microsecond or two even then
         return tensor
     check_dense(name, tensor)
-    if not is_autocast_on(tensor):  # which takes any float, such as float8
+    if not any_float:
         check_dtype(name, tensor.dtype)
     check_allocated(name, tensor)
     return tensor.to(dtype)

@@ -42,7 +42,8 @@ register_gradient(attention, attention_backward, no_gradient=meta.INTEGER_INPUTS
 
 
 def _autocast(name: str, tensor: Tensor) -> Tensor:
-    return cast(name, tensor, matmul_dtype(tensor))
+    """Takes any float that autocast does."""
+    return cast(name, tensor, matmul_dtype(tensor), any_float=True)
 
 
 @public_op("hstu_mha")
