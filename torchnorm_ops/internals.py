@@ -343,6 +343,11 @@ def building_aot_package() -> bool:
     return V.aot_compilation is True
 
 
+def is_packaged(tensor: Tensor) -> bool:
+    """Whether it is being traced for an AOTInductor package."""
+    return is_traced(tensor) and building_aot_package()
+
+
 @functools.cache
 def nonzero_unless_rehearsed() -> int:
     """A kernel's argument that is 0 only while Inductor runs it on made-up inputs, as for a package."""

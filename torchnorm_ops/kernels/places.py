@@ -13,7 +13,7 @@ import triton.language as tl
 
 from ..meta.common import Empty, Launch
 from ..meta.hstu.paged import Append, Place, Places
-from .attention.work.checks import MOST_CACHED, check_sequences, clamp, room_in
+from .attention.work.checks import MOST_CACHED, capacity, check_sequences, clamp
 from .runtime.assertions import assert_all
 from .runtime.device import device_of
 from .runtime.launcher import Launcher, at_least, ceil_div
@@ -53,7 +53,7 @@ def locate(request, row):
             span -= span // 2
     start, end, cached = kept_rows(request, sequence, sequence < request.batch)
     kept, index = (row >= start) & (row < end), cached + (row - start)
-    fits = index < room_in(request.table_width, request.page_size)
+    fits = index < capacity(request.table_width, request.page_size)
     index = tl.where(kept & fits, index, 0).to(tl.int32)
     entry = sequence.to(tl.int64) * request.table_width + index // request.page_size
     page = tl.load(request.page_table_ptr + entry, kept & fits, other=-1).to(tl.int64)

@@ -100,8 +100,7 @@ class KernelOp(PrivateOp[Arguments, Results]):
     def reference(self, a: Arguments) -> Results:
         self._check(a)
         wanted = self._allocate(a, ShapeAndDtype)
-        is_packaged = internals.is_traced(self.first_input(a)) and internals.building_aot_package()
-        formula = self._traced_formula if is_packaged else self._formula
+        formula = self._traced_formula if internals.is_packaged(self.first_input(a)) else self._formula
         with internals.without_autocast():
             return self.results._make(map(_conform, formula(a), wanted))
 

@@ -60,11 +60,10 @@ def column_sums(width: int, dtype: torch.dtype) -> ShapeAndDtype:
 
 
 def drops_any(p: float) -> bool:
-    """Whether the threshold of `dropout_constants` is above 0."""
-    return p > 2**-17
+    return dropout_constants(p)[0] > 0
 
 
-@functools.lru_cache  # a launch asks twice, and `round` is slow
+@functools.lru_cache  # a call asks several times, and `round` is slow
 def dropout_constants(p: float) -> tuple[int, float]:
     """The 16-bit value below which an element is dropped, and the factor on those that are kept."""
     return round(p * 65536), 1 / (1 - p) if p < 1 else 0.0

@@ -15,8 +15,7 @@ def product_takes_silu(a: meta.ProductAndSilu) -> bool:
     """Whether `product_and_silu` can serve this call, and beats PyTorch's matmul followed by `silu`."""
     if not kernel_op.uses_kernels(a.x):
         return False
-    is_packaged = internals.is_traced(a.x) and internals.building_aot_package()
-    why_not = "an AOTInductor package cannot embed it" if is_packaged else _why_not_product(a)
+    why_not = "an AOTInductor package cannot embed it" if internals.is_packaged(a.x) else _why_not_product(a)
     return backends.serves("hopper_matmul", "the projection", why_not)
 
 

@@ -20,7 +20,7 @@ def clamp(values, most):
 
 
 @triton.jit
-def room_in(table_width, page_size):
+def capacity(table_width, page_size):
     """The tokens that a row of a page table has room for."""
     return tl.minimum(tl.cast(table_width, tl.int64) * page_size, MOST_CACHED)
 
@@ -110,7 +110,7 @@ def check_paged_sequence(
     new = clamp(tl.load(offsets_ptr + sequence + 1), tokens) - first_row
     cached = clamp(tl.load(cache_lengths_ptr + sequence), MOST_CACHED + 1)
     targets = None if targets_ptr is None else clamp(tl.load(targets_ptr + sequence), new)
-    room = room_in(table_width, page_size)
+    room = capacity(table_width, page_size)
     assert_all((new <= 0) | (cached <= room), armed, "page_table must have room for the cache_lengths")
     cached = tl.where(new > 0, tl.minimum(cached, room), 0)
     check_pages(

@@ -32,7 +32,7 @@ from ...runtime.launcher import clamp as clamp_size
 from ...runtime.layout import contiguous
 from ...runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last_kernel
 from ..tile.mask import rule_sizes
-from .checks import check_paged_sequence, check_queries, check_sequences, clamp, room_in
+from .checks import capacity, check_paged_sequence, check_queries, check_sequences, clamp
 from .tiling import Splitting
 
 # A slot's entry. LENGTH is 0 if the slot is empty, and TARGETS is -1 for the padding.
@@ -208,7 +208,7 @@ def attention_plan(
     end = tl.where(real, clamp(tl.load(offsets_ptr + sequence + 1, real, other=0), tokens), tokens)
     rows, cached = tl.maximum(end - key_row, 0), 0
     if cache_lengths_ptr is not None:
-        cached = clamp(tl.load(cache_lengths_ptr + sequence, real, other=0), room_in(table_width, page_size))
+        cached = clamp(tl.load(cache_lengths_ptr + sequence, real, other=0), capacity(table_width, page_size))
     length = cached + rows
     targets = 0 if targets_ptr is None else clamp(tl.load(targets_ptr + sequence, real, other=0), rows)
 
