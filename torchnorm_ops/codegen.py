@@ -1,8 +1,8 @@
-"""Making a function from its source, for the two places where a loop would cost too much host time."""
+"""Making a function from its source, for the few places where a loop would cost too much host time."""
 
 import functools
 import linecache
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -20,3 +20,10 @@ def define(name: str, source: str, scope: Mapping[str, Any]) -> Callable[..., An
     namespace = dict(scope)
     exec(_compile(source), namespace)
     return namespace[name]
+
+
+def keyword_caller(names: Sequence[str]) -> Callable[..., Any]:
+    """`call(record, function, ...)`, which calls the function with these fields of the record as well."""
+    keywords = "".join(f"{name}=record.{name}, " for name in names)
+    source = f"def call(record, function, *args, **more): return function(*args, {keywords}**more)"
+    return define("call", source, {})

@@ -65,7 +65,7 @@ TRACER_KEY = torch._C._dispatch_key_parse("Tracer")  # torch.jit.trace
 TRANSFORM_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # A zero or freed tensor's address is only its offset, so a higher one saves asking.
-_ABOVE_ANY_OFFSET = 2**44
+ABOVE_ANY_OFFSET = 2**44
 
 _empty_strided_cuda = _shortcut(
     "_dynamo.guards._empty_strided_cuda",
@@ -91,7 +91,7 @@ def is_freed(tensor: Tensor) -> bool:
     if type(tensor) not in PLAIN_TYPES and is_wrapper(tensor):
         return False
     try:
-        if tensor.data_ptr() > _ABOVE_ANY_OFFSET:
+        if tensor.data_ptr() > ABOVE_ANY_OFFSET:
             return False
     except RuntimeError:  # it has no storage at all
         return False
@@ -106,7 +106,7 @@ def is_plain(tensor: Tensor) -> bool:
     if (type(tensor) not in PLAIN_TYPES and is_wrapper(tensor)) or tensor.is_neg():
         return False
     address = tensor.data_ptr()
-    is_in_memory = address > _ABOVE_ANY_OFFSET or address > 16 * tensor.storage_offset()
+    is_in_memory = address > ABOVE_ANY_OFFSET or address > 16 * tensor.storage_offset()
     return is_in_memory or not (tensor._is_zerotensor() or is_freed(tensor))
 
 
@@ -284,10 +284,10 @@ def only_values_matter(*tensors: Tensor) -> bool:
 
 def is_untracked(tensor: Tensor) -> bool:
     """Whether nothing has to see a view of it being made."""
-    is_ordinary = (
-        type(tensor) is Tensor and (tensor.is_cuda or tensor.is_cpu) and torch._C._has_storage(tensor)
-    )
-    return is_ordinary and not (torch.is_grad_enabled() or is_watched() or forward_ad_active())
+    # `is_watched` and `forward_ad_active` are written out, since an HSTU layer asks several times.
+    if torch.is_grad_enabled() or _dispatch_modes() or transforms_active() or forward_ad._current_level >= 0:
+        return False
+    return type(tensor) is Tensor and (tensor.is_cuda or tensor.is_cpu) and torch._C._has_storage(tensor)
 
 
 def name_function(function: type[torch.autograd.Function], name: str) -> None:

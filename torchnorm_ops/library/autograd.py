@@ -67,8 +67,9 @@ def register_gradient(
             run, a, found = call
             found.append(results := run(a))
             saved = [*saved_inputs_of(a), *saved_results_of(results)]
-            for name in unsaved(a) if unsaved else ():
-                saved[places[name]] = saved[places[name]].new_empty(0) if name in demanded else None
+            if unsaved:
+                for name in unsaved(a):
+                    saved[places[name]] = saved[places[name]].new_empty(0) if name in demanded else None
             ctx.save_for_backward(*saved)
             ctx.set_materialize_grads(False)
             ctx.scalars = scalars_of(a)

@@ -26,6 +26,10 @@ def call_key(a):
     except RuntimeError:
         return None
 """
+# The usual case of `is_plain` comes first, which saves a call for each tensor.
+_IS_PLAIN = (
+    "type({0}) in PLAIN_TYPES and not {0}.is_neg() and {0}.data_ptr() > ABOVE_ANY_OFFSET or is_plain({0})"
+)
 
 
 def _part(parameter: Parameter) -> str:
@@ -49,8 +53,7 @@ def key_function(parameters: Sequence[Parameter]) -> Callable[[Any], CallKey | N
     source = _TEMPLATE.format(
         names=", ".join(names),
         fields=", ".join(f"a.{name}" for name in names),
-        all_plain=" and ".join(f"({name} is None or is_plain({name}))" for name in names),
+        all_plain=" and ".join(f"({name} is None or {_IS_PLAIN.format(name)})" for name in names),
         parts=", ".join(_part(p) for p in parameters if not schema.is_symbolic(p)),
     )
-    scope = dict(is_watched=internals.is_watched, is_plain=internals.is_plain, drops_any=drops_any)
-    return codegen.define("call_key", source, scope)
+    return codegen.define("call_key", source, dict(vars(internals), drops_any=drops_any))

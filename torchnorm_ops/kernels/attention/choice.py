@@ -5,9 +5,10 @@ import warnings
 from typing import Any
 
 import triton
+from torch import Tensor
 
 from ... import backends, internals
-from ...meta.common import Empty, Launch
+from ...meta.common import Empty, Launch, PerRow
 from ...meta.hstu.attention import Backward, Extras, Forward
 from ...meta.hstu.paged import is_serving
 from ..runtime.device import device_of
@@ -17,16 +18,14 @@ from .portable import launch
 from .work import tiling
 
 _HOPPER_EXTRAS = ("key_ranges",)  # it declines a call with any other, so a new one cannot be ignored
-_OTHER_EXTRAS = {f.name: f.default for f in dataclasses.fields(Extras) if f.name not in _HOPPER_EXTRAS}
+_OTHER_EXTRAS = [f for f in dataclasses.fields(Extras) if f.name not in _HOPPER_EXTRAS]
+_OTHER_TENSORS = [f.name for f in _OTHER_EXTRAS if f.type in (Tensor | None, PerRow | None)]
+_OTHER_NUMBERS = [f for f in _OTHER_EXTRAS if f.name not in _OTHER_TENSORS]
 
 
-def _why_not_its_extras(a: Forward) -> str | None:
+def _why_not_its_numbers(a: Forward) -> str | None:
     """Asked on every call, since a float's value is no part of the key."""
-    for name, default in _OTHER_EXTRAS.items():
-        value = getattr(a, name)
-        if value is not default and (default is None or value != default):
-            return f"it has {name}"
-    return None
+    return next((f"it has {f.name}" for f in _OTHER_NUMBERS if getattr(a, f.name) != f.default), None)
 
 
 def why_not_hopper(a: Forward) -> str | None:
@@ -40,13 +39,13 @@ def why_not_hopper(a: Forward) -> str | None:
         return "it attends over a cache"
     if not setting.serves(internals.size_hint(a.q.shape[2]), internals.size_hint(a.v.shape[2])):
         return "its head sizes are not multiples of 8, with one above 32"
-    return None
+    return next((f"it has {name}" for name in _OTHER_TENSORS if getattr(a, name) is not None), None)
 
 
 def is_traceable(a: Forward) -> bool:
     """Where the bias tables' gradients go depends on the times, so Inductor would take those for written."""
     may_get_hopper = "hopper_attention" not in backends.DISABLED and not (
-        why_not_hopper(a) or _why_not_its_extras(a)
+        why_not_hopper(a) or _why_not_its_numbers(a)
     )
     return not may_get_hopper and not (isinstance(a, Backward) and a.trains_a_table)
 
@@ -56,7 +55,11 @@ def _with_hopper(a: Forward, launch_portable: Launch, subject: str, may_split: b
     why_not = why_not_hopper(a) or ("Inductor cannot embed it" if device.traced else None)
     launch_hopper: Launch | None = None
 
-    def why_slower(mean_length: int, queries: int) -> str | None:
+    def why_not_this_call(a: Forward) -> str | None:
+        if _OTHER_NUMBERS and (reason := _why_not_its_numbers(a)):
+            return reason
+        tokens, heads, _ = a.q.shape
+        mean_length, queries = launch.mean_length(a), tokens * heads
         if may_split and tiling.is_small_batch(mean_length, queries, device):
             return "a batch this small is faster with its keys split"
         is_faster = setting.is_faster(head_size, mean_length, queries)
@@ -64,12 +67,7 @@ def _with_hopper(a: Forward, launch_portable: Launch, subject: str, may_split: b
 
     def launch_faster(a: Forward, results: Any, empty: Empty) -> None:
         nonlocal why_not, launch_hopper
-        reason = (
-            why_not
-            or _why_not_its_extras(a)
-            or why_slower(launch.mean_length(a), queries=a.q.shape[0] * a.q.shape[1])
-        )
-        if backends.serves("hopper_attention", subject, reason):
+        if backends.serves("hopper_attention", subject, why_not or why_not_this_call(a)):
             try:
                 if launch_hopper is None:
                     with building():  # Gluon is experimental, so a release may not even import our code

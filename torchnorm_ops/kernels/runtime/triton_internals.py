@@ -34,9 +34,11 @@ def unspecialized_names(kernel: Any) -> list[str]:
 
 def is_instrumented() -> bool:
     """Whether debugging, a sanitizer or a profiler's hook needs Triton to see each launch."""
-    # Each is a chain of hooks, unless a program has assigned its own.
-    before, after = _runtime.launch_enter_hook, _runtime.launch_exit_hook
-    has_hook = getattr(before, "calls", before) or getattr(after, "calls", after)
+    try:
+        has_hook = _runtime.launch_enter_hook.calls or _runtime.launch_exit_hook.calls
+    except AttributeError:  # a program has replaced a chain of hooks with its own hook, or with None
+        hooks = (_runtime.launch_enter_hook, _runtime.launch_exit_hook)
+        has_hook = any(getattr(hook, "calls", hook) for hook in hooks)
     return bool(has_hook or _runtime.debug or _compilation.instrumentation_mode)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import fields, internals
+from ... import codegen, internals
 from ...library.autocast import cast, matmul_dtype
 from ...meta import norm as norm_meta
 from ...meta.hstu import attention as attention_meta
@@ -24,7 +24,7 @@ Backward = layer_input.Backward | layer.Backward
 
 # The layer has all of attention's other arguments, under the same names.
 _PASSED_ON = [name for name in attention.names if name not in ("q", "k", "v", "cached")]
-_passed_on_by = fields.attributes(_PASSED_ON)
+_passing_on = codegen.keyword_caller(_PASSED_ON)
 
 
 class TableGradients(NamedTuple):
@@ -85,7 +85,7 @@ def activated(
 
 
 def attention_arguments(a: Forward, vqk: Tensor, kind: Any = attention_meta.Forward, **more: Any) -> Any:
-    return kind(*q_k_v(a, vqk), **dict(zip(_PASSED_ON, _passed_on_by(a), strict=True)), **more)
+    return _passing_on(a, kind, *q_k_v(a, vqk), **more)
 
 
 def attend(a: Forward, vqk: Tensor, steps: Steps = AS_OPS, into: Tensor | None = None) -> Tensor:

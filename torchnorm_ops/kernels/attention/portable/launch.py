@@ -9,7 +9,8 @@ from torch import Tensor
 from .... import internals
 from ....meta.common import Empty, Launch
 from ....meta.hstu.attention import Backward, Forward, Gradients, Results
-from ....meta.hstu.paged import is_serving
+from ....meta.hstu.bias import has_bias
+from ....meta.hstu.paged import Attend, is_serving
 from ...runtime.device import Device, device_of
 from ...runtime.launcher import check_written
 from ..bias.table_gradients import attention_table_gradients
@@ -26,8 +27,10 @@ from .variants import AttentionKernel, head_size
 
 def mean_length(a: Forward) -> int:
     """Only a guess when it is traced, so a compiled graph keeps its first tiling and does not recompile."""
-    batch = max(internals.size_hint(a.seq_offsets.shape[0]) - 1, 1)
-    return internals.size_hint(a.q.shape[0]) // batch
+    queries, batch = a.q.shape[0], a.seq_offsets.shape[0] - 1
+    if type(queries) is not int or type(batch) is not int:
+        queries, batch = internals.size_hint(queries), internals.size_hint(batch)
+    return queries // batch if batch > 0 else queries
 
 
 def forward_class(a: Forward, device: Device) -> str:
@@ -45,6 +48,7 @@ def prepare_forward(a: Forward) -> Launch:
     )
     describe, qk_size, v_size = Strides().describe, int(a.q.shape[2]), int(a.v.shape[2])
     tables, part_sums = BiasTables(a, kernel.device), PartSums(kernel.device, v_size)
+    has_tables = has_bias(a) or isinstance(a, Attend)
 
     def launch(a: Forward, results: Results, empty: Empty) -> None:
         heads = internals.fixed_size(a.q.shape[1])
@@ -52,7 +56,8 @@ def prepare_forward(a: Forward) -> Launch:
         most_parts = tiled.planner.most_parts
         tensors = describe((a.q, a.k, a.v, results.out), heads, sizes=(qk_size, qk_size, v_size, v_size))
         plan, others = tiled.plan(a, empty)
-        others |= tables.fill(a, empty) | page_arguments(a)
+        if has_tables:
+            others |= tables.fill(a, empty) | page_arguments(a)
         if most_parts:
             others["parts_ptr"] = part_sums.allocate(most_parts, heads, tiled.tile.block, empty)
         kernel.launch(a, plan.entries, tiled, tensors, **others)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ....internals import is_constant, surely
+from ....internals import is_constant, is_symbolic, surely
 from ...runtime import layout
 
 MOST_STRIDES = 4  # that a prepared call compiles in, besides those of contiguous tensors
@@ -31,7 +31,14 @@ class Strides:
                 described.append((None, None, None, None))
                 continue
             stride, head_stride, step = tensor.stride()
-            if layout.is_contiguous(tensor):
+            if (
+                not is_symbolic(tensor)
+                and stride in self._constants
+                and step == 1
+                and not tensor.is_contiguous()
+            ):
+                described.append((tensor, head_stride - size, stride, None))  # a layer's usual case, quickly
+            elif layout.is_contiguous(tensor):
                 described.append((tensor, 0, heads * size, None))
             elif not surely(step == 1):
                 described.append((layout.contiguous(tensor), 0, heads * size, None))
@@ -42,8 +49,6 @@ class Strides:
         return described
 
     def _compiles_in(self, stride: int) -> bool:
-        if type(stride) is int and stride in self._constants:
-            return True
         if not is_constant(stride) or stride == 0:
             return False
         if len(self._constants) < MOST_STRIDES:

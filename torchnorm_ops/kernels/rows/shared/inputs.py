@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .... import fields
+from .... import codegen, fields
 from ....meta.common import dropout_constants, drops_any
 from ...runtime import layout, triton_internals
 
@@ -26,7 +26,7 @@ Numbers = dict[str, Callable[[Any], float] | None]
 
 class Inputs(NamedTuple):
     names: tuple[str, ...]  # of the parameters whose values change from call to call
-    values_of: Callable[[Any], list[Any]]  # those values, from a call's arguments
+    values_of: Callable[[Any], tuple[Any, ...]]  # those values, from a call's arguments
     absent: dict[str, None]  # the other pointers, gaps and numbers
     streamed: list[Tensor]  # in the call that this was made from
 
@@ -55,6 +55,16 @@ def _readable(tensor: Tensor, count: int) -> tuple[Tensor, list[int]]:
     return layout.contiguous(tensor), contiguous_spacing
 
 
+def _values_function(tensors: list[str], gaps: dict[str, int], numbers: Numbers) -> Callable[[Any], Any]:
+    """It gives those tensors, so many gaps of each strided one, and the numbers. Loops would add 1 µs."""
+    lines = [f"{name}, {name}_gaps = readable(a.{name}, {count})" for name, count in gaps.items()]
+    values = [name if name in gaps else f"a.{name}" for name in tensors]
+    values += [*(f"*{name}_gaps" for name in gaps), *(f"{name}_of(a)" for name in numbers)]
+    source = "\n    ".join(["def values_of(a):", *lines, f"return {', '.join(values)},"])
+    scope = {f"{name}_of": number for name, number in numbers.items()}
+    return codegen.define("values_of", source, dict(scope, readable=_readable))
+
+
 def match_inputs(
     kernel: Any, a: Any, numbers: Numbers, *, cached: Collection[str] = (), unread: Collection[str] = ()
 ) -> Inputs:
@@ -74,20 +84,7 @@ def match_inputs(
     present = [name for name, tensor in tensors.items() if tensor is not None]
     strided = [name for name in present if not layout.is_contiguous(tensors[name])]
     given_gaps = {name: gaps[name][: max(tensors[name].dim() - 1, 1)] for name in strided}
-    tensors_of = fields.attributes(present)
-    to_lay_out = [(present.index(name), len(given_gaps[name])) for name in strided]
-    computed = {name: number for name, number in numbers.items() if number is not None}
-    getters = tuple(computed.values())
-
-    def values_of(a: Any) -> list[Any]:
-        values = [*tensors_of(a)]
-        for place, count in to_lay_out:
-            values[place], spacing = _readable(values[place], count)
-            values += spacing
-        for number in getters:
-            values.append(number(a))
-        return values
-
+    computed: Numbers = {name: number for name, number in numbers.items() if number is not None}
     names = (
         *(f"{name}_ptr" for name in present),
         *(gap for own in given_gaps.values() for gap in own),
@@ -96,7 +93,7 @@ def match_inputs(
     matched = (*(f"{name}_ptr" for name in tensors), *(gap for own in gaps.values() for gap in own), *numbers)
     return Inputs(
         names,
-        values_of,
+        _values_function(present, {name: len(own) for name, own in given_gaps.items()}, computed),
         absent={name: None for name in matched if name not in names},
         streamed=[tensors[name] for name in present if gaps[name] and name not in cached],
     )
