@@ -39,7 +39,8 @@ def test_an_eager_call_is_refused(case, on_the_cpu):
 @pytest.mark.crossing(form=["decomposed"])
 @pytest.mark.parametrize("form", ["compiled", "decomposed", "packaged"])
 def test_a_graph_refuses_them_on_the_cpu(form, tmp_path, capfd):
-    function = bad_values.in_form(form, "cpu", tmp_path)
+    with torch._inductor.config.patch({"cpp.threads": 2}):  # an error in a parallel region would abort
+        function = bad_values.in_form(form, "cpu", tmp_path)
     for case in CASES:
         inputs = Model().inputs("cpu", case)
         with pytest.raises(RuntimeError) as caught:

@@ -28,7 +28,7 @@ def test_the_gpt_runs_under_torchrun(where, ranks):
 
 @pytest.mark.release
 @DEVICES
-@pytest.mark.parametrize("strategy", [(), ("--fsdp",)], ids=["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", [(), ("--fsdp", "--negatives", 8)], ids=["ddp", "fsdp, sampled"])
 def test_the_recommender_runs_under_torchrun(where, ranks, strategy):
     flags = ("--device", where, *strategy)
     assert torchrun(ranks, "-m", "examples.recommender", "--epochs", 1, *flags).count("HR@10") == 2

@@ -163,6 +163,42 @@ BAD_ARGUMENTS = {
         dict(output_bias=ones(6)),
         dict(dropout_ratio=2.0),
     ],
+    "concat_2D_jagged": [
+        dict(values_left=ones(())),
+        dict(values_right=None),
+        dict(values_right=ones(6, 23)),
+        dict(values_right=ones(6, 3, 8)),
+        dict(values_right=ones(6, 24, dtype=torch.float16)),
+        dict(offsets_left=None, offsets_right=None),
+        dict(offsets_left=ones(0, dtype=torch.int64)),
+        dict(offsets_right=index([0, 1])),
+    ],
+    "split_2D_jagged": [dict(total_len_left=-1), dict(total_len_right=-1), dict(offsets_left=ones(4))],
+    "slice_2D_jagged": [dict(total_len=-1), dict(starts=index([0])), dict(out_offsets=index([[0, 1]]))],
+    "add_position_embeddings": [
+        dict(x=ones(3, 5, 24)),
+        dict(position_weight=ones(24)),
+        dict(position_weight=ones(0, 24)),
+        dict(contextual_seq_len=2),
+        dict(contextual_seq_len=-1, from_end=True),
+        dict(cache_lengths=index([1, 2, 3]), from_end=True),
+        dict(cache_lengths=index([1])),
+        dict(time_weight=ones(3, 24)),
+        dict(query_times=index([1, 2, 3])),
+        dict(time_weight=ones(2, 24), time_boundaries=index([1, 5]), timestamps=torch.arange(15)),
+        dict(time_weight=ones(3, 24), time_boundaries=index([1, 5]), timestamps=torch.arange(15.0)),
+        dict(dropout_ratio=2.0),
+    ],
+    "sampled_softmax_loss": [
+        dict(queries=ones(3, 5, 24)),
+        dict(table=ones(24)),
+        dict(table=ones(1).expand(2**31, 24)),
+        dict(negatives=index([1, 2])),
+        dict(negatives=ones(14, 4, dtype=torch.int64)),
+        dict(temperature=0.0),
+        dict(temperature=float("nan")),
+        dict(eps=-1.0),
+    ],
 }
 # Only the reference's messages can give these values. test_bad_values.py has the other paths.
 BAD_VALUES = {
@@ -179,6 +215,16 @@ BAD_VALUES = {
         TIMES | dict(time_boundaries=index([5, 1])),
     ],
     "delta_hstu_mha": [dict(seq_offsets=index([0, 1, 13]))],
+    "concat_2D_jagged": [
+        dict(offsets_left=index([1, 2, 3, 4])),
+        dict(offsets_left=index([0, 9, 5, 13])),
+        dict(offsets_right=index([0, 1, 2, 7])),
+        dict(offsets_right=None, values_right=ones(7, 24)),
+    ],
+    "split_2D_jagged": [dict(values=ones(13, 24)), dict(total_len_left=12)],
+    "slice_2D_jagged": [dict(starts=index([0, 6, 0])), dict(total_len=1)],
+    "add_position_embeddings": [dict(num_targets=index([0, -1, 0]))],
+    "sampled_softmax_loss": [dict(positives=torch.arange(15)), dict(negatives=torch.full((15, 1), -1))],
     **{
         name: [
             dict(cache_lengths=index([0, -1, 0])),
@@ -189,6 +235,19 @@ BAD_VALUES = {
         for name in ("paged_hstu_mha", "append_to_cache")
     },
 }
+
+
+GIVE_A_SIZE = (
+    "seq_offsets",
+    "offsets",
+    "offsets_left",
+    "x0_subset",
+    "v",
+    "x",
+    "time_boundaries",
+    "page_table",
+    "negatives",
+)
 
 
 def fake_message(op, arguments):
@@ -215,15 +274,14 @@ def test_messages():
 def test_every_tensor_is_checked_under_its_own_name(sample, spoil, backend):
     arguments = resolve(sample(device=backend.device))
     tensors = [name for name, value in arguments.items() if torch.is_tensor(value)]
-    first = next(name for name in ("attn", "x", "x0", "q", "delta_q") if name in tensors)
+    first = tensors[0] if "delta_q" not in tensors else "delta_q"
     for name in tensors:
         value = arguments[name]
         if spoil == "dtype":
+            if name in ("values", "values_left"):  # which may have any
+                continue
             value = value.to(torch.int16)
-        elif name == first or (
-            name in ("seq_offsets", "x0_subset", "v", "x", "time_boundaries", "page_table")
-            and spoil == "shape"
-        ):
+        elif name == first or (name in GIVE_A_SIZE and spoil == "shape"):
             continue  # the others are measured against it
         elif spoil == "device":
             value = value.to("cpu" if backend.device == "cuda" else "meta")

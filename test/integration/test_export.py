@@ -71,8 +71,16 @@ torch.testing.assert_close(model(*inputs), want, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("entries", [table.forms(table.ROW_OPS), table.HSTU_OPS], ids=["rows", "hstu"])
-def test_a_package_runs_without_this_one(entries, device, tmp_path):
+@pytest.mark.parametrize(
+    ("entries", "embedded"),
+    [
+        (table.forms(table.ROW_OPS), b"residual_forward"),
+        (table.HSTU_OPS, b"attention_forward"),
+        (table.GATHER_OPS, b"concat_rows"),
+    ],
+    ids=["rows", "hstu", "gather"],
+)
+def test_a_package_runs_without_this_one(entries, embedded, device, tmp_path):
     # Dropout is on for the GPU, where the kernels are embedded. The CPU's graph is for evaluation.
     off = [flag for flag in ("training", "dropout_p") if device == "cpu"]
     flags = {entry.name: (*entry.rich, *(flag for flag in off if flag in entry.flags)) for entry in entries}
@@ -84,7 +92,6 @@ def test_a_package_runs_without_this_one(entries, device, tmp_path):
     inputs = module.inputs(18, device=device)
     torch.save((inputs, module(*inputs)), tmp_path / "data.pt")
     python("-c", WITHOUT_THE_PACKAGE, package, tmp_path / "data.pt", cwd=tmp_path)
-    embedded = b"attention_forward" if entries is table.HSTU_OPS else b"residual_forward"
     assert (embedded in (tmp_path / "model.pt2").read_bytes()) == (device == "cuda")
 
 

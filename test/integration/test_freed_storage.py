@@ -9,6 +9,14 @@ from exports import decomposed
 from table import DIFFERENTIABLE, HSTU_OPS, ROW_OPS, each, each_rich, forms, one_per_private_op
 
 FREED = "must have memory, got a tensor whose storage has been freed"
+UNSAVED = dict(
+    hstu_compute_output=("x",),
+    concat_2D_jagged=("values_left", "values_right"),
+    split_2D_jagged=("values",),
+    slice_2D_jagged=("values",),
+    add_position_embeddings=("x", "seq_offsets", "num_targets", "time_boundaries", "timestamps"),
+    sampled_softmax_loss=("positives", "negatives"),
+)
 
 
 def free(tensor):
@@ -84,7 +92,7 @@ def test_backward_raises_until_the_storage_is_back(sample, create_graph, backend
         return torch.autograd.grad(result, inputs, incoming, **options)
 
     want = backward()
-    unsaved = ("residual", "x") if sample.name.startswith("hstu_compute") else ("residual",)
+    unsaved = ("residual", *UNSAVED.get(sample.name, ()))
     for name in [name for name, value in arguments.items() if torch.is_tensor(value) and name not in unsaved]:
         storage = arguments[name].untyped_storage()
         contents = storage.clone()

@@ -13,8 +13,8 @@ from table import OPS, ROW_OPS, each, forms, one_per_private_op
 from torchnorm_ops.library import kernel_op
 
 ops = torch.ops.normops
-ATTENTION = [entry for entry in OPS if entry.takes("seq_offsets")]
-WITHOUT_ATTENTION = [entry for entry in OPS if entry not in ATTENTION]
+JAGGED = [entry for entry in OPS if any(map(entry.takes, ("seq_offsets", "offsets", "offsets_left")))]
+DENSE = [entry for entry in OPS if entry not in JAGGED]
 
 
 def without_dropout(entry):
@@ -31,7 +31,7 @@ def run_in_onnxruntime(program, tensors):
 @pytest.mark.release
 @pytest.mark.parametrize(
     ("entries", "dtype"),
-    [(WITHOUT_ATTENTION, torch.float32), (forms(ROW_OPS), torch.float16)],
+    [(DENSE, torch.float32), (forms(ROW_OPS), torch.float16)],
     ids=["fp32", "fp16"],
 )
 def test_ops_export_as_their_formulas(entries, dtype, device, monkeypatch):
@@ -76,15 +76,15 @@ def test_a_tiny_eps_outlasts_the_optimizer(name):
     torch.testing.assert_close(tuple(run_in_onnxruntime(program, [x])), module(x))
 
 
-@each(one_per_private_op([entry for entry in table.RANDOM if entry not in ATTENTION]), ("base",))
+@each(one_per_private_op([entry for entry in table.RANDOM if entry not in JAGGED]), ("base",))
 def test_dropout_is_refused(sample):
     module = Everything([sample]).eval()
     with pytest.raises(torch.onnx.OnnxExporterError, match=r"dropout must be off for torch\.onnx\.export"):
         torch.onnx.export(module, module.inputs(5), verbose=False)
 
 
-@each(one_per_private_op(ATTENTION), ("base",))
-def test_attention_is_refused(sample):
+@each(one_per_private_op(JAGGED), ("base",))
+def test_jagged_sequences_are_refused(sample):
     module = Everything([sample]).eval()
-    with pytest.raises(torch.onnx.OnnxExporterError, match="cannot export jagged attention"):
+    with pytest.raises(torch.onnx.OnnxExporterError, match="cannot export ops on jagged sequences"):
         torch.onnx.export(module, module.inputs(15), verbose=False)

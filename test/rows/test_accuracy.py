@@ -47,11 +47,12 @@ def test_float64(sample, device):
 @each_rich([entry for entry in OPS if "mha" not in entry.name])
 def test_other_operands_may_be_float32(sample, backend):
     arguments = sample(device=backend.device)
-    first = [next(iter(arguments)), *(["x1"] if "x1" in arguments else [])]
+    first = [next(iter(arguments)), *{"x1", "values_right"} & arguments.keys()]
     arguments |= {name: arguments[name].half() for name in first}
     got = run(sample, arguments)
     assert_accurate(sample, arguments, got)
-    assert got["result 0"].dtype == (torch.float32 if sample.name == "hstu_compute_output" else torch.float16)
+    is_wider = sample.name in ("hstu_compute_output", "sampled_softmax_loss")
+    assert got["result 0"].dtype == (torch.float32 if is_wider else torch.float16)
 
 
 @pytest.mark.crossing(entry=[*ROW_OPS, table.entry("hstu_mha")])

@@ -39,4 +39,4 @@ def test_a_float32_gradient_that_went_through_float16(sample):
 
 @each(table.OPS, ("base",))
 def test_a_result_of_another_dtype(sample):
-    assert_rejected(sample, sample(dtype=torch.bfloat16), "result 0", torch.Tensor.float, "has the dtype")
+    assert_rejected(sample, sample(dtype=torch.bfloat16), "result 0", torch.Tensor.double, "has the dtype")

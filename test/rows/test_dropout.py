@@ -6,7 +6,7 @@ import oracle
 import pytest
 import torch
 from compare import assert_same, call, map_floats, run
-from table import RANDOM, each, each_rich
+from table import GATHER_OPS, RANDOM, each, each_rich
 
 from torchnorm_ops.reference import dropout
 
@@ -176,7 +176,6 @@ def test_only_inputs_the_seed_and_statistics_are_saved(sample, backend):
         t.untyped_storage().data_ptr() for t in (*arguments.values(), *results[1:3]) if torch.is_tensor(t)
     }
     others = [t for t in saved if t.untyped_storage().data_ptr() not in known and t.numel()]
-    assert sorted((str(t.dtype), t.shape[1:].numel() <= 2) for t in others) == [
-        ("torch.float32", True),
-        ("torch.int64", True),
-    ]
+    per_row = torch.int32 if sample.entry in GATHER_OPS else torch.float32  # table rows, or statistics
+    assert len(others) == 2
+    assert {(t.dtype, t.shape[1:].numel() <= 2) for t in others} == {(per_row, True), (torch.int64, True)}

@@ -219,6 +219,8 @@ def test_the_widest_row(sample, backend):
 @each(DIFFERENTIABLE)
 def test_an_empty_batch_gives_zero_gradients(sample, backend, poisoned):
     arguments = sample((3, 0), 42, device=backend.device)
+    if "offsets_left" in arguments:  # the other side has rows, and all must be padding
+        arguments["offsets_right"] = arguments["offsets_left"]
     leaves = trained(arguments)
     results = [result for result in call(sample.op, leaves) if is_float(result)]
     assert [result.shape for result in results] == [
@@ -277,7 +279,7 @@ def far_apart(tensor, buffer, offset):
 
 
 @pytest.mark.crossing
-@each_rich(forms(DIFFERENTIABLE))
+@each_rich([entry for entry in forms(DIFFERENTIABLE) if entry not in table.GATHER_OPS])  # see test/gather/
 def test_offsets_beyond_32_bits(sample, backend):
     arguments = sample((3,), 16, dtype=torch.float16, device=backend.device)
     if "seq_offsets" in arguments:

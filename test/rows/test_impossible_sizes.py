@@ -51,3 +51,21 @@ def test_exported(kernels):
 def test_compiled(traced_kernels):
     function = torch.compile(Indexed(), fullgraph=True, dynamic=True, backend="aot_eager")
     assert_refuses_too_many(function, traced_kernels.device)
+
+
+def test_more_than_the_kernels_count_in_32_bits():
+    def floats(*shape):
+        return torch.empty(shape, device="meta")
+
+    def integers(*shape):
+        return floats(*shape).long()
+
+    offsets, entries = integers(2), (integers(2**20), integers(2**20, 4096))
+    for name, op, arguments in [
+        ("positives and negatives", ops.sampled_softmax_loss, (floats(2**20, 8), floats(9, 8), *entries)),
+        ("rows of x", ops.add_position_embeddings, (floats(2**31, 1), offsets, floats(9, 1))),
+        ("rows of both tables", ops.add_position_embeddings, (floats(9, 1), offsets, floats(2**31, 1))),
+        ("a row of values", ops.split_2D_jagged, (floats(1, 2**31), 1, 0, offsets)),
+    ]:
+        with pytest.raises(RuntimeError, match=f"{name}.* must be at most what an int32 holds"):
+            op(*arguments)

@@ -23,6 +23,11 @@ SAMPLES = {
         paged_hstu_mha=("targets",),
         hstu_layer=("training",),
         dropout_add_rms_norm_subset=("dropout_p",),
+        concat_2D_jagged=(),
+        split_2D_jagged=(),
+        slice_2D_jagged=(),
+        add_position_embeddings=("training", "targets", "times", "cache"),
+        sampled_softmax_loss=(),
     ).items()
 } | dict(append_to_cache=table.APPEND)
 
@@ -53,6 +58,25 @@ CASES = [
         dropout_add_rms_norm_subset=[
             ("x0_subset", [*range(15), *[0] * 15], "x0_subset must hold each"),
             ("out_subset", [*range(1, 16), 3, *[0] * 14], "out_subset must hold each"),
+        ],
+        concat_2D_jagged=[
+            ("offsets_left", [5, 9, 12, 13], "offsets_left must start at 0"),
+            ("offsets_right", [0, 2, 4, 7], "offsets_right must end within the"),
+        ],
+        split_2D_jagged=[("offsets_left", [0, 9, 7, 13], "offsets_left must not decrease")],
+        slice_2D_jagged=[
+            ("out_offsets", [0, 0, 4, 7], "out_offsets must end within the"),
+            ("starts", [0, 6, 0], "starts must keep each slice within its sequence"),
+        ],
+        add_position_embeddings=[
+            OFFSETS[0],
+            *TARGETS,
+            PAGES[0],
+            ("time_boundaries", [0, 1, 2, 4, 3], "time_boundaries must not decrease"),
+        ],
+        sampled_softmax_loss=[
+            ("positives", [*[0] * 14, 9], "positives must name a row of table"),
+            ("negatives", [[0, 0, 0, -1]] * 15, "negatives must name a row of table"),
         ],
         append_to_cache=[*OFFSETS, *TARGETS, *PAGES, SHARED_SLOT],
     ).items()

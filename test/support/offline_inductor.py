@@ -149,7 +149,7 @@ def main():
     absent_gpu.install("sm_90")
     # The subset form's stores depend on what it loads, which is the hard case for Inductor's analysis.
     samples = [s for s in SAMPLES if s.private_op or s.entry not in table.ROW_OPS or "subset" in s.name]
-    layers = [s for s in samples if s.entry not in table.ROW_OPS and "mha" not in s.name]
+    layers = [s for s in samples if s.entry in table.HSTU_OPS and "mha" not in s.name]
     samples = [s for s in samples if s not in layers]
     launches = [
         launch for sample in samples for launch in traced_launches(sample, 40000 if sample == RMS else 300)

@@ -453,3 +453,89 @@ def hstu_layer(
         attn, u, x, output_norm_weight, output_norm_bias, norm_eps, output_weight, **gate
     )
     return out if output_bias is None else (out + output_bias).to(x.dtype)
+
+
+def _sequences(values, offsets, others):
+    if offsets is None:
+        batch = len(others) - 1
+        offsets = torch.arange(batch + 1) * (len(values) // max(batch, 1))
+    return [values[start:end] for start, end in itertools.pairwise(offsets.tolist())]
+
+
+def _padded(pieces, rows, like):
+    joined = torch.cat([like[:0], *pieces])
+    return torch.cat([joined, like.new_zeros(rows - len(joined), *like.shape[1:])])
+
+
+def concat_2D_jagged(values_left, values_right, offsets_left=None, offsets_right=None):
+    lefts = _sequences(values_left, offsets_left, offsets_right)
+    rights = _sequences(values_right, offsets_right, offsets_left)
+    pieces = itertools.chain(*zip(lefts, rights, strict=True))
+    return _padded(pieces, len(values_left) + len(values_right), values_left)
+
+
+def split_2D_jagged(values, total_len_left, total_len_right, offsets_left=None, offsets_right=None):
+    lefts = _sequences(range(total_len_left), offsets_left, offsets_right)
+    rights = _sequences(range(total_len_right), offsets_right, offsets_left)
+    lengths = [len(piece) for pair in zip(lefts, rights, strict=True) for piece in pair]
+    pieces = values.split([*lengths, len(values) - sum(lengths)])[:-1]
+    return _padded(pieces[::2], total_len_left, values), _padded(pieces[1::2], total_len_right, values)
+
+
+def slice_2D_jagged(values, offsets, starts, out_offsets, total_len):
+    slices = zip(_sequences(values, offsets, None), starts.tolist(), out_offsets.diff().tolist(), strict=True)
+    return _padded([rows[start : start + count] for rows, start, count in slices], total_len, values)
+
+
+def add_position_embeddings(
+    x,
+    seq_offsets,
+    position_weight,
+    *,
+    alpha=1.0,
+    from_end=False,
+    num_targets=None,
+    contextual_seq_len=0,
+    cache_lengths=None,
+    time_weight=None,
+    time_boundaries=None,
+    timestamps=None,
+    query_times=None,
+    dropout_ratio=0.0,
+    training=True,
+    seed=None,
+):
+    positions, ages, context = [], [], contextual_seq_len
+    for b, (start, end) in enumerate(itertools.pairwise(seq_offsets.tolist())):
+        history = max(end - start - (0 if num_targets is None else int(num_targets[b])), 0)
+        cached = 0 if cache_lengths is None else int(cache_lengths[b])
+        for i in range(end - start):
+            backwards = i if i < context else max(history - i, 0) + context
+            positions.append(
+                min(backwards if from_end else min(i, history) + cached, len(position_weight) - 1)
+            )
+        if timestamps is not None and end > start:
+            ages += (
+                (timestamps[end - 1] if query_times is None else query_times[b]) - timestamps[start:end]
+            ).tolist()
+    z = alpha * x[: len(positions)] + position_weight[positions].to(x.dtype)
+    if time_weight is not None:
+        boundaries = time_boundaries.tolist()
+        z = z + time_weight[[bisect.bisect_right(boundaries, age) for age in ages]].to(x.dtype)
+    z, p = _padded([z], len(x), x), dropout_ratio if training else 0.0
+    return _drop(z, p, seed)
+
+
+def sampled_softmax_loss(queries, table, positives, negatives, temperature=1.0, *, normalize=True, eps=1e-6):
+    """Like PyTorch's losses under autocast, it computes in float32 at least."""
+    dtype, (real,) = (
+        torch.promote_types(queries.dtype, torch.float32),
+        (positives >= 0).nonzero(as_tuple=True),
+    )
+    rows = torch.cat([positives[real, None].long(), negatives[real].long()], 1)
+    items = table.to(dtype)[rows]
+    items = F.normalize(items, dim=2, eps=eps) if normalize else items
+    logits = torch.einsum("td,trd->tr", queries[real].to(dtype), items) / temperature
+    logits = logits.masked_fill(F.pad(rows[:, 1:] == rows[:, :1], (1, 0)), -torch.inf)
+    losses = F.cross_entropy(logits, torch.zeros_like(real), reduction="none")
+    return losses.new_zeros(len(queries)).index_put([real], losses)

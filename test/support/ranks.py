@@ -2,6 +2,7 @@
 
 import copy
 import math
+import random
 import sys
 from unittest import mock
 
@@ -14,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 
 from examples import gpt, training
-from examples.recommender import fit, ratings
+from examples.recommender import fit, rank, ranker, ratings
 from examples.recommender import model as recommender
 
 ROW_TENSORS = ("x", "u", "x0", "x1", "residual", "rowscale", "attn", "gate", "scale", "shift")
@@ -79,7 +80,11 @@ def line(world):
 
 
 UNSPLIT = ("subset", "preprocess", "hstu_layer")  # these name rows of the whole batch
-BY_ROWS = [e for e in table.OPS if not any(word in e.name for word in (*UNSPLIT, "mha"))]
+BY_ROWS = [
+    e
+    for e in table.OPS
+    if e not in table.GATHER_OPS and not any(word in e.name for word in (*UNSPLIT, "mha"))
+]
 
 
 @check
@@ -118,6 +123,19 @@ def other_placements_are_redistributed(world):
         first = differentiable_names(arguments)[:1]
         for placement in (Shard(0), Shard(arguments[first[0]].dim() - 1), Partial()):
             compare(sample, arguments, line(world), [placement], first, local=False)
+
+
+@check
+def a_jagged_result_may_meet_a_tensor_that_is_split_within_its_rows(world):
+    """Its gradient then comes back split too."""
+    torch.manual_seed(0)
+    values, scale = torch.randn(2, 5, 3, 4, device=world.device)
+    offsets = torch.tensor([0, 2, 5], device=world.device)
+    for dim in (1, 2):
+        whole_values = distribute_tensor(values, line(world), [Replicate()]).requires_grad_()
+        out = torch.ops.normops.slice_2D_jagged(whole_values, offsets, 0 * offsets[1:], offsets, 5)
+        (out * distribute_tensor(scale, line(world), [Shard(dim)])).sum().backward()
+        torch.testing.assert_close(whole(whole_values.grad), scale)
 
 
 @check
@@ -244,6 +262,12 @@ def ddp_and_fsdp_give_the_single_processs_gradients(world):
         model = recommender.Recommender(recommender.Config(200, dropout=0.0, recompute=recompute))
         histories = ratings.generate(users).users
         compare_gradients(model, lambda model, world, batch=histories: fit.loss(model, batch, world), world)
+    for users in (5, 1):
+        model = ranker.Ranker(ranker.RankerConfig(200, dropout=0.0))
+        examples = rank.draw(ratings.generate(users).users, 200, random.Random(0))
+        compare_gradients(
+            model, lambda model, world, e=examples: rank.loss(model, **rank.inputs(e, world)), world
+        )
 
 
 if __name__ == "__main__":

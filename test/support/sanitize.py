@@ -11,6 +11,7 @@ import table
 import torch
 from attention_inputs import BOUNDARIES, INT64, LAYER, batch, indices, random_ranges, sized, with_biases
 from compare import call, run
+from gather_inputs import EMBED, SOFTMAX, embedded, moves, sampled
 from launches import attention_kernel, without_assertions
 from pages import CACHES, paged
 
@@ -132,6 +133,26 @@ def float32_tables(size, interleaved, across_heads):
             run(sample, arguments | dict(interleaved=interleaved, across_heads=across_heads))
 
 
+def gather(width, dtype):
+    """Also with values out of all order."""
+    options = dict(
+        dtype=dtype, padding=3, dropout_ratio=0.1, seed=1, num_targets=torch.tensor([1, 0, 9]).cuda()
+    )
+    calls = [
+        *moves(
+            [70, 0, 301], [5, 9, 0], lambda rows: torch.randn(rows, width).to("cuda", dtype), "cuda", (2, 3)
+        ),
+        (EMBED, embedded([70, 0, 9000], "cuda", width, **options)),
+        (SOFTMAX, sampled(101, width, 130, 3, "cuda", dtype)),
+    ]
+    for sample, arguments in calls:
+        run(sample, arguments)
+        for name, value in arguments.items():
+            if torch.is_tensor(value) and value.dtype == torch.int64:
+                for bad in (INT64.min, -2, 10**4, INT64.max):
+                    run(sample, arguments | {name: value.index_fill(0, torch.tensor(1).cuda(), bad)})
+
+
 def jobs():
     for size in (50, 64, 128, 256):
         yield attention, torch.bfloat16, "highest", size, False
@@ -165,6 +186,8 @@ def jobs():
         (256, torch.bfloat16, 48, False),
     ):
         yield serving, *setting
+    for setting in itertools.product((1, 50, 512, 2500), (torch.bfloat16, torch.float32)):
+        yield gather, *setting
     for depth, width in ((8, 72), (304, 328), (512, 2048)):
         yield product, depth, width
     for sample, width in itertools.product(table.samples(table.forms(table.ROW_OPS), ("rich",)), WIDTHS):

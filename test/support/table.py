@@ -331,6 +331,83 @@ def layer(d):
     )
 
 
+def counts(d):
+    """Two or fewer rows for each sequence, which fit in its own."""
+    lengths = d.offsets().diff()
+    return torch.minimum(lengths, (torch.arange(len(lengths), device=d.device) + 1) % 3)
+
+
+def offsets_of(lengths):
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def batch_of(arguments):
+    return next(v for name, v in arguments.items() if "offsets" in name and v is not None).shape[0] - 1
+
+
+def jagged_concat(d):
+    return dict(
+        values_left=d.randn(d.count, d.width),
+        values_right=d.randn(2 * len(counts(d)), d.width),
+        offsets_left=d.offsets(),
+        offsets_right=offsets_of(counts(d)).int(),
+    )
+
+
+def jagged_split(d):
+    return dict(
+        values=d.randn(d.count + 2 * len(counts(d)), d.width),
+        total_len_left=lambda a: a["values"].shape[0] - 2 * batch_of(a),
+        total_len_right=lambda a: 2 * batch_of(a),
+        offsets_left=d.offsets(),
+        offsets_right=offsets_of(counts(d)).int(),
+    )
+
+
+def jagged_slice(d):
+    return dict(
+        values=d.randn(d.count, d.width),
+        offsets=d.offsets(),
+        starts=(d.offsets().diff() - counts(d)) // 2,
+        out_offsets=offsets_of(counts(d)).int(),
+        total_len=lambda a: 2 * batch_of(a),
+    )
+
+
+def by_head(base, *names):
+    return {"heads": lambda d: {name: base(d)[name].unflatten(1, (d.heads, -1)) for name in names}}
+
+
+def embeddings(d):
+    return dict(
+        x=d.randn(d.count, d.width),
+        seq_offsets=d.offsets(),
+        position_weight=d.randn(6, d.width),
+        dropout_ratio=0.25,
+        seed=SEED,
+    )
+
+
+def time_embeddings(d):
+    return dict(
+        time_weight=d.randn(6, d.width),
+        time_boundaries=torch.tensor([-20, 0, 9, 9, 40], device=d.device),
+        timestamps=d.integers(0, 99, d.count),
+    )
+
+
+def sampled(d):
+    """Some negatives repeat or are the positive, the last two tokens are padding, and no token has row 0."""
+    positives = d.integers(1, 9, d.count)
+    positives[-2:] = -1
+    return dict(
+        queries=d.randn(d.count, d.width, std=0.5),
+        table=d.randn(9, d.width, std=0.5),
+        positives=positives,
+        negatives=d.integers(1, 9, d.count, 4).int(),
+    )
+
+
 GATE = on(concat_u=True, concat_x=True, silu_u=True, training=False, weight=None, bias=None) | {
     "silu": lambda d: dict(mul_u_activation_type="silu"),
     "sigmoid": lambda d: dict(mul_u_activation_type="sigmoid"),
@@ -546,7 +623,51 @@ HSTU_OPS = [
         rounds_inside=everywhere,
     ),
 ]
-OPS = ROW_OPS + HSTU_OPS
+GATHER_OPS = [
+    Entry(
+        "concat_2D_jagged",
+        jagged_concat,
+        on(offsets_right=None) | by_head(jagged_concat, "values_left", "values_right"),
+        ("offsets_right", "heads"),
+        private_op="_jagged_concat",
+    ),
+    Entry(
+        "split_2D_jagged",
+        jagged_split,
+        on(offsets_right=None) | by_head(jagged_split, "values"),
+        ("heads",),
+        private_op="_jagged_split",
+    ),
+    Entry(
+        "slice_2D_jagged",
+        jagged_slice,
+        by_head(jagged_slice, "values"),
+        ("heads",),
+        private_op="_jagged_slice",
+    ),
+    Entry(
+        "add_position_embeddings",
+        embeddings,
+        on(alpha=1.5, training=False)
+        | {
+            "targets": TARGETS["targets"],
+            "times": time_embeddings,
+            "query_times": lambda d: time_embeddings(d) | dict(query_times=d.integers(0, 99, len(counts(d)))),
+            "cache": lambda d: dict(cache_lengths=counts(d), from_end=False, contextual_seq_len=0),
+            "from_end": lambda d: dict(cache_lengths=None, from_end=True, contextual_seq_len=2),
+        },
+        ("alpha", "targets", "times", "from_end"),
+        private_op="_position_embeddings",
+    ),
+    Entry(
+        "sampled_softmax_loss",
+        sampled,
+        on(temperature=0.25, normalize=False, eps=2.4),  # which is a typical row's norm
+        ("temperature", "eps"),
+        private_op="_sampled_softmax",
+    ),
+]
+OPS = ROW_OPS + HSTU_OPS + GATHER_OPS
 # It returns nothing and takes any dtype, so it has tests of its own: test_append.py.
 APPEND = Sample(
     Entry(

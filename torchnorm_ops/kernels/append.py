@@ -6,14 +6,13 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..meta.checks import FLOATS
 from ..meta.common import Empty, Launch
-from ..meta.hstu.paged import BITS, Append, NoResults
+from ..meta.hstu.paged import Append, NoResults
 from .places import REQUEST_SIZES, check_request, locate, request_arguments, request_type
 from .runtime.device import device_of
 from .runtime.launcher import Launcher, ceil_div
+from .runtime.layout import copyable
 from .runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last_kernel
 
 _TILE_BYTES = 4096
@@ -102,11 +101,6 @@ def _token_layout(sizes: Sequence[int], in_cache: Sequence[int], in_values: Sequ
     )
 
 
-def _as_bits(tensor: Tensor) -> Tensor:
-    """In a dtype that Triton copies unchanged."""
-    return tensor if tensor.dtype in FLOATS else tensor.view(BITS[tensor.element_size()])
-
-
 def prepare(a: Append) -> Launch:
     device, elements = device_of(a.cache), _TILE_BYTES // a.cache.element_size()
     overlap = can_overlap(device)
@@ -123,7 +117,7 @@ def prepare(a: Append) -> Launch:
 
     def launch(a: Append, results: NoResults, empty: Empty) -> None:
         (pages, page_size, *sizes), cache_strides = a.cache.shape, a.cache.stride()
-        values, in_cache = _as_bits(a.values), (tuple(sizes), cache_strides[2:])
+        values, in_cache = copyable(a.values), (tuple(sizes), cache_strides[2:])
         if len(launchers) >= _MOST_LAYOUTS and (*in_cache, values.stride()[1:]) not in launchers:
             values = empty(values.shape, values.dtype).copy_(values)
         tokens, strides = values.shape[0], values.stride()
@@ -134,7 +128,7 @@ def prepare(a: Append) -> Launch:
         checkers, request = request_arguments(a, empty, tokens, pages, page_size)
         launcher.launch(
             (checkers + tiles, 1),
-            cache_ptr=_as_bits(a.cache),
+            cache_ptr=copyable(a.cache),
             values_ptr=values,
             page_stride=cache_strides[0],
             slot_stride=cache_strides[1],

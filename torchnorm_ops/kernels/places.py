@@ -13,7 +13,8 @@ import triton.language as tl
 
 from ..meta.common import Empty, Launch
 from ..meta.hstu.paged import Append, Place, Places
-from .attention.work.checks import MOST_CACHED, capacity, check_sequences, clamp
+from .attention.work.checks import MOST_CACHED, capacity, check_sequences
+from .common.offsets import clamp, last_up_to
 from .runtime.assertions import assert_all
 from .runtime.device import device_of
 from .runtime.launcher import Launcher, at_least, ceil_div
@@ -45,12 +46,7 @@ def kept_rows(request, sequence, given):
 @triton.jit
 def locate(request, row):
     """Whether a row is kept, and has an entry of the table. Then that entry, its page or -1, and its slot."""
-    sequence, span = tl.zeros(row.shape, tl.int32), tl.cast(request.batch, tl.int32)
-    if request.batch > 1:  # Triton 3.6 crashes on this loop if Inductor has compiled in a batch of 1
-        while span > 1:  # binary search for the last sequence that starts at or before the row
-            middle = sequence + span // 2
-            sequence = tl.where(tl.load(request.offsets_ptr + middle) <= row, middle, sequence)
-            span -= span // 2
+    sequence = last_up_to(row, request.batch, request.offsets_ptr)
     start, end, cached = kept_rows(request, sequence, sequence < request.batch)
     kept, index = (row >= start) & (row < end), cached + (row - start)
     fits = index < capacity(request.table_width, request.page_size)
@@ -137,7 +133,7 @@ def request_arguments(
     batch, table_width = a.page_table.shape
     return ceil_div(at_least(tokens, batch + 1), CHECKED.value), dict(
         offsets_ptr=contiguous(a.seq_offsets),
-        targets_ptr=None if a.num_targets is None else contiguous(a.num_targets),
+        targets_ptr=contiguous(a.num_targets),
         cache_lengths_ptr=contiguous(a.cache_lengths),
         page_table_ptr=contiguous(a.page_table),
         claims_ptr=empty((page_count, page_size), torch.int32),

@@ -89,7 +89,7 @@ def prepare(a: ProductAndSilu) -> Launch:
                 (ceil_div(rows, _TILE) * ceil_div(width, _TILE), 1),
                 x=_describe(a.x, _TILE, _STEP),
                 weight=_describe(a.weight, _STEP, _TILE),
-                bias_ptr=None if a.bias is None else layout.contiguous(a.bias),
+                bias_ptr=layout.contiguous(a.bias),
                 y=_describe(results.y, _TILE, _STORED_COLUMNS),
                 silu_y=_describe(results.silu_y, _TILE, _STORED_COLUMNS),
             )

@@ -9,6 +9,7 @@ from typing import Any
 from ..meta.common import allocate_gradients
 from .autograd import Unsaved, register_gradient
 from .kernel_op import KernelOp
+from .lowering import EMBEDDED, Lowering
 from .sharding import Rule
 
 
@@ -25,7 +26,8 @@ def family(
     reference: ModuleType,
     *,
     kernels: str,
-    shard: Rule,
+    shard: Rule | None = None,
+    lowering: Lowering = EMBEDDED,
     allocate_gradients: Callable[..., Any] = allocate_gradients,
     no_gradient: Collection[str] = (),
     unsaved: Unsaved | None = None,
@@ -44,6 +46,7 @@ def family(
         allocate=meta.allocate,
         formula=reference.results,
         prepare=from_kernels(f"{kernels}.prepare_forward"),
+        lowering=lowering,
         shard=shard,
     )
     backward = KernelOp(

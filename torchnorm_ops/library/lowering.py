@@ -39,7 +39,7 @@ class Lowering(NamedTuple):
         )
 
     def without_onnx(self) -> "Lowering":
-        """For an op on jagged sequences, whose formula reads the offsets on the host."""
+        """For an op on jagged sequences. ONNX can neither search offsets nor refuse bad ones."""
         return self._replace(onnx=REFUSED)
 
 

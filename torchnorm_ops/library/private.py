@@ -160,7 +160,7 @@ class PrivateOp(abc.ABC, Generic[Arguments, Results]):
     def _form_of(self, a: Arguments) -> Form:
         if (form := self.lowering.current()) is REFUSED:
             raise RuntimeError(
-                "torch.onnx.export cannot export jagged attention: use torch.export and AOTInductor"
+                "torch.onnx.export cannot export ops on jagged sequences: use torch.export and AOTInductor"
             )
         if is_exporting_onnx() and self.seed_of(a) is not None:
             raise RuntimeError(

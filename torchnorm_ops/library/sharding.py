@@ -72,6 +72,11 @@ def gathered(tensor: Any, up_to: float = math.inf) -> Tensor:
     return tensor if wanted == list(tensor.placements) else tensor.redistribute(placements=wanted)
 
 
+def placing_gradient_alike(view: Any) -> Tensor:
+    """A DTensor's gradient then gets its placements, so that PyTorch can undo the view."""
+    return view.redistribute(placements=view.placements) if any_dtensor([view]) else view
+
+
 def _row_ids(shape: Sequence[int], mesh: Any, placements: Sequence[Any], device: torch.device) -> Tensor:
     """The position in the whole tensor of each row of this rank's shard."""
     indices = [torch.arange(size, device=device) for size in shape[:-1]]

@@ -75,6 +75,19 @@ def check_operand(
         raise RuntimeError(f"{name} must be on {device} like the first input, got {tensor.device}")
 
 
+def check_offsets(name: str, offsets: Tensor | None, device: torch.device) -> None:
+    if offsets is not None:
+        check_rank(name, offsets, 1, "[batch + 1]")
+        check_operand(name, offsets, device, INDICES)
+
+
+def count_sequences(name: str, offsets: Tensor) -> int:
+    batch = offsets.shape[0] - 1
+    if (is_enough := batch >= 0) is not True:
+        require(is_enough, lambda: f"the length of {name} must be at least 1, got {batch + 1}")
+    return batch
+
+
 def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     actual = tensor.shape
     # On symbolic sizes, `==` would add guards. A transform's wrapper hides the type of what it wraps.
@@ -117,6 +130,11 @@ def check_at_most(name: str, size: int, limit_name: str, limit: int) -> None:
         internals.assert_in_graph(fits, f"{name} must be at most {limit_name}")
     elif not (symbolic and torch.compiler.is_exporting()):
         require(fits, lambda: f"{name} must be at most {limit_name}, {limit}, got {size}")
+
+
+def check_int32(name: str, size: int) -> None:
+    """For a size that kernels count in 32 bits, up to one past its end."""
+    check_at_most(name, size, "what an int32 holds", 2**31 - 2)
 
 
 def check_probability(name: str, p: float) -> None:

@@ -22,6 +22,8 @@ Empty = Callable[[Sequence[int], torch.dtype], Tensor]  # allocates a contiguous
 # Takes an op's arguments, results to fill, and a source of scratch.
 Launch = Callable[[Any, Any, Empty], None]
 
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def added_in(version: tuple[int, int], default: Any) -> Any:
     """A new field of a released op. It goes last in the schema, since saved programs go by position."""
@@ -35,6 +37,11 @@ class ShapeAndDtype(NamedTuple):
 
 def empty_on(device: torch.device) -> Empty:
     return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """A view as integers of the same size, if there are any. Any backend can copy those."""
+    return tensor.view(_BITS.get(tensor.element_size(), tensor.dtype))
 
 
 def empty_stats(empty: Empty, rows: int, center: bool) -> Tensor:
@@ -59,6 +66,7 @@ def column_sums(width: int, dtype: torch.dtype) -> ShapeAndDtype:
     return ShapeAndDtype((width,), dtype)
 
 
+@functools.lru_cache
 def drops_any(p: float) -> bool:
     return dropout_constants(p)[0] > 0
 

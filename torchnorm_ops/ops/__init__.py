@@ -3,4 +3,16 @@
 A family imports its kernels only when a call first needs them, since Triton is optional and slow to load.
 """
 
-from . import gated_rms, hstu, modulated, mul_dropout, norm, residual, rotary, sandwich  # noqa: F401
+from . import (  # noqa: F401
+    embeddings,
+    gated_rms,
+    hstu,
+    jagged,
+    modulated,
+    mul_dropout,
+    norm,
+    residual,
+    rotary,
+    sampled_softmax,
+    sandwich,
+)

@@ -5,18 +5,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import internals
-from ..meta.hstu.paged import BITS, MAX_CACHED, Append, Place, Places
+from ..meta.common import as_bits
+from ..meta.hstu.paged import MAX_CACHED, Append, Place, Places
 from .assertions import assert_all
-from .indexing import count_up_to
-from .sequences import assert_sequences, check_room, counts_of, lengths_and_targets, pages_and_slots
+from .sequences import (
+    assert_sequences,
+    check_room,
+    counts_of,
+    lengths_and_targets,
+    pages_and_slots,
+    sequences_of_rows,
+)
 
 
 def traced_places(a: Place) -> Places:
     """For a graph of ATen ops, whose shapes cannot depend on data."""
     assert_sequences(a, a.tokens)
-    (batch, width), size, offsets = a.page_table.shape, a.page_size, a.seq_offsets.long()
-    row = torch.arange(a.tokens, device=offsets.device)
-    sequence = (count_up_to(offsets, row) - 1).clamp(min=0).clamp(max=batch)  # the padding is one more
+    width, size, offsets = a.page_table.shape[1], a.page_size, a.seq_offsets.long()
+    row, sequence, _ = sequences_of_rows(offsets, a.tokens)
     ends = offsets[1:] if a.num_targets is None else offsets[1:] - a.num_targets
     kept = row < F.pad(ends, (0, 1))[sequence]
     index = F.pad(a.cache_lengths.long(), (0, 1))[sequence] + row - offsets[sequence]
@@ -55,8 +61,8 @@ def write(a: Append) -> None:
     """Checks every token's place before it writes any."""
     (found,), size = places(Place.of(a)), a.cache.shape[1]
     kept = found >= 0
-    bits = BITS.get(a.cache.element_size(), a.cache.dtype)  # PyTorch cannot index every dtype
-    a.cache.view(bits)[found[kept] // size, found[kept] % size] = a.values.view(bits)[kept]
+    # PyTorch cannot index every dtype.
+    as_bits(a.cache)[found[kept] // size, found[kept] % size] = as_bits(a.values)[kept]
 
 
 def _put_through_base(view: Tensor, pages: Tensor, slots: Tensor, values: Tensor) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .indexing import count_up_to, select_rows
+from .indexing import add_to_rows, count_up_to, for_long_sums, select_rows
 
 
 class Lookup(NamedTuple):
@@ -24,9 +24,5 @@ def look_up(lookup: Lookup, dtype: torch.dtype) -> Tensor:
 
 
 def table_gradient(lookup: Lookup, dbias: Tensor) -> Tensor:
-    """In float64 where there is one, since an entry's terms are added one by one, and may be millions."""
-    entries, terms = lookup.entries.flatten(), (dbias if dbias.is_mps else dbias.double()).reshape(-1)
-    zeros = terms.new_zeros(lookup.table.shape)
-    if terms.is_cpu:  # to be repeatable, as in `select_rows`
-        return zeros.index_add(0, entries, terms)
-    return zeros.index_put([entries], terms, accumulate=True)
+    entries, terms = lookup.entries.flatten(), for_long_sums(dbias).reshape(-1)
+    return add_to_rows(terms.new_zeros(lookup.table.shape), entries, terms)

@@ -4,7 +4,10 @@ import functools
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from .. import internals
 
 _PIECE_TOKENS = 128
 
@@ -12,6 +15,27 @@ _PIECE_TOKENS = 128
 def select_rows(table: Tensor, indices: Tensor) -> Tensor:
     """Each of these two has a repeatable gradient on only one kind of device, as has an embedding."""
     return table.index_select(0, indices) if table.is_cpu else table[indices]
+
+
+def rows_or_fill(table: Tensor, indices: Tensor, fill: int) -> Tensor:
+    """`select_rows` of a matrix, where the index past its last row gives a row of `fill`."""
+    count = table.shape[0]
+    if internals.is_traced(table) or count == 0:  # a graph serves an empty table too, and fuses the padding
+        return select_rows(F.pad(table, (0, 0, 0, 1), value=fill), indices)
+    return select_rows(table, indices.clamp(max=count - 1)).masked_fill((indices == count)[:, None], fill)
+
+
+def for_long_sums(tensor: Tensor) -> Tensor:
+    """In float64 where there is one, since `add_to_rows` adds a row's terms one by one, maybe millions."""
+    return tensor if tensor.is_mps else tensor.double()
+
+
+def add_to_rows(totals: Tensor, indices: Tensor, terms: Tensor) -> Tensor:
+    """The gradient of `select_rows`, added to `totals`, which it may overwrite."""
+    in_place = internals.only_values_matter(totals, indices, terms)
+    if totals.is_cpu:
+        return (totals.index_add_ if in_place else totals.index_add)(0, indices, terms)
+    return (totals.index_put_ if in_place else totals.index_put)((indices,), terms, accumulate=True)
 
 
 def count_up_to(boundaries: Tensor, values: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from .assertions import assert_all
 from .attention import NEEDS_DIVISOR, Pairs, Tokens, attend_pairs, pairs_of
 from .paged import with_keys
 from .rows import arithmetic_dtype
-from .sequences import assert_sequences
+from .sequences import assert_sequences, check_sorted
 
 
 def _with_zero_row(tensor: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def _up_to_longest(lengths: Tensor) -> Tensor:
 def _starts_and_lengths(a: Forward) -> tuple[Tensor, Tensor]:
     assert_sequences(a, a.k.shape[0])
     if a.time_boundaries is not None:
-        assert_all(a.time_boundaries[:-1] <= a.time_boundaries[1:], "time_boundaries must not decrease")
+        check_sorted("time_boundaries", a.time_boundaries)
     offsets = a.seq_offsets.long().clamp(min=0).clamp(max=a.k.shape[0])
     return offsets[:-1, None], offsets.diff()[:, None].clamp(min=0)
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .. import internals
 from ..meta.hstu.paged import MAX_CACHED
-from .assertions import assert_all
+from .assertions import assert_all, require_all
+from .indexing import count_up_to
 
 
 def values_of(name: str, tensor: Tensor) -> list[Any]:
@@ -42,11 +43,29 @@ def lengths_and_targets(a: Any, tokens: int) -> tuple[list[int], list[int]]:
     return lengths, [0] * len(lengths) if a.num_targets is None else counts_of("num_targets", a.num_targets)
 
 
+def check_sorted(name: str, values: Tensor) -> None:
+    require_all(values >= torch.cat([values[:1], values[:-1]]), f"{name} must not decrease", values)
+
+
+def checked_offsets(name: str, offsets: Tensor, rows: int) -> Tensor:
+    """As int64. The checks do not wait for a GPU, and can be traced."""
+    offsets = offsets.long()
+    require_all(offsets[0] == 0, f"{name} must start at 0", offsets[0])
+    require_all(offsets[-1] <= rows, f"{name} must end within the rows", offsets[-1])
+    check_sorted(name, offsets)
+    return offsets
+
+
+def sequences_of_rows(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows' numbers, their sequences, and which rows have one. The padding is one more sequence."""
+    row = torch.arange(rows, device=offsets.device)
+    sequence = (count_up_to(offsets, row) - 1).clamp(min=0)
+    return row, sequence, sequence < offsets.shape[0] - 1
+
+
 def assert_sequences(a: Any, tokens: int) -> None:
     """The checks of `lengths_and_targets`, for a graph of ATen ops."""
-    assert_all(a.seq_offsets[0] == 0, "seq_offsets must start at 0")
-    assert_all(a.seq_offsets[-1] <= tokens, "seq_offsets must end within the tokens")
-    assert_all(a.seq_offsets[:-1] <= a.seq_offsets[1:], "seq_offsets must not decrease")
+    checked_offsets("seq_offsets", a.seq_offsets, tokens)
     for name in ("num_targets", "cache_lengths"):
         if (counts := getattr(a, name, None)) is not None:
             assert_all(counts >= 0, f"{name} must be at least 0")

@@ -87,7 +87,7 @@ def with_table_gradients(a: Backward, launch_others: Launch) -> Launch:
         launcher.launch(
             (ceil_div(tokens, _TILE // block), ceil_div(rotated, block)),
             x_ptr=contiguous(a.x),
-            weight_ptr=None if a.weight is None else contiguous(a.weight),
+            weight_ptr=contiguous(a.weight),
             dy_ptr=contiguous(a.dy),
             stats_ptr=contiguous(a.stats),
             dcos_ptr=grads.cos,

@@ -5,11 +5,18 @@ depends on data. Here a layout that is not sure counts as the worse one, which a
 """
 
 import itertools
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ...internals import is_symbolic, surely
+from ...meta.checks import FLOATS, INDICES
+from ...meta.common import as_bits
+
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+
+_COPIED_AS_THEY_ARE = (*FLOATS, *INDICES)
 
 
 def _even_stride(sizes: list[int], strides: list[int], default: int) -> int | None:
@@ -55,7 +62,22 @@ def is_contiguous(tensor: Tensor) -> bool:
     return stride is not None and surely(stride == tensor.shape[-1])
 
 
-def contiguous(tensor: Tensor) -> Tensor:
+def contiguous(tensor: MaybeTensor) -> MaybeTensor:
+    if tensor is None:
+        return None
     if not is_symbolic(tensor):
         return tensor.contiguous()
     return tensor if is_contiguous(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def with_gap(matrix: MaybeTensor) -> tuple[MaybeTensor, int | None]:
+    """The matrix, or a copy if its rows are not dense, and the gap after each row."""
+    if matrix is None:
+        return None, None
+    stride = row_stride(matrix)
+    return (contiguous(matrix), 0) if stride is None else (matrix, stride - matrix.shape[1])
+
+
+def copyable(tensor: MaybeTensor) -> MaybeTensor:
+    """In a dtype that Triton copies unchanged on every GPU."""
+    return tensor if tensor is None or tensor.dtype in _COPIED_AS_THEY_ARE else as_bits(tensor)

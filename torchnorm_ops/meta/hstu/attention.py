@@ -11,9 +11,11 @@ from ..checks import (
     check_at_least,
     check_at_most,
     check_dtype,
+    check_offsets,
     check_operand,
     check_rank,
     check_shape,
+    count_sequences,
     require,
 )
 from ..common import Empty, Needs, PerRow, ShapeAndDtype, SymInt, column_sums
@@ -102,8 +104,7 @@ def _q_name(a: Forward) -> str:
 
 def check_sequences(a: Any, device: torch.device) -> None:
     """Here and in the next three, `a` may be the arguments of any op that has those that it reads."""
-    check_rank("seq_offsets", a.seq_offsets, 1, "[batch + 1]")
-    check_operand("seq_offsets", a.seq_offsets, device, INDICES)
+    check_offsets("seq_offsets", a.seq_offsets, device)
     check_operand("num_targets", a.num_targets, device, INDICES)
 
 
@@ -129,8 +130,7 @@ def check_per_token(a: Any, queries: int, keys: int) -> None:
 
 
 def batch_size(a: Any) -> int:
-    batch = a.seq_offsets.shape[0] - 1
-    check_at_least("the length of seq_offsets", batch + 1, 1)
+    batch = count_sequences("seq_offsets", a.seq_offsets)
     if a.num_targets is not None:
         check_shape("num_targets", a.num_targets, (batch,))
     return batch

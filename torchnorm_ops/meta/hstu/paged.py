@@ -13,8 +13,6 @@ from . import attention
 
 CACHES = ("k_cache", "v_cache", "time_cache")
 MAX_CACHED = 2**30  # tokens of a sequence, so that sums with an index fit 32 bits
-# What any dtype of that size is copied as.
-BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(slots=True, kw_only=True)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ....meta.common import Empty
 from ....meta.hstu.attention import Forward
@@ -82,10 +81,6 @@ _POINTERS = ("position_ptr", "time_ptr", "boundaries_ptr", "cells_ptr", "query_t
 _NO_TABLES = dict.fromkeys(_POINTERS)
 
 
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else contiguous(tensor)
-
-
 def _table_sizes(a: Forward) -> dict[str, int | None]:
     return dict(
         reach=None if a.position_bias is None else int(a.position_bias.shape[0]) // 2,
@@ -114,11 +109,9 @@ class BiasTables:
             else empty((position.shape[0] + 2 * MARGIN.value,), torch.float32),
             time_ptr=None if time is None else empty(time.shape, torch.float32),
             cells_ptr=None if time is None else empty((CROWDED.value + 1,), torch.int64),
-            boundaries_ptr=_contiguous(a.time_boundaries),
+            boundaries_ptr=contiguous(a.time_boundaries),
         )
         self._launcher.launch(
-            (_PROGRAMS, 1), position_bias_ptr=_contiguous(position), time_bias_ptr=_contiguous(time), **tables
+            (_PROGRAMS, 1), position_bias_ptr=contiguous(position), time_bias_ptr=contiguous(time), **tables
         )
-        return dict(
-            tables, query_times_ptr=_contiguous(a.query_times), key_times_ptr=_contiguous(a.key_times)
-        )
+        return dict(tables, query_times_ptr=contiguous(a.query_times), key_times_ptr=contiguous(a.key_times))

@@ -7,16 +7,12 @@ import triton
 import triton.language as tl
 
 from ....meta.hstu.paged import MAX_CACHED
+from ...common.offsets import bounds_of, check_bounds, clamp
 from ...runtime.assertions import assert_all
 from ..tile.mask import rule_type, run_of_keys
 
 AT_ONCE = tl.constexpr(512)  # entries of a page table, or queries
 MOST_CACHED = tl.constexpr(MAX_CACHED)
-
-
-@triton.jit
-def clamp(values, most):
-    return tl.minimum(tl.maximum(values.to(tl.int64), 0), most)
 
 
 @triton.jit
@@ -29,13 +25,10 @@ def capacity(table_width, page_size):
 def check_sequences(offsets_ptr, targets_ptr, cache_lengths_ptr, sequence, batch, tokens, armed):
     """Returns the sequences' numbers of rows. One past the batch has none."""
     real = sequence < batch
-    start = tl.load(offsets_ptr + sequence, real | (sequence == 0), other=0)
-    end = tl.load(offsets_ptr + sequence + 1, real, other=0)
+    start, end = bounds_of(offsets_ptr, sequence, batch)
     targets = None if targets_ptr is None else tl.load(targets_ptr + sequence, real, other=0)
     cached = None if cache_lengths_ptr is None else tl.load(cache_lengths_ptr + sequence, real, other=0)
-    assert_all((sequence != 0) | (start == 0), armed, "seq_offsets must start at 0")
-    assert_all((sequence != batch - 1) | (end <= tokens), armed, "seq_offsets must end within the tokens")
-    assert_all(start <= end, armed, "seq_offsets must not decrease")
+    check_bounds(start, end, sequence, batch, tokens, armed, "seq_offsets")
     if targets is not None:
         assert_all(targets >= 0, armed, "num_targets must be at least 0")
     if cached is not None:

@@ -26,13 +26,14 @@ from ....meta.common import Empty
 from ....meta.hstu.attention import Forward
 from ....meta.hstu.bias import has_bias
 from ....meta.hstu.paged import Attend, is_serving
+from ...common.offsets import clamp
 from ...runtime.device import Device
 from ...runtime.launcher import Launcher, at_least, ceil_div
 from ...runtime.launcher import clamp as clamp_size
 from ...runtime.layout import contiguous
 from ...runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last_kernel
 from ..tile.mask import rule_sizes
-from .checks import capacity, check_paged_sequence, check_queries, check_sequences, clamp
+from .checks import capacity, check_paged_sequence, check_queries, check_sequences
 from .tiling import Splitting
 
 # A slot's entry. LENGTH is 0 if the slot is empty, and TARGETS is -1 for the padding.
@@ -324,7 +325,7 @@ class Planner:
         plan = empty((slots + spare, FIELDS.value), torch.int64)
         arguments = dict(
             offsets_ptr=contiguous(a.seq_offsets),
-            targets_ptr=None if a.num_targets is None else contiguous(a.num_targets),
+            targets_ptr=contiguous(a.num_targets),
             plan_ptr=plan,
             taken_ptr=taken,
             slots=slots,
@@ -339,7 +340,7 @@ class Planner:
             arguments.update(
                 cache_lengths_ptr=contiguous(a.cache_lengths),
                 page_table_ptr=contiguous(a.page_table),
-                key_ranges_ptr=None if a.key_ranges is None else contiguous(a.key_ranges),
+                key_ranges_ptr=contiguous(a.key_ranges),
                 table_width=a.page_table.shape[1],
                 page_size=a.k_cache.shape[1],
                 page_count=a.k_cache.shape[0],

@@ -16,6 +16,7 @@ from torch import Tensor
 from .... import internals
 from ....meta.common import Empty
 from ....meta.hstu.attention import Forward
+from ...common.offsets import clamp
 from ...runtime.device import Device
 from ...runtime.launcher import Launcher
 from ...runtime.layout import contiguous
@@ -23,7 +24,6 @@ from ...runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last
 from ..tile.mask import rule_sizes, rule_type
 from ..tile.ranges import HIGH, LIST_SIZE, LISTED, LOW, MOST_GROUPS, STEPS, TILES, WHOLE_END
 from ..tile.schedule import index_at, schedule_for, steps_before
-from .checks import clamp
 from .plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, QUERY_START, TARGETS, mirrored
 
 NEVER = tl.constexpr(2**31 - 1)
