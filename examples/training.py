@@ -45,7 +45,7 @@ def parse_flags(parser: argparse.ArgumentParser) -> argparse.Namespace:
     parser.add_argument("--seed", type=whole_number(-(2**63), 2**64 - 1), default=0)  # what PyTorch takes
     args = parser.parse_args()
     if args.fsdp and "LOCAL_RANK" not in os.environ:
-        parser.error("--fsdp needs torchrun, as in: torchrun --nproc-per-node 2 -m examples.gpt --fsdp")
+        parser.error(f"--fsdp needs torchrun, as in: torchrun --nproc-per-node 2 -m {__package__}.gpt --fsdp")
     return args
 
 
@@ -61,6 +61,10 @@ class World:
 
     def share(self, batch: Batch) -> Batch:
         return batch[self.rank :: self.size]  # type: ignore[return-value]
+
+    def report(self, line: str) -> None:
+        if self.rank == 0:
+            print(line)
 
     def seed_masks(self, seed: int) -> None:
         """Give each rank its own dropout masks, once all have drawn the same weights."""

@@ -4,6 +4,9 @@ Passed to a model in place of `torch.ops.normops`, this module makes its plain-P
 """
 
 from .hstu import hstu_compute_output, hstu_layer, hstu_mha, hstu_preprocess_and_attention
+from .jagged import concat_2D_jagged, slice_2D_jagged, split_2D_jagged
+from .losses import sampled_softmax_loss
+from .positions import add_position_embeddings
 from .rows import (
     dropout_add_layer_norm,
     dropout_add_layer_norm_parallel_residual,
@@ -27,6 +30,8 @@ from .transformer import (
 __all__ = [
     "add_modulated_layer_norm",
     "add_modulated_rms_norm",
+    "add_position_embeddings",
+    "concat_2D_jagged",
     "dropout_add_layer_norm",
     "dropout_add_layer_norm_parallel_residual",
     "dropout_add_layer_norm_subset",
@@ -42,6 +47,9 @@ __all__ = [
     "modulated_rms_norm",
     "rms_norm",
     "rms_norm_rope",
+    "sampled_softmax_loss",
     "sandwich_rms_norm",
+    "slice_2D_jagged",
+    "split_2D_jagged",
     "swish_layer_norm",
 ]

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .jagged import count_up_to
 from .rows import layer_norm, layer_norm_mul_dropout
 
 MASK_AND_BIAS = (
@@ -17,11 +18,6 @@ MASK_AND_BIAS = (
     "query_times",
     "key_times",
 )
-
-
-def _count_up_to(boundaries: Tensor, values: Tensor) -> Tensor:
-    # `| 0` makes a copy that Inductor keeps. On a GPU, torch 2.11's searches a slice from its base's start.
-    return torch.bucketize(values, boundaries | 0, right=True)
 
 
 def hstu_mha(
@@ -59,7 +55,7 @@ def hstu_mha(
         scores = scores + look_up(position_bias, (index - index[:, None]).clamp(-reach, reach) + reach)
     if time_bias is not None:
         gaps = padded(query_times[:, None, None]) - padded(key_times[:, None, None]).mT
-        scores = scores + look_up(time_bias, _count_up_to(time_boundaries, gaps.abs()))
+        scores = scores + look_up(time_bias, count_up_to(time_boundaries, gaps.abs()))
     weights = F.silu(scores)
     if causal:
         weights = weights * (index[:, None] >= index)
@@ -68,7 +64,7 @@ def hstu_mha(
         weights = weights * ((start <= index) & (index < end)).any(1, keepdim=True)
     out = (weights / max_seq_len @ padded(v)).transpose(1, 2).flatten(0, 1)
     token = torch.arange(len(q), device=q.device)
-    sequence = _count_up_to(seq_offsets, token) - 1
+    sequence = count_up_to(seq_offsets, token) - 1
     place = sequence * max_seq_len + token - seq_offsets[sequence]
     real = token < seq_offsets[-1]
     return out.index_select(0, place * real) * real[:, None, None]

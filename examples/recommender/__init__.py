@@ -1,1 +1,1 @@
-"""An HSTU recommender: training, evaluation, cached serving and export."""
+"""HSTU models for retrieval and ranking: training, evaluation, cached serving and export."""

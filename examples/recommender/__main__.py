@@ -1,19 +1,27 @@
-"""Train an HSTU recommender for next-item prediction, evaluate it, and serve from its cache."""
+"""Train an HSTU recommender for next-item prediction, evaluate it, and serve from its cache.
+
+With --ranker, train and evaluate a model that scores given candidates.
+"""
 
 import argparse
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
 from .. import training
-from . import fit, ratings, stream
+from . import fit, rank, ratings, stream
 from .batch import Users, last_times, pack
 from .model import Config, Recommender
+from .ranker import Ranker, RankerConfig
 from .server import Request, Server
+from .slates import Slates
 
 PAGE_SIZE = 32
+PAPER_NEGATIVES = 128
 
 
 def serve(model: Recommender, data: ratings.Histories) -> None:
@@ -50,19 +58,29 @@ def scorers(model: Recommender, users: Users, device: torch.device) -> dict[str,
 
 
 def parse_flags() -> tuple[argparse.Namespace, ratings.Histories]:
-    parser = argparse.ArgumentParser(prog="python -m examples.recommender", description=__doc__)
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
     parser.add_argument(
         "ratings", nargs="?", type=Path, help="u.data, ratings.dat, ratings.csv or a .inter file"
     )
     parser.add_argument("--encoding", default=ratings.ENCODING, help="of the ratings, if it is not UTF-8")
     parser.add_argument("--epochs", type=training.whole_number(1), default=40)
-    parser.add_argument("--paper", action="store_true", help="use the HSTU paper's layer and relative bias")
+    parser.add_argument("--paper", action="store_true", help="use the HSTU paper's layer, bias and loss")
     parser.add_argument("--no-bias", action="store_true", help="with --paper, leave the relative bias out")
+    parser.add_argument(
+        "--negatives",
+        type=training.whole_number(0, 2**16),
+        help=f"for each token, or 0 for the full softmax; default: {PAPER_NEGATIVES} with --paper, else 0",
+    )
+    parser.add_argument("--ranker", action="store_true", help="train the ranker, not the retrieval model")
     parser.add_argument("--compile", action="store_true", help="train under torch.compile")
     parser.add_argument("--export", type=Path, metavar="FILE.pt2", help="write an AOTInductor package")
     args = training.parse_flags(parser)
     if args.no_bias and not args.paper:
         parser.error("--no-bias needs --paper: the default model has no relative bias")
+    if args.ranker and (args.paper or args.negatives is not None):
+        parser.error("--ranker cannot be combined with --paper or --negatives, which set the retrieval model")
+    if args.negatives is None:
+        args.negatives = PAPER_NEGATIVES if args.paper else 0
     if args.export:
         if args.export.suffix != ".pt2" or not args.export.parent.is_dir():
             parser.error(f"--export must be a .pt2 file in a folder that exists, got {args.export}")
@@ -76,33 +94,60 @@ def parse_flags() -> tuple[argparse.Namespace, ratings.Histories]:
         parser.error(str(error))
 
 
+def prepared(model: nn.Module, args: argparse.Namespace, world: training.World) -> Any:
+    """The model to train: on its device, wrapped for the ranks, and compiled if asked."""
+    wrapped = world.wrap(model, args.fsdp)
+    world.seed_masks(args.seed)
+    return torch.compile(wrapped, dynamic=True) if args.compile else wrapped
+
+
+def run_retrieval(args: argparse.Namespace, data: ratings.Histories, world: training.World) -> None:
+    config = Config(
+        len(data.item_ids),
+        plain=args.plain,
+        paper=args.paper,
+        relative_bias=args.paper and not args.no_bias,
+        negatives=args.negatives,
+    )
+    model = Recommender(config)
+    fit.train(prepared(model, args, world), data.users, config.max_length, args.epochs, world, args.seed)
+    compared = scorers(model, data.users, world.device)
+    width = max(map(len, compared))
+    for name, score in compared.items():
+        hit_rate, ndcg = fit.evaluate(score, data.users)
+        world.report(f"{name:{width}}  HR@10 {hit_rate:.4f}  NDCG@10 {ndcg:.4f}")
+    if args.fsdp or world.rank > 0:  # sharded weights are whole only inside forward
+        return
+    serve(model, data)
+    if args.export:
+        from .export import export
+
+        export(model, args.export)
+        print(f"wrote {args.export}")
+
+
+def run_ranker(args: argparse.Namespace, data: ratings.Histories, world: training.World) -> None:
+    items = len(data.item_ids)
+    model = Ranker(RankerConfig(items, plain=args.plain))
+    rank.train(prepared(model, args, world), data.users, items, args.epochs, world, args.seed)
+    counts = fit.popularity(data.users, items)([[]], [0])[0].to(world.device)
+    compared = {"popularity": lambda *slates: counts[Slates(*slates).candidates], "ranker": model}
+    for name, score in compared.items():
+        world.report(f"{name:10}  AUC {rank.evaluate(score, data.users, items, world.device):.4f}")
+    if args.export and world.rank == 0:
+        from .export import export_ranker
+
+        export_ranker(model, args.export)
+        print(f"wrote {args.export}")
+
+
 def main() -> None:
     args, data = parse_flags()
-    relative_bias = args.paper and not args.no_bias
-    config = Config(len(data.item_ids), plain=args.plain, paper=args.paper, relative_bias=relative_bias)
     with training.join(args.device) as world:
-        report = print if world.rank == 0 else lambda *_: None
         count = sum(map(len, data.users))
-        report(f"{data.source}: {len(data.users)} users, {config.items} items, {count} ratings")
+        world.report(f"{data.source}: {len(data.users)} users, {len(data.item_ids)} items, {count} ratings")
         torch.manual_seed(args.seed)
-        model = Recommender(config)
-        wrapped = world.wrap(model, args.fsdp)
-        world.seed_masks(args.seed)
-        trained = torch.compile(wrapped, dynamic=True) if args.compile else wrapped
-        fit.train(trained, data.users, config.max_length, args.epochs, world, args.seed)
-        compared = scorers(model, data.users, world.device)
-        width = max(map(len, compared))
-        for name, score in compared.items():
-            hit_rate, ndcg = fit.evaluate(score, data.users)
-            report(f"{name:{width}}  HR@10 {hit_rate:.4f}  NDCG@10 {ndcg:.4f}")
-        if args.fsdp or world.rank > 0:  # sharded weights are whole only inside forward
-            return
-        serve(model, data)
-        if args.export:
-            from .export import export
-
-            export(model, args.export)
-            report(f"wrote {args.export}")
+        (run_ranker if args.ranker else run_retrieval)(args, data, world)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""FX trace, then `torch.export`, then AOTInductor: a package that runs without `torchnorm_ops`."""
+"""`torch.export`, then AOTInductor: a package that runs without `torchnorm_ops`."""
 
 from pathlib import Path
 
@@ -8,7 +8,9 @@ from torch._inductor import aoti_compile_and_package
 
 from .batch import last_times, pack
 from .model import Recommender
+from .ranker import Ranker
 from .ratings import Rating
+from .slates import pack_slates
 
 
 class NextItemScores(nn.Module):
@@ -38,9 +40,22 @@ def export(model: Recommender, path: Path) -> None:
     metadata = {"items": str(model.config.items)}  # lets a server check input
     if model.config.relative_bias:
         metadata["times"] = "1"
+    _package(traced, example, path, metadata)
+
+
+def export_ranker(model: Ranker, path: Path) -> None:
+    """The package takes the tensors of `Slates` of any size, and returns a logit for each candidate."""
+    histories = [[Rating(0, 0)] * length for length in (5, 9, 3)]
+    slates = pack_slates(histories, [[0] * 4, [0], [0] * 6], last_times(histories), model.items.weight.device)
+    _package(model.eval(), tuple(slates), path, {})
+
+
+def _package(module: nn.Module, example: tuple[Tensor, ...], path: Path, metadata: dict[str, str]) -> None:
     # The server has the package check its inputs, which would refuse a single token: export assumes two.
     configs = {"aot_inductor.metadata": metadata, "aot_inductor.check_lowerbound": False}
     with torch.no_grad():
-        dynamic = [{0: torch.export.Dim.DYNAMIC} for _ in example]
-        program = torch.export.export(traced, example, dynamic_shapes=tuple(dynamic))
+        dynamic = torch.export.ShapesCollection()
+        for tensor in example:
+            dynamic[tensor] = {0: torch.export.Dim.DYNAMIC}
+        program = torch.export.export(module, example, dynamic_shapes=dynamic)
         aoti_compile_and_package(program, package_path=str(path), inductor_configs=configs)

@@ -4,47 +4,47 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
+from ..graphs import Padding
 from ..training import World
-from .batch import Users, hold_out, pack
+from . import loop
+from .batch import Batch, Users, hold_out, pack
+from .loop import BATCH
+from .model import IGNORED
 
-BATCH = 64
 Scorer = Callable[[Users, Sequence[int]], Tensor]  # rates every item, for each history and request time
+
+
+def _inputs(batch: Users, world: World) -> dict[str, Tensor]:
+    mine = world.share(batch)
+    following = [rating.item for history in mine for rating in history[1:]]
+    tokens = sum(len(history) - 1 for history in batch)
+    return dict(
+        pack(*hold_out(mine), world.device)._asdict(),
+        following=torch.tensor(following, dtype=torch.int64, device=world.device),
+        weight=torch.tensor(world.size / tokens, device=world.device),
+    )
+
+
+def _loss(model: Any, following: Tensor, weight: Tensor, **batch: Tensor) -> Tensor:
+    return weight * model(*Batch(**batch), following=following).sum()
 
 
 def loss(model: Any, batch: Users, world: World) -> Tensor:
     """This rank's part, scaled so that its mean over the ranks is the mean over the batch's tokens."""
-    mine = world.share(batch)
-    inputs = pack(*hold_out(mine), world.device)
-    following = [rating.item for history in mine for rating in history[1:]]
-    targets = torch.tensor(following, dtype=torch.int64, device=world.device)
-    tokens = sum(len(history) - 1 for history in batch)
-    return F.cross_entropy(model(*inputs), targets, reduction="sum") * (world.size / tokens)
+    return _loss(model, **_inputs(batch, world))
 
 
 def train(model: Any, users: Users, max_length: int, epochs: int, world: World, seed: int) -> list[float]:
     """Returns each step's loss."""
     histories = [history[:-1][-max_length - 1 :] for history in users]
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0.1)
-    generator = torch.Generator().manual_seed(seed)
-    shuffles = (torch.randperm(len(users), generator=generator) for _ in range(epochs))
-    batches = (batch for order in shuffles for batch in order.split(BATCH))
-    model.train()
-    losses = []
-    progress = tqdm(batches, total=epochs * -(-len(users) // BATCH), disable=world.rank > 0, unit="step")
-    for batch in progress:
-        with world.autocast():
-            value = loss(model, [histories[user] for user in batch.tolist()], world)
-        optimizer.zero_grad()
-        value.backward()
-        optimizer.step()
-        losses.append(value.item())
-        progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
-    model.eval()
-    return losses
+    sizes = loop.usual_sizes(histories)
+    padding = dict.fromkeys(["items", "key_times", "query_times"], Padding(sizes))
+    padding["following"] = Padding(sizes, IGNORED)
+    return loop.train(
+        model, _loss, lambda batch: _inputs(batch, world), padding, histories, epochs, world, seed
+    )
 
 
 @torch.no_grad()

@@ -11,6 +11,8 @@ from .. import training
 from .bias import RelativeBias
 
 EPS = 1e-6
+TEMPERATURE = 0.05  # of the sampled softmax
+IGNORED = -1  # the next item of a padding token
 Times = tuple[Tensor | None, Tensor | None]  # the keys' and the queries'
 
 
@@ -26,6 +28,7 @@ class Config:
     plain: bool = False
     paper: bool = False  # the layer of the HSTU paper, in place of generative-recommenders' STULayer
     relative_bias: bool = False  # the only use of the ratings' times
+    negatives: int = 0  # if positive, scores are cosines, and the loss samples this many items for each token
 
 
 class Cache(NamedTuple):
@@ -102,7 +105,7 @@ class Layer(nn.Module):
         )
         return out if self.output_bias is None else out + self.output_bias
 
-    def forward(self, x: Tensor, offsets: Tensor, times: Times) -> Tensor:
+    def forward(self, x: Tensor, offsets: Tensor, times: Times, **mask: Any) -> Tensor:
         config = self.config
         return training.ops(config.plain).hstu_layer(
             x,
@@ -129,6 +132,7 @@ class Layer(nn.Module):
             recompute_uvqk=config.recompute,
             recompute_y=config.recompute,
             **self._bias(times),
+            **mask,
         )
 
     def extend(self, x: Tensor, step: Step, keys_values: Tensor, time_cache: Tensor) -> Tensor:
@@ -176,9 +180,22 @@ class Recommender(nn.Module):
         token = torch.arange(items.size(0), device=items.device)
         return self._embed(items, token - offsets[sequence_of(items, offsets)])
 
-    def _score(self, x: Tensor) -> Tensor:
+    def _queries(self, x: Tensor) -> Tensor:
         x = training.ops(self.config.plain).layer_norm(x, self.norm.weight, self.norm.bias, EPS)
-        return F.linear(x, self.items.weight)
+        return F.normalize(x, eps=EPS) if self.config.negatives else x
+
+    def _score(self, x: Tensor) -> Tensor:
+        table = self.items.weight
+        return F.linear(self._queries(x), F.normalize(table, eps=EPS) if self.config.negatives else table)
+
+    def _losses(self, x: Tensor, following: Tensor) -> Tensor:
+        config = self.config
+        if not config.negatives:
+            return F.cross_entropy(self._score(x), following, ignore_index=IGNORED, reduction="none")
+        negatives = torch.randint(config.items, (x.size(0), config.negatives), device=x.device)
+        return training.ops(config.plain).sampled_softmax_loss(
+            self._queries(x), self.items.weight, following, negatives, TEMPERATURE, eps=EPS
+        )
 
     def forward(
         self,
@@ -187,12 +204,18 @@ class Recommender(nn.Module):
         key_times: Tensor | None = None,
         query_times: Tensor | None = None,
         last_only: bool = False,
+        following: Tensor | None = None,
     ) -> Tensor:
-        """Every item's score after each token, or only after each history, which must not be empty."""
+        """Every item's score after each token, or only after each history, which must not be empty.
+
+        Given the `following` items, it returns their losses instead: only here does FSDP gather the table.
+        """
         x = self._embed_histories(items, offsets)
         for layer in self.layers:
             x = layer(x, offsets, (key_times, query_times))
-        return self._score(x[offsets[1:] - 1] if last_only else x)
+        if last_only:
+            x = x[offsets[1:] - 1]
+        return self._score(x) if following is None else self._losses(x, following)
 
     def extend(self, step: Step, cache: Cache) -> Tensor:
         """Every item's score after each new token. The targets all take the position after the history."""

@@ -18,6 +18,7 @@ from recommenders import EACH_MODEL, small
 from examples.recommender import __main__ as command
 from examples.recommender import export, fit, ratings
 from examples.recommender.batch import hold_out, last_times, pack
+from examples.recommender.model import IGNORED, TEMPERATURE
 from examples.recommender.ratings import Rating
 from examples.training import World
 
@@ -171,9 +172,32 @@ def test_the_papers_model_learns_from_the_times():
 def test_the_twin_has_the_same_loss_and_gradients(kind, recompute, device):
     found = []
     for model in (small(device, kind, recompute=recompute), small(device, kind, plain=True)):
+        torch.manual_seed(1)  # the same negatives
         loss = fit.loss(model, ratings.generate(9).users, World(torch.device(device)))
         found.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "negatives"), [("", 0), ("--paper", 128), ("--paper --negatives 0", 0), ("--negatives 7", 7)]
+)
+def test_only_the_papers_model_samples_by_default(flags, negatives, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["recommender", *flags.split()])
+    assert command.parse_flags()[0].negatives == negatives
+
+
+def test_the_sampled_loss_is_a_softmax_over_the_scores_that_are_served(device):
+    model, batch = small(device, "sampled"), pack(*hold_out(ratings.generate(3).users), device)
+    following = torch.arange(len(batch.items), device=device)
+    following[-1] = IGNORED
+    torch.manual_seed(1)
+    got = model(*batch, following=following)
+    torch.manual_seed(1)
+    negatives = torch.randint(200, (len(following), 16), device=device)
+    for token, logits in enumerate(model(*batch)[:-1] / TEMPERATURE):
+        rivals = logits[[token, *(item for item in negatives[token].tolist() if item != token)]]
+        torch.testing.assert_close(got[token], -rivals.log_softmax(0)[0], rtol=1e-4, atol=1e-4)
+    assert got[-1] == 0
 
 
 def test_the_papers_model_follows_its_twins_loss_curve(device):

@@ -67,8 +67,6 @@ def test_stu_layer(group_norm):
     )
     torch.testing.assert_close(layer(**batch), want, rtol=1e-4, atol=1e-4)
     assert not torch.allclose(layer.train()(**batch), want, atol=0.1)
-    with pytest.raises(ValueError, match="keeps no cache"):
-        layer(**batch, kv_caching_lengths=targets)
 
 
 def stu_layer(**settings):
