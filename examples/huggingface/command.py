@@ -14,13 +14,15 @@ def logits(model: Any, tokens: Tensor) -> Tensor:
 
 
 def main() -> None:
-    import transformers
-
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
     parser.add_argument(
         "model", nargs="?", default="openai-community/gpt2", help="a name on the hub, or a folder"
     )
     name = parser.parse_args().model
+    try:
+        import transformers
+    except ModuleNotFoundError as error:
+        parser.error(f"{error}. This command needs transformers: pip install transformers")
     try:
         encodes = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
         kind = transformers.AutoModelForSeq2SeqLM if encodes else transformers.AutoModelForCausalLM

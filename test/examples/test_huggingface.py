@@ -813,3 +813,11 @@ def test_the_command_reports_on_a_folder(tmp_path, monkeypatch, capsys):
     count, difference, formulas = capsys.readouterr().out.splitlines()
     assert count.endswith("swapped 9 norms") and float(difference.split()[-1]) < 1e-5
     assert formulas == "swapped 9, such as 'model.layers.0.self_attn.q_norm': RMS norm, eps 1e-06"
+
+
+def test_the_command_says_that_it_needs_transformers(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.setattr(sys, "argv", ["huggingface"])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_module("examples.huggingface", run_name="__main__")
+    assert "pip install transformers" in capsys.readouterr().err

@@ -35,14 +35,15 @@ def build(kind, source, **environment):
 @pytest.fixture(scope="module")
 def sdist(tmp_path_factory):
     copy_package(source := tmp_path_factory.mktemp("checkout"))
-    shutil.copytree(ROOT / "test", source / "test")
+    for name in ("test", "examples"):
+        shutil.copytree(ROOT / name, source / name)
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "CMakeLists.txt", "README.md"):
         shutil.copy(ROOT / name, source)
     return build("sdist", source)
 
 
-def test_the_sdist_has_no_tests(sdist):
-    """They need the rest of a checkout: the docs, the examples and the benchmarks."""
+def test_the_sdist_has_no_tests_and_no_examples(sdist):
+    """The tests need the rest of a checkout, and the examples are a distribution of their own."""
     with tarfile.open(sdist) as archive:
         folders = {member.name.split("/")[1] for member in archive if member.isdir() and "/" in member.name}
     assert folders == {"torchnorm_ops", "torchnorm_ops.egg-info"}
@@ -55,6 +56,7 @@ def test_a_wheel_from_the_sdist_works_outside_the_checkout(compiler, sdist, tmp_
     source = tmp_path / sdist.name.removesuffix(".tar.gz")
     wheel = build("wheel", source, **{} if compiler else {"CXX": "no-such-compiler"})
     zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
+    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["torchnorm_ops"]
     native = compiler and shutil.which("c++") is not None
     assert python("-c", USE, cwd=site).split() == [
         str(site / "torchnorm_ops/__init__.py"),
