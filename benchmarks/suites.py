@@ -9,11 +9,28 @@ import torch
 import torch._inductor.config
 from tqdm import tqdm
 
-from . import case, hstu_cases, layer_cases, model_cases, row_cases, serving_cases, transformer_cases
+from . import (
+    case,
+    gather_cases,
+    hstu_cases,
+    layer_cases,
+    model_cases,
+    row_cases,
+    serving_cases,
+    transformer_cases,
+)
 
 FAMILIES = row_cases.FAMILIES | transformer_cases.FAMILIES
 SUITES: dict[str, list[case.Case]] = {}
-for module in (row_cases, transformer_cases, hstu_cases, serving_cases, layer_cases, model_cases):
+for module in (
+    row_cases,
+    transformer_cases,
+    hstu_cases,
+    serving_cases,
+    layer_cases,
+    gather_cases,
+    model_cases,
+):
     for name, cases in module.SUITES.items():
         SUITES.setdefault(name, []).extend(cases)
 
