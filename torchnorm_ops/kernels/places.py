@@ -13,8 +13,8 @@ import triton.language as tl
 
 from ..meta.common import Empty, Launch
 from ..meta.hstu.paged import Append, Place, Places
-from .attention.work.checks import MOST_CACHED, capacity, check_sequences
-from .common.offsets import clamp, last_up_to
+from .attention.work.checks import MOST_CACHED, capacity
+from .common.offsets import check_sequences, clamp, last_up_to
 from .runtime.assertions import assert_all
 from .runtime.device import device_of
 from .runtime.launcher import Launcher, at_least, ceil_div

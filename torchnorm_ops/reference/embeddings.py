@@ -5,34 +5,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..meta.embeddings import Backward, Forward, Gradients, Results
-from .assertions import require_all
 from .dropout import Dropout
 from .indexing import add_to_rows, count_up_to, for_long_sums, select_rows
 from .rows import arithmetic_dtype
-from .sequences import check_sorted, checked_offsets, sequences_of_rows
+from .sequences import assert_sequences, check_sorted, sequences_of_rows
 
 
 def _table_rows(a: Forward) -> Tensor:
     tokens, positions = a.x.shape[0], a.position_weight.shape[0]
-    offsets = checked_offsets("seq_offsets", a.seq_offsets, tokens)
+    assert_sequences(a, tokens)
+    offsets = a.seq_offsets.long()
     token, sequence, real = sequences_of_rows(offsets, tokens)
 
     def by_token(per_sequence: Tensor) -> Tensor:
         return F.pad(per_sequence.long(), (0, 1))[sequence]
 
-    def counts(name: str) -> Tensor:
-        if (given := getattr(a, name)) is None:
-            return torch.zeros_like(token)
-        require_all(given >= 0, f"{name} must be at least 0", given)
-        return by_token(given)
+    def counts(given: Tensor | None) -> Tensor:
+        return torch.zeros_like(token) if given is None else by_token(given)
 
     start, end = offsets[sequence], by_token(offsets[1:])
-    index, history = token - start, (end - start - counts("num_targets")).clamp(min=0)
+    index, history = token - start, (end - start - counts(a.num_targets)).clamp(min=0)
     if a.from_end:
         from_end = (history - index).clamp(min=0) + a.contextual_seq_len
         position = torch.where(index < a.contextual_seq_len, index, from_end)
     else:
-        position = torch.minimum(index, history) + counts("cache_lengths").clamp(max=positions)
+        position = torch.minimum(index, history) + counts(a.cache_lengths).clamp(max=positions)
     rows = [position.clamp(min=0).clamp(max=positions - 1)]
     if a.time_boundaries is not None and a.timestamps is not None:
         check_sorted("time_boundaries", a.time_boundaries)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import internals
 from ..meta.hstu.paged import MAX_CACHED
-from .assertions import assert_all, require_all
+from .assertions import require_all
 from .indexing import count_up_to
 
 
@@ -64,11 +64,11 @@ def sequences_of_rows(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor, Tenso
 
 
 def assert_sequences(a: Any, tokens: int) -> None:
-    """The checks of `lengths_and_targets`, for a graph of ATen ops."""
+    """The checks of `lengths_and_targets`, in a form that can be traced."""
     checked_offsets("seq_offsets", a.seq_offsets, tokens)
     for name in ("num_targets", "cache_lengths"):
         if (counts := getattr(a, name, None)) is not None:
-            assert_all(counts >= 0, f"{name} must be at least 0")
+            require_all(counts >= 0, f"{name} must be at least 0", counts)
 
 
 def check_room(page_table: Tensor, size: int, sequence: int, tokens: int) -> None:

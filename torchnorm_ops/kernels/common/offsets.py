@@ -43,3 +43,18 @@ def check_bounds(start, end, sequence, batch, rows, armed, NAME: tl.constexpr):
     assert_all((sequence != 0) | (start == 0), armed, NAME + " must start at 0")
     assert_all((sequence != batch - 1) | (end <= rows), armed, NAME + " must end within the rows")
     assert_all(start <= end, armed, NAME + " must not decrease")
+
+
+@triton.jit
+def check_sequences(offsets_ptr, targets_ptr, cache_lengths_ptr, sequence, batch, tokens, armed):
+    """Returns the sequences' numbers of rows. One past the batch has none."""
+    real = sequence < batch
+    start, end = bounds_of(offsets_ptr, sequence, batch)
+    targets = None if targets_ptr is None else tl.load(targets_ptr + sequence, real, other=0)
+    cached = None if cache_lengths_ptr is None else tl.load(cache_lengths_ptr + sequence, real, other=0)
+    check_bounds(start, end, sequence, batch, tokens, armed, "seq_offsets")
+    if targets is not None:
+        assert_all(targets >= 0, armed, "num_targets must be at least 0")
+    if cached is not None:
+        assert_all(cached >= 0, armed, "cache_lengths must be at least 0")
+    return end - start

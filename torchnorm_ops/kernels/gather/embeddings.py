@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...meta.common import Empty, Launch
 from ...meta.embeddings import Backward, Forward, Gradients, Results
-from ..common.offsets import bounds_of, check_bounds, clamp, last_up_to
+from ..common.offsets import bounds_of, check_sequences, clamp, last_up_to
 from ..common.tile import load, store
 from ..rows.shared.dropout import drop, keep_mask, load_seed
 from ..rows.shared.inputs import dropout_numbers
@@ -76,15 +76,7 @@ def find_table_rows(
         )
         assert_all(rises, armed, "time_boundaries must not decrease")
 
-    start, end = bounds_of(offsets_ptr, own, batch)
-    check_bounds(start, end, own, batch, tokens, armed, "seq_offsets")
-    if targets_ptr is not None:
-        assert_all(
-            tl.load(targets_ptr + own, own < batch, other=0) >= 0, armed, "num_targets must be at least 0"
-        )
-    if cache_lengths_ptr is not None:
-        cached = tl.load(cache_lengths_ptr + own, own < batch, other=0)
-        assert_all(cached >= 0, armed, "cache_lengths must be at least 0")
+    check_sequences(offsets_ptr, targets_ptr, cache_lengths_ptr, own, batch, tokens, armed)
 
 
 @triton.jit(do_not_specialize=["tokens", "positions"])

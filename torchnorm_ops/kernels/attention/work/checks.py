@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ....meta.hstu.paged import MAX_CACHED
-from ...common.offsets import bounds_of, check_bounds, clamp
+from ...common.offsets import clamp
 from ...runtime.assertions import assert_all
 from ..tile.mask import rule_type, run_of_keys
 
@@ -19,21 +19,6 @@ MOST_CACHED = tl.constexpr(MAX_CACHED)
 def capacity(table_width, page_size):
     """The tokens that a row of a page table has room for."""
     return tl.minimum(tl.cast(table_width, tl.int64) * page_size, MOST_CACHED)
-
-
-@triton.jit
-def check_sequences(offsets_ptr, targets_ptr, cache_lengths_ptr, sequence, batch, tokens, armed):
-    """Returns the sequences' numbers of rows. One past the batch has none."""
-    real = sequence < batch
-    start, end = bounds_of(offsets_ptr, sequence, batch)
-    targets = None if targets_ptr is None else tl.load(targets_ptr + sequence, real, other=0)
-    cached = None if cache_lengths_ptr is None else tl.load(cache_lengths_ptr + sequence, real, other=0)
-    check_bounds(start, end, sequence, batch, tokens, armed, "seq_offsets")
-    if targets is not None:
-        assert_all(targets >= 0, armed, "num_targets must be at least 0")
-    if cached is not None:
-        assert_all(cached >= 0, armed, "cache_lengths must be at least 0")
-    return end - start
 
 
 @triton.jit

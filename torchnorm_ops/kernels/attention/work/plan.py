@@ -26,14 +26,14 @@ from ....meta.common import Empty
 from ....meta.hstu.attention import Forward
 from ....meta.hstu.bias import has_bias
 from ....meta.hstu.paged import Attend, is_serving
-from ...common.offsets import clamp
+from ...common.offsets import check_sequences, clamp
 from ...runtime.device import Device
 from ...runtime.launcher import Launcher, at_least, ceil_div
 from ...runtime.launcher import clamp as clamp_size
 from ...runtime.layout import contiguous
 from ...runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last_kernel
 from ..tile.mask import rule_sizes
-from .checks import capacity, check_paged_sequence, check_queries, check_sequences
+from .checks import capacity, check_paged_sequence, check_queries
 from .tiling import Splitting
 
 # A slot's entry. LENGTH is 0 if the slot is empty, and TARGETS is -1 for the padding.
