@@ -75,6 +75,13 @@ def check_operand(
         raise RuntimeError(f"{name} must be on {device} like the first input, got {tensor.device}")
 
 
+def check_table(name: str, table: Tensor, x: Tensor, rows: str) -> None:
+    """A table of embeddings, as wide as the matrix x."""
+    check_operand(name, table, x.device)
+    check_rank(name, table, 2, f"[{rows}, D]")
+    check_shape(name, table, (table.shape[0], x.shape[1]))
+
+
 def check_offsets(name: str, offsets: Tensor | None, device: torch.device) -> None:
     if offsets is not None:
         check_rank(name, offsets, 1, "[batch + 1]")

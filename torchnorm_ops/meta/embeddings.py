@@ -16,6 +16,7 @@ from .checks import (
     check_rows,
     check_seed,
     check_shape,
+    check_table,
     count_sequences,
     require,
 )
@@ -79,19 +80,13 @@ class Gradients(NamedTuple):
     time_weight: Tensor | None
 
 
-def _check_table(name: str, table: Tensor, x: Tensor, rows: str) -> None:
-    check_operand(name, table, x.device)
-    check_rank(name, table, 2, f"[{rows}, D]")
-    check_shape(name, table, (table.shape[0], x.shape[1]))
-
-
 def _check_times(a: Forward) -> None:
     together = ("time_weight", "time_boundaries", "timestamps")
     given = [name for name in (*together, "query_times") if getattr(a, name) is not None]
     if given and (missing := [name for name in together if name not in given]):
         raise RuntimeError(f"{', '.join(missing)} must be given with {', '.join(given)}, got None")
     if a.time_weight is not None:
-        _check_table("time_weight", a.time_weight, a.x, "K + 1")
+        check_table("time_weight", a.time_weight, a.x, "K + 1")
     for name in given[1:]:
         check_operand(name, getattr(a, name), a.x.device, (torch.int64,))
     if a.time_boundaries is not None:
@@ -102,7 +97,7 @@ def check(a: Forward) -> None:
     check_rows("x", a.x)
     check_rank("x", a.x, 2, "[T, D]")
     check_offsets("seq_offsets", a.seq_offsets, a.x.device)
-    _check_table("position_weight", a.position_weight, a.x, "P")
+    check_table("position_weight", a.position_weight, a.x, "P")
     check_operand("num_targets", a.num_targets, a.x.device, INDICES)
     check_operand("cache_lengths", a.cache_lengths, a.x.device, INDICES)
     check_at_least("contextual_seq_len", a.contextual_seq_len, 0)

@@ -6,7 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import INDICES, check_at_least, check_int32, check_operand, check_rank, check_rows, check_shape
+from .checks import (
+    INDICES,
+    check_at_least,
+    check_int32,
+    check_operand,
+    check_rank,
+    check_rows,
+    check_shape,
+    check_table,
+)
 from .common import Empty, Needs, PerRow
 
 
@@ -48,11 +57,10 @@ class Gradients(NamedTuple):
 
 
 def check(a: Forward) -> None:
-    width, device = check_rows("queries", a.queries), a.queries.device
+    device = a.queries.device
+    check_rows("queries", a.queries)
     check_rank("queries", a.queries, 2, "[T, D]")
-    check_operand("table", a.table, device)
-    check_rank("table", a.table, 2, "[N, D]")
-    check_shape("table", a.table, (a.table.shape[0], width))
+    check_table("table", a.table, a.queries, "N")
     check_operand("positives", a.positives, device, INDICES)
     check_operand("negatives", a.negatives, device, INDICES)
     check_rank("negatives", a.negatives, 2, "[T, R]")
