@@ -56,4 +56,6 @@ def key_function(parameters: Sequence[Parameter]) -> Callable[[Any], CallKey | N
         all_plain=" and ".join(f"({name} is None or {_IS_PLAIN.format(name)})" for name in names),
         parts=", ".join(_part(p) for p in parameters if not schema.is_symbolic(p)),
     )
-    return codegen.define("call_key", source, dict(vars(internals), drops_any=drops_any))
+    used = ("is_watched", "is_plain", "PLAIN_TYPES", "ABOVE_ANY_OFFSET")
+    scope = {name: getattr(internals, name) for name in used}
+    return codegen.define("call_key", source, dict(scope, drops_any=drops_any))
