@@ -160,8 +160,7 @@ def main() -> None:
         model = world.wrap(GPT(config), args.fsdp)
         world.seed_masks(args.seed)
         curve = train(model if args.eager else torch.compile(model), config, args.steps, world)
-        if world.rank == 0:
-            print(f"loss {curve[0]:.3f} at the first step, {curve[-1]:.3f} at the last")
+        world.report(f"loss {curve[0]:.3f} at the first step, {curve[-1]:.3f} at the last")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .jagged import count_up_to
+from .jagged import count_up_to, locate
 from .rows import layer_norm, layer_norm_mul_dropout
 
 MASK_AND_BIAS = (
@@ -63,10 +63,8 @@ def hstu_mha(
         start, end = padded(key_ranges).split(1, -1)
         weights = weights * ((start <= index) & (index < end)).any(1, keepdim=True)
     out = (weights / max_seq_len @ padded(v)).transpose(1, 2).flatten(0, 1)
-    token = torch.arange(len(q), device=q.device)
-    sequence = count_up_to(seq_offsets, token) - 1
-    place = sequence * max_seq_len + token - seq_offsets[sequence]
-    real = token < seq_offsets[-1]
+    sequence, position, real = locate(seq_offsets, len(q))
+    place = sequence * max_seq_len + position
     return out.index_select(0, place * real) * real[:, None, None]
 
 

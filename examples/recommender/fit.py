@@ -16,7 +16,8 @@ from .model import IGNORED
 Scorer = Callable[[Users, Sequence[int]], Tensor]  # rates every item, for each history and request time
 
 
-def _inputs(batch: Users, world: World) -> dict[str, Tensor]:
+def inputs(batch: Users, world: World) -> dict[str, Tensor]:
+    """This rank's share. `weight` makes the mean of the ranks' losses the mean over the batch's tokens."""
     mine = world.share(batch)
     following = [rating.item for history in mine for rating in history[1:]]
     tokens = sum(len(history) - 1 for history in batch)
@@ -27,13 +28,8 @@ def _inputs(batch: Users, world: World) -> dict[str, Tensor]:
     )
 
 
-def _loss(model: Any, following: Tensor, weight: Tensor, **batch: Tensor) -> Tensor:
+def loss(model: Any, following: Tensor, weight: Tensor, **batch: Tensor) -> Tensor:
     return weight * model(*Batch(**batch), following=following).sum()
-
-
-def loss(model: Any, batch: Users, world: World) -> Tensor:
-    """This rank's part, scaled so that its mean over the ranks is the mean over the batch's tokens."""
-    return _loss(model, **_inputs(batch, world))
 
 
 def train(model: Any, users: Users, max_length: int, epochs: int, world: World, seed: int) -> list[float]:
@@ -43,7 +39,7 @@ def train(model: Any, users: Users, max_length: int, epochs: int, world: World, 
     padding = dict.fromkeys(["items", "key_times", "query_times"], Padding(sizes))
     padding["following"] = Padding(sizes, IGNORED)
     return loop.train(
-        model, _loss, lambda batch: _inputs(batch, world), padding, histories, epochs, world, seed
+        model, loss, lambda batch: inputs(batch, world), padding, histories, epochs, world, seed
     )
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import training
+from ..plain.jagged import count_up_to
 from .bias import RelativeBias
 
 EPS = 1e-6
@@ -56,8 +57,7 @@ class Step(NamedTuple):
 
 def sequence_of(items: Tensor, offsets: Tensor) -> Tensor:
     """For each token, its history's place in the batch."""
-    # `| 0` makes a copy that Inductor keeps. On a GPU, torch 2.11's searches a slice from its base's start.
-    return torch.bucketize(torch.arange(items.size(0), device=items.device), offsets | 0, right=True) - 1
+    return count_up_to(offsets, torch.arange(items.size(0), device=items.device)) - 1
 
 
 class Layer(nn.Module):

@@ -173,7 +173,7 @@ def test_the_twin_has_the_same_loss_and_gradients(kind, recompute, device):
     found = []
     for model in (small(device, kind, recompute=recompute), small(device, kind, plain=True)):
         torch.manual_seed(1)  # the same negatives
-        loss = fit.loss(model, ratings.generate(9).users, World(torch.device(device)))
+        loss = fit.loss(model, **fit.inputs(ratings.generate(9).users, World(torch.device(device))))
         found.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
 

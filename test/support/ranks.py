@@ -261,7 +261,9 @@ def ddp_and_fsdp_give_the_single_processs_gradients(world):
     for recompute, users in ((False, 5), (True, 5), (False, 1)):  # with one user, a rank has none
         model = recommender.Recommender(recommender.Config(200, dropout=0.0, recompute=recompute))
         histories = ratings.generate(users).users
-        compare_gradients(model, lambda model, world, batch=histories: fit.loss(model, batch, world), world)
+        compare_gradients(
+            model, lambda model, world, batch=histories: fit.loss(model, **fit.inputs(batch, world)), world
+        )
     for users in (5, 1):
         model = ranker.Ranker(ranker.RankerConfig(200, dropout=0.0))
         examples = rank.draw(ratings.generate(users).users, 200, random.Random(0))
