@@ -4,16 +4,28 @@ import faulthandler
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import table
 import torch
-from attention_inputs import MHA, batch, indices, outgrowing_ranges, random_ranges, sized
+from attention_inputs import (
+    DELTA,
+    LAST_ROWS,
+    MHA,
+    batch,
+    indices,
+    last_queries,
+    outgrowing_ranges,
+    random_ranges,
+    sized,
+)
 from compare import assert_accurate, assert_same, call, ones, resolve, run
 from cuda_graphs import capture
 from launches import attention_kernel, recorded_launches
 
 from torchnorm_ops.kernels.attention.hopper import setting
+from torchnorm_ops.kernels.attention.work import tiling
 from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
 from torchnorm_ops.ops.hstu.layer_steps import product_and_silu
 
@@ -33,7 +45,8 @@ def ends_if_it_hangs():
 
 @pytest.fixture(autouse=True)
 def serves_small_batches_too():
-    with attention_kernel(hopper=True):
+    """Even a few last rows, whose keys the Triton kernel would otherwise split."""
+    with attention_kernel(hopper=True), mock.patch.object(tiling, "serving_class", lambda _: "medium"):
         yield
 
 
@@ -116,6 +129,44 @@ def test_random_batches(sizes, dtype, options, poisoned):
             arguments["v"][:: draw.choice([7, 500])] *= 8000
             arguments["max_seq_len"] = 4096
         assert_both_kernels_agree(lambda a=arguments: run(MHA, a, cotangent=noise))
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "options"),
+    [
+        ((64, 64), BF16, "tc"),
+        ((128, 128), BF16, ""),
+        ((128, 128), FP16, "tCwf"),
+        ((128, 128), BF16, "tc2"),
+        ((256, 256), BF16, "tw"),
+    ],
+    ids=str,
+)
+def test_random_last_rows(sizes, dtype, options, poisoned):
+    draw = random.Random(options)
+    for _ in range(20):
+        whole = random_batch(draw, sizes, dtype, options)
+        del whole["causal"]
+        counts = [
+            draw.choice([0, min(n, 1), n, draw.randint(0, n)]) for n in whole["seq_offsets"].diff().tolist()
+        ]
+        arguments = last_queries(whole, counts, padding=draw.choice([1, 300]))
+        assert_both_kernels_agree(lambda a=arguments: run(DELTA, a, cotangent=noise))
+
+
+@pytest.mark.parametrize("flags", [("causal",), ("silu_qkv", "contextual_seq_len")], ids=str)
+def test_the_layers_last_rows(flags, poisoned):
+    sample, offsets = (
+        table.Sample(LAST_ROWS),
+        torch.tensor([[0, 300, 300, 817, 947], [0, 1, 1, 400, 530]]).cuda(),
+    )
+    arguments = sized(3, 128, 128, *flags, tokens=1000, width=64, dtype=BF16, device="cuda")
+    arguments |= dict(seq_offsets=offsets[0], scaling_seqlen=512, query_offsets=offsets[1], query_rows=600)
+    with recorded_launches() as launches:
+        found = run(sample, arguments)
+    assert kernels_in(launches) == {"hopper_attention"}
+    assert_accurate(sample, arguments, found)
 
 
 def noise(result, _):

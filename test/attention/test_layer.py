@@ -343,7 +343,9 @@ def test_opcheck_of_the_pieces(op, device):
     [
         # The sample has sequences of 7 and 6 tokens: 85 pairs. 15 tokens enter the projections.
         ("hstu_mha", (), 2 * 85 * 2 * (8 + 5), 2 * 85 * 2 * (3 * 8 + 2 * 5)),
-        ("delta_hstu_mha", (), 2 * (2 * 13) * 2 * (8 + 5), 0),
+        ("delta_hstu_mha", (), 2 * (2 * 13) * 2 * (8 + 5), 2 * (2 * 13) * 2 * (3 * 8 + 2 * 5)),
+        # One query of the first, and two of the second.
+        ("delta_hstu_mha", ("query_offsets",), 2 * 19 * 2 * (8 + 5), 2 * 19 * 2 * (3 * 8 + 2 * 5)),
         ("paged_hstu_mha", (), 2 * (7 * (5 + 7) + 6 * (4 + 6)) * 2 * (8 + 5), 0),
         ("hstu_compute_uqvk", (), 2 * 15 * 24 * 28, 4 * 15 * 24 * 28),
         (INPUT.name, (), 2 * 15 * 24 * 28 + 2 * 85 * 2 * 7, 4 * 15 * 24 * 28 + 2 * 85 * 2 * 18),

@@ -100,7 +100,7 @@ def test_around_the_most_tiles_that_are_split(users, small_parts, kernels, poiso
 def test_float16_parts_may_exceed_its_range(small_parts, kernels):
     whole = batch([100], kernels.device) | dict(max_seq_len=2048)
     whole |= {name: whole[name].abs() * 200 + 10 for name in "qk"}
-    assert_float16_holds_the_range(DELTA, as_delta(whole, 5)[0], dout=None)
+    assert_float16_holds_the_range(DELTA, as_delta(whole, 5)[0], dout=torch.randn(5, 1, 16))
 
 
 @pytest.mark.cuda

@@ -125,7 +125,12 @@ BAD_ARGUMENTS = {
         TIMES | dict(key_times=torch.arange(15, dtype=torch.int32)),
         TIMES | dict(key_times=torch.arange(14)),
     ],
-    "delta_hstu_mha": [dict(delta_q=ones(3, 2, 8)), dict(delta_q=ones(16, 2, 8)), TIMES],
+    "delta_hstu_mha": [
+        dict(delta_q=ones(3, 2, 8)),
+        dict(delta_q=ones(16, 2, 8)),
+        TIMES,
+        dict(query_offsets=index([0, 4])),
+    ],
     "paged_hstu_mha": [
         dict(scaling_seqlen=0),
         dict(k_cache=ones(48, 2, 8)),
@@ -162,6 +167,9 @@ BAD_ARGUMENTS = {
         dict(group_norm=True),
         dict(output_bias=ones(6)),
         dict(dropout_ratio=2.0),
+        dict(query_rows=3),
+        dict(query_offsets=index([0, 1]), query_rows=1),
+        dict(query_offsets=index([0, 0, 0, 0]), query_rows=-1),
     ],
     "concat_2D_jagged": [
         dict(values_left=ones(())),
@@ -214,7 +222,17 @@ BAD_VALUES = {
         dict(num_targets=index([0, -1, 0])),
         TIMES | dict(time_boundaries=index([5, 1])),
     ],
-    "delta_hstu_mha": [dict(seq_offsets=index([0, 1, 13]))],
+    "delta_hstu_mha": [
+        dict(seq_offsets=index([0, 1, 13])),
+        dict(query_offsets=index([1, 2, 3])),
+        dict(query_offsets=index([0, 3, 2])),
+        dict(query_offsets=index([0, 2, 5])),
+        dict(query_offsets=index([0, 2, 4]), seq_offsets=index([0, 1, 13])),
+    ],
+    "hstu_layer": [
+        dict(query_offsets=index([0, 1, 2, 3]), query_rows=3),
+        dict(query_offsets=index([0, 0, 2, 4]), query_rows=3),
+    ],
     "concat_2D_jagged": [
         dict(offsets_left=index([1, 2, 3, 4])),
         dict(offsets_left=index([0, 9, 5, 13])),
@@ -298,7 +316,7 @@ def test_a_sparse_input_is_refused(sample, backend):
     assert got == f"{name} must be dense, got a sparse tensor"
 
 
-@each([table.entry("delta_hstu_mha"), table.entry("paged_hstu_mha")], ("base",))
-def test_cached_attention_has_no_backward(sample, backend):
+@each([table.entry("paged_hstu_mha")], ("base",))
+def test_paged_attention_has_no_backward(sample, backend):
     with pytest.raises(RuntimeError, match=f"{sample.name} serves inference and has no backward"):
         run(table.Sample(table.entry("hstu_mha")), sample(device=backend.device), sample.op)

@@ -9,7 +9,7 @@ from compare import call, map_floats, run
 from pages import new_rows, paged
 
 
-def visits(arguments):
+def visits(arguments, sample=MHA):
     """With all scores equal, each row of out, dq, dk and dv is a sum over exactly the allowed pairs.
 
     Small random integers keep those sums exact, so one wrong pair changes them.
@@ -19,13 +19,14 @@ def visits(arguments):
     def integers(like, _=0):
         return torch.randint(-2, 3, like.shape, generator=generator).to(like)
 
-    q, k = integers(arguments["q"]), integers(arguments["k"])
+    q_name = "q" if sample is MHA else "delta_q"
+    q, k = integers(arguments[q_name]), integers(arguments["k"])
     q[..., 0], k[..., 0], q[..., 1:8], k[..., 8:] = 4, 8, 0, 0  # every score is 32: silu is 32, its slope 1
-    arguments = arguments | dict(q=q, k=k, v=integers(arguments["v"]), alpha=1.0, max_seq_len=32)
-    dout = integers(arguments["v"])
-    got = run(MHA, arguments, cotangent=lambda result, _: dout.to(result))
-    exact = {name: value.double() if name in "qkv" else value for name, value in arguments.items()}
-    want = run(MHA, exact, MHA.oracle, cotangent=lambda result, _: dout.to(result))
+    arguments = arguments | {q_name: q} | dict(k=k, v=integers(arguments["v"]), alpha=1.0, max_seq_len=32)
+    dout = integers(q.new_empty(len(q), *arguments["v"].shape[1:]))
+    got = run(sample, arguments, cotangent=lambda result, _: dout.to(result))
+    exact = arguments | {name: arguments[name].double() for name in (q_name, "k", "v")}
+    want = run(sample, exact, sample.oracle, cotangent=lambda result, _: dout.to(result))
     # The only error is the result's own rounding, far below one pair's share of 1/32 or more.
     torch.testing.assert_close(got, want, check_dtype=False, rtol=2**-11, atol=1e-6)
 
@@ -49,6 +50,16 @@ def masks(draw, block, step):
         contextual_seq_len=draw(option),
         min_full_attn_seq_len=draw(option),
     )
+
+
+def query_counts(lengths):
+    """Any, but often few or nearly all."""
+
+    def count(length):
+        few = st.integers(0, min(length, 3))
+        return st.integers(0, length) | few | few.map(lambda left_out: length - left_out)
+
+    return st.tuples(*map(count, lengths))
 
 
 def attend(arguments):

@@ -2,6 +2,7 @@
 
 import itertools
 
+import oracle
 import table
 import torch
 
@@ -9,7 +10,7 @@ from examples.recommender.bias import TIME_BOUNDARIES
 
 MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
 PAGED = table.Sample(table.entry("paged_hstu_mha"))
-LAYER = table.entry("hstu_layer")
+LAYER, LAST_ROWS = table.entry("hstu_layer"), table.entry("hstu_layer", "-last_rows")
 
 
 INT64 = torch.iinfo(torch.int64)
@@ -58,6 +59,16 @@ def with_biases(arguments, reach=20, boundaries=TIME_BOUNDARIES, dtype=torch.flo
         query_times=times[1:],
         key_times=times[:-1],
     )
+
+
+def last_queries(whole, counts, padding=0):
+    """From the arguments of `hstu_mha`, those of `delta_hstu_mha` for so many of each sequence's rows."""
+    rows = oracle.last_rows(whole["seq_offsets"], counts)
+    names = whole.keys() & {"q", "key_ranges", "query_times"}
+    arguments = whole | {name: oracle.padded_to(len(rows) + padding, whole[name][rows]) for name in names}
+    arguments["delta_q"] = arguments.pop("q")
+    arguments["delta_q"][len(rows) :] = 1
+    return arguments | dict(query_offsets=table.offsets_of(rows.new_tensor(counts)))
 
 
 def indices(arguments):

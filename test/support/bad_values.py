@@ -29,7 +29,10 @@ SAMPLES = {
         add_position_embeddings=("training", "targets", "times", "cache"),
         sampled_softmax_loss=(),
     ).items()
-} | dict(append_to_cache=table.APPEND)
+} | dict(
+    append_to_cache=table.APPEND,
+    last_rows=table.Sample(table.entry("hstu_layer", "-last_rows"), ("training",)),
+)
 
 OFFSETS = [
     ("seq_offsets", [5, 9, 12, 13], "seq_offsets must start at 0"),
@@ -55,6 +58,12 @@ CASES = [
         delta_hstu_mha=[("seq_offsets", [0, 1, 13], "seq_offsets must give each sequence its")],
         paged_hstu_mha=[OFFSETS[0], *PAGES],
         hstu_layer=OFFSETS[:1],
+        last_rows=[
+            OFFSETS[1],
+            ("query_offsets", [1, 1, 2, 3], "query_offsets must start at 0"),
+            ("query_offsets", [0, 0, 5, 3], "query_offsets must not decrease"),
+            ("query_offsets", [0, 0, 8, 9], "query_offsets must give no sequence more queries than tokens"),
+        ],
         dropout_add_rms_norm_subset=[
             ("x0_subset", [*range(15), *[0] * 15], "x0_subset must hold each"),
             ("out_subset", [*range(1, 16), 3, *[0] * 14], "out_subset must hold each"),

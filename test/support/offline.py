@@ -18,7 +18,7 @@ import sass
 import table
 import torch
 import triton
-from attention_inputs import LAYER, batch, sized, with_biases
+from attention_inputs import DELTA, LAYER, batch, last_queries, sized, with_biases
 from compare import resolve, run
 from launches import attention_kernel, each_launch_through, float32_precision, recorded_launches
 from pages import paged
@@ -165,6 +165,23 @@ def the_hopper_kernel_compiles_and_fits(gpu):
         # When registers run short, ptxas only says so in its log, and waits after every product.
         code = launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid).asm["sass"]
         assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA"), launch.arguments["SETTING"]
+
+
+def many_last_rows_get_the_hopper_kernel(gpu):
+    whole = batch(
+        [2000] * 20, "cpu", targets=[3] * 20, sizes=(128, 128), dtype=torch.bfloat16, contextual_seq_len=4
+    )
+    whole["key_ranges"] = torch.zeros(40_000, 1, 2, dtype=torch.int32)
+    for count, served in ((8, {"attention_forward", "attention_backward"}), (1500, {"hopper_attention"})):
+        with recorded_launches(start=False) as launches:
+            run(DELTA, last_queries(whole, [count] * 20))
+        assert {launch.name for launch in launches} - {
+            "attention_plan",
+            "attention_visits",
+            "attention_add_parts",
+        } == served
+        compile_and_fit(launches, gpu)
+        sass.assert_sound(launches)
 
 
 def large_batches_of_long_sequences_get_the_hopper_kernel(gpu):

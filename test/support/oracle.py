@@ -322,15 +322,27 @@ def hstu_mha(
     return torch.einsum("hij,jhv->ihv", weights, v) / (scaling_seqlen if scaling_seqlen > 0 else max_seq_len)
 
 
-def delta_hstu_mha(max_seq_len, alpha, delta_q, k, v, seq_offsets, **options):
-    new = len(delta_q) // (len(seq_offsets) - 1)
-    rows = (seq_offsets[1:, None] + torch.arange(-new, 0, device=k.device)).flatten().long()
+def last_rows(seq_offsets, counts):
+    ends = seq_offsets[1:].tolist()
+    rows = [row for end, count in zip(ends, counts, strict=True) for row in range(end - count, end)]
+    return torch.tensor(rows, dtype=torch.int64, device=seq_offsets.device)
+
+
+def padded_to(count, tensor):
+    return torch.cat([tensor, tensor.new_zeros(count - len(tensor), *tensor.shape[1:])])
+
+
+def delta_hstu_mha(max_seq_len, alpha, delta_q, k, v, seq_offsets, query_offsets=None, **options):
+    batch = len(seq_offsets) - 1
+    counts = [len(delta_q) // batch] * batch if query_offsets is None else query_offsets.diff().tolist()
+    rows = last_rows(seq_offsets, counts)
 
     def spread(tensor):
-        return tensor.new_zeros(len(k), *tensor.shape[1:]).index_put([rows], tensor)
+        return tensor.new_zeros(len(k), *tensor.shape[1:]).index_put([rows], tensor[: len(rows)])
 
     options |= {name: spread(options[name]) for name in ("key_ranges", "query_times") if name in options}
-    return hstu_mha(max_seq_len, alpha, spread(delta_q), k, v, seq_offsets, **options)[rows]
+    out = hstu_mha(max_seq_len, alpha, spread(delta_q), k, v, seq_offsets, **options)
+    return padded_to(len(delta_q), out[rows])
 
 
 def paged_hstu_mha(scaling_seqlen, alpha, seq_offsets, page_table, cache_lengths, **given):
@@ -350,7 +362,7 @@ def paged_hstu_mha(scaling_seqlen, alpha, seq_offsets, page_table, cache_lengths
     if given.get("num_targets") is not None:
         whole["num_targets"] = given["num_targets"].minimum(seq_offsets.diff())
     out = hstu_mha(scaling_seqlen, alpha, seq_offsets=torch.tensor(offsets), **whole)[rows]
-    return F.pad(out, (0, 0, 0, 0, 0, len(given["q"]) - len(rows)))
+    return padded_to(len(given["q"]), out)
 
 
 def append_to_cache(cache, values, seq_offsets, page_table, cache_lengths, num_targets=None):
@@ -440,6 +452,8 @@ def hstu_layer(
     recompute_uvqk=False,
     recompute_y=False,
     seed=None,
+    query_offsets=None,
+    query_rows=0,
     **attention,
 ):
     sizes = num_heads, attn_dim, hidden_dim
@@ -447,12 +461,16 @@ def hstu_layer(
         x, input_norm_weight, input_norm_bias, norm_eps, *sizes, uvqk_weight, uvqk_bias, silu_qkv
     )
     attn = hstu_mha(scaling_seqlen, attn_dim**-0.5 if alpha is None else alpha, *qkv, **attention).flatten(1)
+    if query_offsets is not None:
+        rows = last_rows(attention["seq_offsets"], query_offsets.diff().tolist())
+        attn, u, x = attn[rows], u[rows], x[rows]
     gate = dict(dropout_ratio=dropout_ratio, training=training, seed=seed, concat_ux=concat_ux)
     gate |= dict(group_norm=group_norm, num_heads=num_heads)
     out = hstu_compute_output(
         attn, u, x, output_norm_weight, output_norm_bias, norm_eps, output_weight, **gate
     )
-    return out if output_bias is None else (out + output_bias).to(x.dtype)
+    out = out if output_bias is None else (out + output_bias).to(x.dtype)
+    return out if query_offsets is None else padded_to(query_rows, out)
 
 
 def _sequences(values, offsets, others):

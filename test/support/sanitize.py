@@ -9,7 +9,17 @@ from unittest import mock
 
 import table
 import torch
-from attention_inputs import BOUNDARIES, INT64, LAYER, batch, indices, random_ranges, sized, with_biases
+from attention_inputs import (
+    BOUNDARIES,
+    INT64,
+    LAYER,
+    batch,
+    indices,
+    last_queries,
+    random_ranges,
+    sized,
+    with_biases,
+)
 from compare import call, run
 from gather_inputs import EMBED, SOFTMAX, embedded, moves, sampled
 from launches import attention_kernel, without_assertions
@@ -71,6 +81,32 @@ def ranges_and_biases(size, dtype, boundaries, mask):
     arguments.pop("causal", None)
     last = {name: arguments[name][:16].clone() for name in arguments.keys() & {"key_ranges", "query_times"}}
     call(DELTA.op, dict(delta_q=arguments.pop("q")[:16].clone(), **arguments | last))
+
+
+def last_rows(size, use_hopper, extras):
+    """With offsets that are right, and then with some that are not."""
+    whole = batch(
+        [333, 0, 1, 70] * 4, "cuda", [40] * 16, heads=2, sizes=(size, size), dtype=torch.bfloat16, **MASK
+    )
+    if extras:
+        whole["key_ranges"] = random_ranges(indices(whole), 2, seed=size, edge=64)
+    if extras and not use_hopper:
+        whole = with_biases(whole)
+    arguments = last_queries(whole, [200, 0, 0, 70, 1, 0, 1, 0] * 2, padding=3)
+    arguments = {
+        name: value.clone() if torch.is_tensor(value) else value for name, value in arguments.items()
+    }
+    with (
+        attention_kernel(use_hopper),
+        mock.patch.object(attention_tiling, "serving_class", lambda _: "many queries"),
+    ):
+        run(DELTA, arguments)
+        for bad in (INT64.min, 300, INT64.max):
+            run(
+                DELTA,
+                arguments
+                | dict(query_offsets=arguments["query_offsets"].index_fill(0, torch.tensor(3).cuda(), bad)),
+            )
 
 
 def serving(size, dtype, page_size, extras):
@@ -186,6 +222,8 @@ def jobs():
         (256, torch.bfloat16, 48, False),
     ):
         yield serving, *setting
+    for setting in itertools.product((128,), (False, True), (False, True)):
+        yield last_rows, *setting
     for setting in itertools.product((1, 50, 512, 2500), (torch.bfloat16, torch.float32)):
         yield gather, *setting
     for depth, width in ((8, 72), (304, 328), (512, 2048)):

@@ -77,6 +77,7 @@ class Entry:
     rich: tuple = ()  # the flags of a second sample, which has most options on
     differentiable: bool = True
     private_op: str | None = None  # the one that its rich sample stands for in the slowest tests
+    form: str = ""  # tells an op's second entry from its first
     twin: bool = False  # whether other entries run all its kernel code
     # Which results and gradients, by name, the formula lets depend on values rounded to the input's dtype.
     rounds_inside: Callable = lambda name, arguments: False
@@ -331,9 +332,16 @@ def layer(d):
     )
 
 
-def counts(d):
-    """Two or fewer rows for each sequence, which fit in its own."""
+def last_rows(d):
+    """All of some sequences and most of the others, since with few rows luck would decide the errors."""
     lengths = d.offsets().diff()
+    queries = (lengths - torch.arange(len(lengths), device=d.device) % 2 * 2).clamp(min=0)
+    return layer(d) | dict(query_offsets=offsets_of(queries).int(), query_rows=lambda a: a["x"].shape[0] + 1)
+
+
+def counts(d, shortest=0):
+    """Two or fewer rows for each sequence, which fit in its own."""
+    lengths = d.offsets(shortest).diff()
     return torch.minimum(lengths, (torch.arange(len(lengths), device=d.device) + 1) % 3)
 
 
@@ -483,6 +491,22 @@ def dropout_add(norm, form, base, flags, rich=(), **options):
     )
 
 
+def whole_layer(base, **options):
+    # The three values of a head can nearly agree, which a tiny eps would magnify.
+    rich = (
+        *MASK,
+        "targets",
+        *EXTRAS,
+        "silu_qkv",
+        "output_bias",
+        "group_norm",
+        "norm_eps",
+        *RECOMPUTE_IN_LAYER,
+    )
+    flags = MASK | TARGETS | EXTRAS | LAYER | RECOMPUTE_IN_LAYER
+    return Entry("hstu_layer", base, flags, rich, rounds_inside=everywhere, **options)
+
+
 BASIC = ("", residual, LAYERSCALE | ROWSCALE, ("layerscale", "rowscale"))
 SUBSET = ("_subset", subset, LAYERSCALE, ("layerscale",))
 PARALLEL = ("_parallel_residual", parallel, HALVES)
@@ -582,9 +606,9 @@ HSTU_OPS = [
         cached_attention,
         MASK
         | {"targets": lambda d: dict(num_targets=d.targets(shortest=2))}
-        | ranges_and_biases(Data.new_tokens),
-        (*MASK, "targets", *EXTRAS),
-        differentiable=False,
+        | ranges_and_biases(Data.new_tokens)
+        | {"query_offsets": lambda d: dict(query_offsets=offsets_of(counts(d, shortest=2)).int())},
+        (*MASK, "targets", *EXTRAS, "query_offsets"),
         rounds_inside=everywhere,
     ),
     Entry(
@@ -613,15 +637,8 @@ HSTU_OPS = [
         private_op="_hstu_recomputed_output",
         rounds_inside=everywhere,
     ),
-    Entry(
-        "hstu_layer",
-        layer,
-        MASK | TARGETS | EXTRAS | LAYER | RECOMPUTE_IN_LAYER,
-        # The three values of a head can nearly agree, which a tiny eps would magnify.
-        (*MASK, "targets", *EXTRAS, "silu_qkv", "output_bias", "group_norm", "norm_eps", *RECOMPUTE_IN_LAYER),
-        private_op="_hstu_layer",
-        rounds_inside=everywhere,
-    ),
+    whole_layer(layer, private_op="_hstu_layer"),
+    whole_layer(last_rows, private_op="_hstu_last_rows", form="-last_rows"),
 ]
 GATHER_OPS = [
     Entry(
@@ -698,8 +715,8 @@ def registered_names():
     return [name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names() if "normops::" in name]
 
 
-def entry(name):
-    return next(entry for entry in OPS if entry.name == name)
+def entry(name, form=""):
+    return next(entry for entry in OPS if (entry.name, entry.form) == (name, form))
 
 
 def samples(entries=OPS, kinds=("base", "rich")):
@@ -709,7 +726,9 @@ def samples(entries=OPS, kinds=("base", "rich")):
 def each(entries=OPS, kinds=("base", "rich")):
     """Run a test for every sample of these ops."""
     cases = samples(entries, kinds)
-    return pytest.mark.parametrize("sample", cases, ids=[s.name + "-rich" * bool(s.flags) for s in cases])
+    return pytest.mark.parametrize(
+        "sample", cases, ids=[s.name + s.form + "-rich" * bool(s.flags) for s in cases]
+    )
 
 
 def each_rich(entries=OPS):

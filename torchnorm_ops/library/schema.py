@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -37,18 +38,25 @@ SCHEMA_TYPES: dict[Any, str] = {
 }
 
 
+def _releases(arguments: Any) -> dict[str, tuple[int, ...]]:
+    """That which brought each field of a dataclass that `added_in` marks."""
+    fields = dataclasses.fields(arguments) if dataclasses.is_dataclass(arguments) else ()
+    return defaultdict(tuple, {field.name: field.metadata.get("added_in", ()) for field in fields})
+
+
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
     """`**options: Annotated[Any, source]` stands for the keyword-only parameters of `source`."""
     parameters = list(inspect.signature(function).parameters.values())
     if parameters and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
         (source,) = parameters.pop().annotation.__metadata__
-        parameters += [p for p in parameters_of(source) if p.kind is p.KEYWORD_ONLY]
+        options, added_in = parameters_of(source), _releases(source)
+        parameters += sorted((p for p in options if p.kind is p.KEYWORD_ONLY), key=lambda p: added_in[p.name])
     return parameters
 
 
 def private_parameters(arguments: Any) -> list[inspect.Parameter]:
     """All positional: the required fields, then the others, and last any that `added_in` marks."""
-    added_in = {field.name: field.metadata.get("added_in", ()) for field in dataclasses.fields(arguments)}
+    added_in = _releases(arguments)
     parameters = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) for p in parameters_of(arguments)]
     return sorted(parameters, key=lambda p: (p.default is not p.empty, added_in[p.name]))
 

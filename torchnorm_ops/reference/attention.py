@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ..meta.hstu.attention import Backward, Forward, Gradients, Results
 from .bias import Lookup, look_up, table_gradient, time_buckets
-from .rows import activate, activate_grad, arithmetic_dtype, sum_rows
-from .sequences import lengths_and_targets, values_of
+from .rows import activate, activate_grad, arithmetic_dtype
+from .sequences import lengths_and_targets, lengths_of, values_of
 
 NEEDS_DIVISOR = "max_seq_len or scaling_seqlen must be at least 1"
+TOO_MANY_QUERIES = "query_offsets must give no sequence more queries than tokens"
 
 
 class Sequence(NamedTuple):
@@ -83,8 +84,13 @@ def _sequences_of(a: Forward) -> list[Sequence]:
     lengths, targets = lengths_and_targets(a, a.k.shape[0])
     if any(lengths) and max(a.max_seq_len, a.scaling_seqlen) < 1:
         raise RuntimeError(f"{NEEDS_DIVISOR} if there are tokens, got {max(a.max_seq_len, a.scaling_seqlen)}")
-    queries = [a.q.shape[0] // len(lengths) for _ in lengths] if a.cached else lengths
+    if a.query_offsets is None:
+        queries = [a.q.shape[0] // len(lengths) for _ in lengths] if a.cached else lengths
+    else:
+        queries = lengths_of("query_offsets", a.query_offsets, a.q.shape[0])
     for index, (length, count) in enumerate(zip(lengths, queries, strict=True)):
+        if length < count and a.query_offsets is not None:
+            raise RuntimeError(f"{TOO_MANY_QUERIES}, got {count} for {length} at {index}")
         if length < count:
             raise RuntimeError(
                 f"seq_offsets must give each sequence its {count} new tokens, got {length} at {index}"
@@ -156,15 +162,18 @@ def gradients(a: Backward) -> Gradients:
         dq.append(dscores @ k)
         dk.append(dscores.mT @ q)
         dv.append(torch.where(allowed, activate(scores, "silu"), 0).mT @ dout)
-    vqk = [_join(grad, x, x.shape[2]) for grad, x in ((dv, a.v), (dq, a.q), (dk, a.k))]
+    qk_size, v_size = a.q.shape[2], a.v.shape[2]
+    grads = dict(q=_join(dq, a.q, qk_size), k=_join(dk, a.k, qk_size), v=_join(dv, a.v, v_size))
     if a.before_silu is not None:
-        parts = a.before_silu.to(arithmetic_dtype(a.q.dtype)).split([t.shape[1] * t.shape[2] for t in vqk], 1)
-        vqk = [activate_grad(grad, z.reshape(grad.shape), "silu") for grad, z in zip(vqk, parts, strict=True)]
-    sums = torch.cat([sum_rows(grad.flatten(1)) for grad in vqk]) if a.needs.gradient_sums else None
+        widths = [a.q.shape[1] * grads[name].shape[2] for name in a.projected]
+        parts = a.before_silu.to(arithmetic_dtype(a.q.dtype)).split(widths, 1)
+        for name, part in zip(a.projected, parts, strict=True):
+            grads[name] = activate_grad(grads[name], part.reshape(grads[name].shape), "silu")
+    sums = (
+        torch.cat([grads[name].sum(0).reshape(-1) for name in a.projected]) if a.needs.gradient_sums else None
+    )
     return Gradients(
-        v=vqk[0],
-        q=vqk[1],
-        k=vqk[2],
+        **grads,
         position_bias=dtables.get("position_bias"),
         time_bias=dtables.get("time_bias"),
         gradient_sums=sums,

@@ -15,10 +15,10 @@ from .. import internals
 from ..meta.hstu.attention import PER_TOKEN_INPUTS, Forward, Results
 from ..meta.hstu.paged import MAX_CACHED, Attend
 from .assertions import assert_all
-from .attention import NEEDS_DIVISOR, Pairs, Tokens, attend_pairs, pairs_of
+from .attention import NEEDS_DIVISOR, TOO_MANY_QUERIES, Pairs, Tokens, attend_pairs, pairs_of
 from .paged import with_keys
 from .rows import arithmetic_dtype
-from .sequences import assert_sequences, check_sorted
+from .sequences import assert_sequences, check_sorted, checked_offsets
 
 
 def _with_zero_row(tensor: Tensor) -> Tensor:
@@ -32,12 +32,16 @@ def _up_to_longest(lengths: Tensor) -> Tensor:
     return torch.arange(longest, device=lengths.device)
 
 
+def _spans(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    offsets = offsets.long().clamp(min=0).clamp(max=rows)
+    return offsets[:-1, None], offsets.diff()[:, None].clamp(min=0)
+
+
 def _starts_and_lengths(a: Forward) -> tuple[Tensor, Tensor]:
     assert_sequences(a, a.k.shape[0])
     if a.time_boundaries is not None:
         check_sorted("time_boundaries", a.time_boundaries)
-    offsets = a.seq_offsets.long().clamp(min=0).clamp(max=a.k.shape[0])
-    return offsets[:-1, None], offsets.diff()[:, None].clamp(min=0)
+    return _spans(a.seq_offsets, a.k.shape[0])
 
 
 def _pairs(a: Forward, queries: Tokens, keys: Tokens, history_end: Tensor) -> Pairs:
@@ -68,7 +72,13 @@ def jagged_results(a: Forward) -> Results:
     j = _up_to_longest(lengths)
     keys = Tokens(j, torch.where(j < lengths, starts + j + 1, 0))
     queries = Tokens(j.expand_as(keys.row), keys.row)
-    if a.cached:
+    if a.query_offsets is not None:
+        checked_offsets("query_offsets", a.query_offsets, a.q.shape[0])
+        first_rows, counts = _spans(a.query_offsets, a.q.shape[0])
+        assert_all(counts <= lengths, TOO_MANY_QUERIES)
+        i = _up_to_longest(counts)
+        queries = Tokens(lengths - counts + i, torch.where(i < counts, first_rows + i + 1, 0))
+    elif a.cached:
         rows = torch.arange(1, a.q.shape[0] + 1, device=j.device).view(lengths.shape[0], -1)
         assert_all(lengths >= rows.shape[1], "seq_offsets must give each sequence its new tokens")
         queries = Tokens(lengths - rows.shape[1] + torch.arange(rows.shape[1], device=j.device), rows)

@@ -30,16 +30,21 @@ def counts_of(name: str, counts: Tensor) -> list[int]:
     return found
 
 
-def lengths_and_targets(a: Any, tokens: int) -> tuple[list[int], list[int]]:
-    offsets = values_of("seq_offsets", a.seq_offsets)
+def lengths_of(name: str, tensor: Tensor, tokens: int) -> list[int]:
+    offsets = values_of(name, tensor)
     if offsets[0] != 0:
-        raise RuntimeError(f"seq_offsets must start at 0, got {offsets[0]}")
+        raise RuntimeError(f"{name} must start at 0, got {offsets[0]}")
     if offsets[-1] > tokens:
-        raise RuntimeError(f"seq_offsets must end within the {tokens} tokens, got {offsets[-1]}")
+        raise RuntimeError(f"{name} must end within the {tokens} tokens, got {offsets[-1]}")
     lengths = [end - start for start, end in itertools.pairwise(offsets)]
     for index, length in enumerate(lengths):
         if length < 0:
-            raise RuntimeError(f"seq_offsets must not decrease, got {offsets[index : index + 2]} at {index}")
+            raise RuntimeError(f"{name} must not decrease, got {offsets[index : index + 2]} at {index}")
+    return lengths
+
+
+def lengths_and_targets(a: Any, tokens: int) -> tuple[list[int], list[int]]:
+    lengths = lengths_of("seq_offsets", a.seq_offsets, tokens)
     return lengths, [0] * len(lengths) if a.num_targets is None else counts_of("num_targets", a.num_targets)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import backends, internals
 from ...meta.common import Empty, Launch, PerRow
 from ...meta.hstu.attention import Backward, Extras, Forward
-from ...meta.hstu.paged import is_serving
+from ...meta.hstu.paged import Attend
 from ..runtime.device import device_of
 from ..runtime.launcher import BuildError, building
 from .hopper import setting
@@ -35,8 +35,8 @@ def why_not_hopper(a: Forward) -> str | None:
         return "the GPU is not a Hopper"
     if a.q.element_size() != 2:
         return "its dtype is not of 16 bits"
-    if is_serving(a):
-        return "it attends over a cache"
+    if isinstance(a, Attend):
+        return "it attends over a paged cache"
     if not setting.serves(internals.size_hint(a.q.shape[2]), internals.size_hint(a.v.shape[2])):
         return "its head sizes are not multiples of 8, with one above 32"
     return next((f"it has {name}" for name in _OTHER_TENSORS if getattr(a, name) is not None), None)
@@ -60,9 +60,12 @@ def _with_hopper(a: Forward, launch_portable: Launch, subject: str, may_split: b
             return reason
         tokens, heads, _ = a.q.shape
         mean_length, queries = launch.mean_length(a), tokens * heads
-        if may_split and tiling.is_small_batch(mean_length, queries, device):
+        mean_keys = launch.mean_length(a, of_keys=True) if a.cached else mean_length
+        if may_split and a.cached and tiling.serving_class(mean_length) == "few queries":
+            return "its sequences have too few queries"
+        if may_split and tiling.is_small_batch(mean_keys, queries, device):
             return "a batch this small is faster with its keys split"
-        is_faster = setting.is_faster(head_size, mean_length, queries)
+        is_faster = setting.is_faster(head_size, mean_length, queries * mean_keys)
         return None if is_faster else "its sequences are too short or too few"
 
     def launch_faster(a: Forward, results: Any, empty: Empty) -> None:
@@ -84,7 +87,7 @@ def _with_hopper(a: Forward, launch_portable: Launch, subject: str, may_split: b
 
 
 def prepare_forward(a: Forward) -> Launch:
-    return _with_hopper(a, launch.prepare_forward(a), "attention", may_split=a.causal)
+    return _with_hopper(a, launch.prepare_forward(a), "attention", may_split=a.causal or a.cached)
 
 
 def prepare_backward(a: Backward) -> Launch:

@@ -18,13 +18,13 @@ from ..checks import (
     count_sequences,
     require,
 )
-from ..common import Empty, Needs, PerRow, ShapeAndDtype, SymInt, column_sums
+from ..common import Empty, Needs, PerRow, ShapeAndDtype, SymInt, added_in, column_sums
 from .bias import check_bias, check_times
 
 MAX_HEAD_SIZE = 256
 MAX_RANGES = 4  # for each query
 PER_TOKEN_INPUTS = ("key_ranges", "query_times", "key_times")
-INTEGER_INPUTS = ("seq_offsets", "num_targets", "time_boundaries", *PER_TOKEN_INPUTS)
+INTEGER_INPUTS = ("seq_offsets", "query_offsets", "num_targets", "time_boundaries", *PER_TOKEN_INPUTS)
 
 
 @dataclass(kw_only=True)
@@ -41,11 +41,20 @@ class Extras:
     key_times: PerRow | None = None
 
 
-ExtraKeywords = Annotated[Any, Extras]  # the annotation of a public op's `**extras`
+@dataclass(kw_only=True)
+class ExtrasAndQueries(Extras):
+    __slots__ = ()
+
+    query_offsets: PerRow | None = added_in((0, 6), default=None)
+
+
+# The annotations of a public op's `**extras`.
+ExtraKeywords = Annotated[Any, Extras]
+DeltaKeywords = Annotated[Any, ExtrasAndQueries]
 
 
 @dataclass(slots=True)
-class Forward(Extras):
+class Forward(ExtrasAndQueries):
     q: Tensor
     k: Tensor
     v: Tensor
@@ -58,7 +67,7 @@ class Forward(Extras):
     max_attn_len: int = 0
     contextual_seq_len: int = 0
     min_full_attn_seq_len: int = 0
-    cached: bool = False  # q holds only the last few tokens of each sequence
+    cached: bool = False  # q holds each sequence's last tokens: by `query_offsets`, or else equally many
 
 
 class Results(NamedTuple):
@@ -69,7 +78,7 @@ class Results(NamedTuple):
 class Backward(Forward):
     dout: Tensor
     needs: Needs
-    # [v | q | k] before a silu, with dense and evenly spaced rows. The gradients are then of these.
+    # The `projected` tensors before a silu, with dense and evenly spaced rows. The gradients are then of it.
     before_silu: Tensor | None = None
 
     @property
@@ -77,9 +86,15 @@ class Backward(Forward):
         return self.needs.position_bias or self.needs.time_bias
 
     @property
+    def projected(self) -> str:
+        """The inputs that lie side by side in a layer's projection, which has the rows of k."""
+        return "vk" if self.cached else "vqk"
+
+    @property
     def gradient_sums(self) -> ShapeAndDtype:
-        """Of [dv | dq | dk], all of which must be needed too."""
-        return column_sums(self.q.shape[1] * (self.v.shape[2] + 2 * self.q.shape[2]), self.q.dtype)
+        """Of the gradients of the `projected` tensors, all of which must be needed too."""
+        width = self.q.shape[1] * sum(getattr(self, name).shape[2] for name in self.projected)
+        return column_sums(width, self.q.dtype)
 
 
 class Gradients(NamedTuple):
@@ -144,6 +159,7 @@ def check(a: Forward) -> None:
         check_head_size(f"the head size of {name}", tensor.shape[2])
         check_operand(name, tensor, device, (a.q.dtype,))
     check_mask_and_bias(a, device)
+    check_offsets("query_offsets", a.query_offsets, device)
 
 
 def allocate(a: Forward, empty: Empty) -> Results:
@@ -154,16 +170,16 @@ def allocate(a: Forward, empty: Empty) -> Results:
     check_shape("v", a.v, (tokens, heads, hidden_dim))
     check_per_token(a, queries, tokens)
     batch = batch_size(a)
-    if a.cached:
+    if a.query_offsets is not None:
+        check_shape("query_offsets", a.query_offsets, (batch + 1,))
+    elif a.cached:
         require(
             queries == 0 if isinstance(batch, int) and batch == 0 else queries % batch == 0,
-            lambda: f"delta_q must have a multiple of the batch size, {batch}, as its rows, got {queries}",
+            lambda: (
+                f"delta_q must have a multiple of the batch size, {batch}, as its rows, got {queries}: "
+                "pass query_offsets if the sequences have unequally many"
+            ),
         )
         check_at_most("the number of rows of delta_q", queries, "that of k", tokens)
     check_at_least("max_seq_len", a.max_seq_len, 0)
     return Results(empty((queries, heads, hidden_dim), a.q.dtype))
-
-
-def check_backward(a: Backward) -> None:
-    if a.cached:
-        raise RuntimeError("delta_hstu_mha serves inference and has no backward: call it under no_grad")

@@ -103,14 +103,21 @@ def check(a: Forward) -> None:
     check_seed(a.seed, device)
 
 
-def allocate(a: Forward, empty: Empty) -> Results:
-    (tokens, width), dtype, attn_width = a.x.shape, a.uvqk_weight.dtype, a.num_heads * a.hidden_dim
+def check_sizes(a: Forward) -> tuple[int, int, int]:
+    """Returns the widths of attention's result, of [v | q | k] and of y."""
+    (tokens, width), attn_width = a.x.shape, a.num_heads * a.hidden_dim
     vqk_width, y_width = attn_width + 2 * a.num_heads * a.attn_dim, attn_width * (3 if a.concat_ux else 1)
     check_shape("uvqk_weight", a.uvqk_weight, (width, attn_width + vqk_width))
     check_shape("output_weight", a.output_weight, (y_width, width))
     check_at_least("scaling_seqlen", a.scaling_seqlen, 0)
     batch_size(a)
     check_per_token(a, queries=tokens, keys=tokens)
+    return attn_width, vqk_width, y_width
+
+
+def allocate(a: Forward, empty: Empty) -> Results:
+    (tokens, width), dtype = a.x.shape, a.uvqk_weight.dtype
+    attn_width, vqk_width, y_width = check_sizes(a)
     return Results(
         out=empty((tokens, width), a.x.dtype),
         normed_x=empty((tokens, width), dtype),

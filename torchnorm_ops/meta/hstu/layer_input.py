@@ -31,6 +31,11 @@ class Projection:
     hidden_dim: int
     silu_qkv: bool
 
+    @property
+    def plain_columns(self) -> int:
+        """The product's first, which attention does not take: those of u."""
+        return self.num_heads * self.hidden_dim
+
 
 @dataclass(slots=True)
 class Forward(Projection, Extras):

@@ -28,6 +28,7 @@ class Attend(attention.Forward):
     max_seq_len: SymInt = field(default=1, init=False)
     causal: bool = field(default=True, init=False)
     cached: bool = field(default=False, init=False)
+    query_offsets: None = field(default=None, init=False)
 
 
 @dataclass(slots=True)

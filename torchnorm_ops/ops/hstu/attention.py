@@ -11,7 +11,7 @@ from ...library.public import public_op
 from ...library.sharding import Rule
 from ...meta.common import SymInt, allocate_gradients
 from ...meta.hstu import attention as meta
-from ...meta.hstu.attention import ExtraKeywords
+from ...meta.hstu.attention import DeltaKeywords, ExtraKeywords
 from ...reference import attention as reference
 from ...reference import padded_attention
 
@@ -32,7 +32,6 @@ attention_backward = KernelOp(
     "_hstu_attention_backward",
     meta.Backward,
     meta.Gradients,
-    check=meta.check_backward,
     allocate=allocate_gradients,
     formula=reference.gradients,
     prepare=from_kernels("attention.choice.prepare_backward"),
@@ -104,11 +103,11 @@ def delta_hstu_mha(
     *,
     min_full_attn_seq_len: int = 0,
     scaling_seqlen: SymInt = -1,
-    **extras: ExtraKeywords,
+    **extras: DeltaKeywords,
 ) -> Tensor:
     """Σ silu(alpha·delta_q[i]·k[j] + bias(i, j))·v[j] / S: causal `hstu_mha` for each sequence's last tokens.
 
-    `delta_q` has equally many for each sequence. There is no backward.
+    `query_offsets` gives the rows of `delta_q` that each sequence has. Without it, all have equally many.
     """
     a = meta.Forward(
         _autocast("delta_q", delta_q),

@@ -4,6 +4,7 @@ Like PyTorch's own formulas for attention, these count each sequence's whole squ
 """
 
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,11 @@ from torch.utils.flop_counter import register_flop_formula
 from ... import internals
 from ...library.private import PrivateOp
 from ...meta.hstu import attention as attention_meta
+from ...meta.hstu import last_rows as last_rows_meta
 from ...meta.hstu import layer as layer_meta
 from ...meta.hstu import layer_output, paged
 from .attention import attention, attention_backward
+from .last_rows import last_rows, last_rows_backward
 from .layer import layer
 from .layer_gradients import layer_backward
 from .layer_input import project_and_attend, project_and_attend_backward
@@ -39,6 +42,8 @@ def _pairs(a: attention_meta.Forward | Forward, queries: int) -> int:
     if offsets.is_meta or internals.is_traced(offsets):
         return queries * a.max_seq_len
     lengths = [end - start for start, end in itertools.pairwise(offsets.tolist())]
+    if (query_offsets := getattr(a, "query_offsets", None)) is not None:
+        return sum(map(operator.mul, query_offsets.diff().tolist(), lengths))
     if isinstance(a, attention_meta.Forward) and a.cached:
         return sum(queries // len(lengths) * length for length in lengths)
     return sum(length * length for length in lengths)
@@ -93,3 +98,17 @@ def _layer_output(a: layer_output.Forward) -> int:
 def _layer(a: layer_meta.Forward) -> int:
     products = 1 + a.needs.output_weight if isinstance(a, layer_meta.Backward) else 1
     return _layer_input(a) + products * 2 * a.x.shape[0] * a.output_weight.numel()
+
+
+@_counts(last_rows)
+@_counts(last_rows_backward)
+def _last_rows(a: last_rows_meta.Forward) -> int:
+    projections, outputs, backward = 1, 1, False
+    if isinstance(a, last_rows_meta.Backward):
+        projections = a.recompute_uvqk + a.needs_norm_backward + a.needs.uvqk_weight
+        outputs, backward = 1 + a.needs.output_weight, True
+    return (
+        projections * (a.x.shape[0] + a.query_rows) * a.uvqk_weight.numel()  # each takes half its columns
+        + outputs * 2 * a.query_rows * a.output_weight.numel()
+        + _attention_flops(_pairs(a, a.query_rows), a.num_heads, a.attn_dim, a.hidden_dim, backward)
+    )

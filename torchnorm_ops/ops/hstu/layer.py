@@ -5,6 +5,8 @@
 - Attention's backward does the same for the gradients of v, q and k.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 from ...library.autocast import cast
@@ -16,8 +18,11 @@ from ...library.seed import draw_seed
 from ...meta.checks import check_probability
 from ...meta.common import SymInt
 from ...meta.hstu import layer as meta
-from ...meta.hstu.attention import INTEGER_INPUTS, ExtraKeywords
+from ...meta.hstu.attention import INTEGER_INPUTS
+from ...meta.hstu.last_rows import Forward as LastRows
+from ...meta.hstu.last_rows import LayerKeywords
 from . import layer_forward, projection
+from .last_rows import last_rows
 from .layer_gradients import layer_backward
 
 
@@ -79,14 +84,21 @@ def hstu_layer(
     recompute_uvqk: bool = False,
     recompute_y: bool = False,
     seed: SymInt | None = None,
-    **extras: ExtraKeywords,
+    **extras: LayerKeywords,
 ) -> Tensor:
     """hstu_compute_output(attn, u, x, ...) + output_bias, where `alpha=None` is attn_dim^−½ and
 
     u, attn = hstu_preprocess_and_attention(x, ...)
+
+    With `query_offsets`, it has `query_rows` rows, and computes only each sequence's last ones.
     """
     check_probability("dropout_ratio", dropout_ratio)
-    a = meta.Forward(
+    query_offsets, query_rows = extras.pop("query_offsets", None), extras.pop("query_rows", 0)
+    if query_offsets is not None:
+        extras.update(query_offsets=query_offsets, query_rows=query_rows)
+    elif query_rows != 0:
+        raise RuntimeError(f"query_offsets must be given with query_rows, which is {query_rows}, got None")
+    a: Any = (meta.Forward if query_offsets is None else LastRows)(
         x,
         norm_weight=input_norm_weight,
         norm_bias=input_norm_bias,
@@ -120,4 +132,4 @@ def hstu_layer(
     projection.cast_weights(a)
     a.output_weight = cast("output_weight", output_weight, a.uvqk_weight.dtype)
     a.seed = draw_seed(seed, a.p, x)
-    return layer(a).out
+    return layer(a).out if query_offsets is None else last_rows(a).out

@@ -23,8 +23,8 @@ Forward = layer_input.Forward | layer.Forward
 Backward = layer_input.Backward | layer.Backward
 
 # The layer has all of attention's other arguments, under the same names.
-_PASSED_ON = [name for name in attention.names if name not in ("q", "k", "v", "cached")]
-_passing_on = codegen.keyword_caller(_PASSED_ON)
+_PASSED_ON = [name for name in attention.names if name not in ("q", "k", "v", "cached", "query_offsets")]
+passing_on = codegen.keyword_caller(_PASSED_ON)
 
 
 class TableGradients(NamedTuple):
@@ -67,9 +67,7 @@ def project_for_attention(
 ) -> tuple[Tensor, Tensor | None]:
     """uvqk, and the silu of v, q and k if that is needed and the matmul's epilogue gives it."""
     if a.silu_qkv:
-        product = ProductAndSilu(
-            normed_x, a.uvqk_weight, a.uvqk_bias, plain_columns=a.num_heads * a.hidden_dim
-        )
+        product = ProductAndSilu(normed_x, a.uvqk_weight, a.uvqk_bias, a.plain_columns)
         if steps.fuses_silu(product):
             return steps.run(product_and_silu, product, *into)
     return project(a, normed_x, out=into[0]), None
@@ -85,7 +83,7 @@ def activated(
 
 
 def attention_arguments(a: Forward, vqk: Tensor, kind: Any = attention_meta.Forward, **more: Any) -> Any:
-    return _passing_on(a, kind, *q_k_v(a, vqk), **more)
+    return passing_on(a, kind, *q_k_v(a, vqk), **more)
 
 
 def attend(a: Forward, vqk: Tensor, steps: Steps = AS_OPS, into: Tensor | None = None) -> Tensor:

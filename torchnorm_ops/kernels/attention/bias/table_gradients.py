@@ -8,7 +8,7 @@ from ..tile.mask import merged_context, position, rule_type, target_position
 from ..tile.ranges import ALL_GROUPS, ranges_of, step_count, streamed_at
 from ..tile.schedule import key_schedule
 from ..tile.weights import masked, output_scale, silu_and_derivative
-from ..work.plan import FIELDS, FIRST_QUERY, LENGTH, START, TARGETS
+from ..work.plan import FIELDS, FIRST_QUERY, LENGTH, QUERY_START, START, TARGETS
 from ..work.tiling import TABLE_ROW_BYTES
 from .buckets import CROWDED, time_bucket
 from .histogram import add_by_diagonal, add_by_entry, add_by_thread, add_up_threads, clear
@@ -126,6 +126,7 @@ def attention_table_gradients(
     DOUT_STRIDE: tl.constexpr,
     CAUSAL: tl.constexpr,
     HAS_TARGETS: tl.constexpr,
+    LAST_ROWS: tl.constexpr,
     RANGES: tl.constexpr,
     HEADS: tl.constexpr,
     A: tl.constexpr,
@@ -173,6 +174,7 @@ def attention_table_gradients(
         entry = plan_ptr + slot * FIELDS
         length, targets = tl.load(entry + LENGTH).to(tl.int32), tl.load(entry + TARGETS).to(tl.int32)
         start, first = tl.load(entry + START), tl.load(entry + FIRST_QUERY).to(tl.int32)
+        q_start = tl.load(entry + QUERY_START) if LAST_ROWS else start
         rule = rule_type()(
             length=length, targets=targets if HAS_TARGETS else None, context=context, window=window, full=full
         )
@@ -184,11 +186,13 @@ def attention_table_gradients(
             count,
             cells_ptr,
             query_times_ptr,
-            start,
+            q_start,
             key_times_ptr,
             start,
         )
-        ranges = ranges_of(ranges_ptr, query_visits_ptr, start, slot, ALL_GROUPS, RANGES) if RANGES else None
+        ranges = (
+            ranges_of(ranges_ptr, query_visits_ptr, q_start, slot, ALL_GROUPS, RANGES) if RANGES else None
+        )
         schedule = key_schedule(first, 0, rule, BLOCK, STEP, CAUSAL)
         steps = tl.where((length > 0) & (targets >= 0), step_count(schedule, ranges), 0)
         if first_step < steps:  # which keeps what is hoisted from reading an empty sequence's times
@@ -204,10 +208,12 @@ def attention_table_gradients(
                     bucket = time_bucket(bias, i, j, length, SEARCH, PTX)
                     offset += fetch(time_ptr + bucket, PTX)
                 for head in range(HEADS):
-                    q_rows = head_rows(q_ptr, start + zero, head, q_gap, q_stride, Q_STRIDE, A)
+                    q_rows = head_rows(q_ptr, q_start + zero, head, q_gap, q_stride, Q_STRIDE, A)
                     k_rows = head_rows(k_ptr, start + zero, head, k_gap, k_stride, K_STRIDE, A)
                     v_rows = head_rows(v_ptr, start + zero, head, v_gap, v_stride, V_STRIDE, V)
-                    dout_rows = head_rows(dout_ptr, start + zero, head, dout_gap, dout_stride, DOUT_STRIDE, V)
+                    dout_rows = head_rows(
+                        dout_ptr, q_start + zero, head, dout_gap, dout_stride, DOUT_STRIDE, V
+                    )
                     scores = dots(
                         q_rows, k_rows, first, first_j, length, BLOCK, STEP, A_COLUMNS, A, PRECISION
                     )

@@ -1,5 +1,6 @@
 """Launching the Hopper kernel."""
 
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from ....meta.hstu.attention import Backward, Forward
 from ...runtime.device import device_of
 from ...runtime.launcher import Grid, Launcher, building, check_written
 from ..tile.mask import rule_sizes
-from ..tile.projection import add_up, projection_arguments
+from ..tile.projection import NO_PROJECTION, add_up, projection_arguments
 from ..work.plan import Planner
 from ..work.visits import Visits, range_constants, range_count
 from . import setting
@@ -33,7 +34,8 @@ class _FallibleLauncher(Launcher):
 class HopperKernel:
     def __init__(self, a: Forward, tiling: setting.Tiling, strides: dict[str, int | None]) -> None:
         sizes, self.device = rule_sizes(a), device_of(a.q)
-        ranges = range_count(a)
+        ranges, as_keys = range_count(a), any(role.as_keys for role in tiling.roles)
+        self._is_projected = as_keys or not a.cached
         has_few_context_tokens = 0 < a.contextual_seq_len <= setting.FEW_CONTEXT_TOKENS
         self._setting = setting.Setting(
             **tiling._asdict(),
@@ -42,19 +44,14 @@ class HopperKernel:
             v_size=a.v.shape[2],
             causal=a.causal,
             has_targets=a.num_targets is not None,
+            last_rows=a.cached,
             ranges=ranges,
-            has_few_context_tokens=has_few_context_tokens and a.causal and not ranges,
+            has_few_context_tokens=has_few_context_tokens and a.causal and not (ranges or a.cached),
             retries=a.q.dtype == torch.float16,
         )
-        self._planner = Planner(a, self.device, block=self._setting.block, step=setting.ROWS)
-        self._visits = Visits(
-            a,
-            self.device,
-            block=self._setting.block,
-            step=setting.ROWS,
-            as_keys=any(role.as_keys for role in tiling.roles),
-            mirrors_keys=True,
-        )
+        tiles: Any = dict(block=self._setting.block, step=setting.ROWS, as_keys=as_keys)
+        self._planner = Planner(a, self.device, **tiles)
+        self._visits = Visits(a, self.device, **tiles, mirrors_keys=True)
         constants = dict(sizes, **strides, **range_constants(a), SETTING=self._setting)
         self._launcher = _FallibleLauncher(hopper_attention, self.device, constants=constants, warps=4)
 
@@ -86,7 +83,7 @@ class HopperKernel:
             **{f"{name}_ptr": results.get(name) for name in _ROLES},
             q_ptr=inputs["q"],
             dout_ptr=inputs.get("dout"),
-            **projection,
+            **projection if self._is_projected else NO_PROJECTION,
             **self._visits.fill(a, plan, empty),
             plan_ptr=plan,
             taken_ptr=taken,
@@ -102,7 +99,11 @@ def _kernels_for(a: Forward, results: dict[str, Tensor], through_silu: bool) -> 
         f"{name.upper()}_STRIDE": results[name].stride(0) if name in results else None for name in _ROLES
     }
     wanted = [role for name, role in _ROLES.items() if name in results]
-    tilings = setting.tilings(max(a.q.shape[2], a.v.shape[2]), wanted, through_silu)
+    # The roles of a launch share its plan.
+    alike = [list(roles) for _, roles in groupby(wanted, key=lambda role: a.cached and role.as_keys)]
+    tilings = [
+        t for roles in alike for t in setting.tilings(max(a.q.shape[2], a.v.shape[2]), roles, through_silu)
+    ]
     return [HopperKernel(a, tiling, strides) for tiling in tilings]
 
 

@@ -37,9 +37,18 @@ def copy_own_tiles(item, sources, owned, slot, SETTING: gl.constexpr, ROLE: gl.c
     for group in gl.static_range(gl.constexpr(SETTING.groups)):
         first, place = first_of_group(item, group, slot, SETTING), slot * SETTING.groups + group
         first = gl.where(first < 0, item.length, first)  # a group that lies before the sequence gets zeros
-        copy_tile(sources.k if ROLE.as_keys else sources.q, item, first, arrived, owned.qk.index(place))
+        copy_tile(
+            sources.k if ROLE.as_keys else sources.q, item.start, item, first, arrived, owned.qk.index(place)
+        )
         if ROLE.sums_dscores:
-            copy_tile(sources.v if ROLE.as_keys else sources.dout, item, first, arrived, owned.v.index(place))
+            copy_tile(
+                sources.v if ROLE.as_keys else sources.dout,
+                item.start,
+                item,
+                first,
+                arrived,
+                owned.v.index(place),
+            )
 
 
 @gluon.jit
@@ -53,11 +62,12 @@ def claim_stage(ring, count, COLUMNS: gl.constexpr):
 @gluon.jit
 def copy_pair(item, sources, stream, count, first, SETTING: gl.constexpr, ROLE: gl.constexpr):
     V_COLUMNS: gl.constexpr = SETTING.v_columns if stream.v_ring is None else 0
+    start = item.streamed_start
     stage, arrived = claim_stage(stream.ring, count, SETTING.qk_columns + V_COLUMNS)
-    copy_tile(sources.q if ROLE.as_keys else sources.k, item, first, arrived, stream.qk.index(stage))
+    copy_tile(sources.q if ROLE.as_keys else sources.k, start, item, first, arrived, stream.qk.index(stage))
     if stream.v_ring is not None:
         stage, arrived = claim_stage(stream.v_ring, count, SETTING.v_columns)
-    copy_tile(sources.dout if ROLE.as_keys else sources.v, item, first, arrived, stream.v.index(stage))
+    copy_tile(sources.dout if ROLE.as_keys else sources.v, start, item, first, arrived, stream.v.index(stage))
 
 
 @gluon.jit

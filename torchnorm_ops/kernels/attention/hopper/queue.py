@@ -7,7 +7,17 @@ from triton.experimental.gluon import language as gl
 
 from ..tile.ranges import ranges_of
 from ..tile.schedule import schedule_for
-from ..work.plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS, mirrored
+from ..work.plan import (
+    FIELDS,
+    FIRST_KEY,
+    FIRST_QUERY,
+    LENGTH,
+    QUERY_START,
+    ROTATION,
+    START,
+    TARGETS,
+    mirrored,
+)
 from . import setting
 
 ROWS = gl.constexpr(setting.ROWS)
@@ -27,9 +37,11 @@ class Queue(NamedTuple):
 
 class Item(NamedTuple):
     slot: Any  # of the plan
-    start: Any
+    start: Any  # the row of index 0 in the tensors of its own tiles
+    streamed_start: Any  # and in the streamed ones
     head: Any
     first: Any
+    first_query: Any  # the sequence's, where its keys must know
     rotation: Any
     length: Any
     targets: Any  # -1 for the padding
@@ -67,11 +79,15 @@ def item_of(queue, ticket, SETTING: gl.constexpr, ROLE: gl.constexpr):
         first = mirrored(gl.load(entry + FIRST_KEY).to(gl.int32), length, SETTING.block)
     else:
         first = gl.load(entry + FIRST_QUERY).to(gl.int32)
+    key_start = gl.load(entry + START).to(gl.int32)
+    query_start = gl.load(entry + QUERY_START).to(gl.int32) if SETTING.last_rows else key_start
     return Item(
         slot=slot,
-        start=gl.load(entry + START).to(gl.int32),
+        start=key_start if ROLE.as_keys else query_start,
+        streamed_start=query_start if ROLE.as_keys else key_start,
         head=head,
         first=first,
+        first_query=gl.load(entry + FIRST_QUERY).to(gl.int32) if ROLE.as_keys and SETTING.last_rows else 0,
         rotation=0 if ROLE.as_keys or queue.context is None else gl.load(entry + ROTATION).to(gl.int32),
         length=length,
         targets=gl.load(entry + TARGETS).to(gl.int32),
@@ -87,9 +103,11 @@ def first_of_group(item, group, slot, SETTING: gl.constexpr):
 @gluon.jit
 def ranges_for(queue, item, group, SETTING: gl.constexpr, ROLE: gl.constexpr):
     visits_ptr = queue.key_visits_ptr if ROLE.as_keys else queue.query_visits_ptr
-    return ranges_of(queue.ranges_ptr, visits_ptr, item.start, item.slot, 1 << group, SETTING.ranges)
+    query_start = item.streamed_start if ROLE.as_keys else item.start
+    return ranges_of(queue.ranges_ptr, visits_ptr, query_start, item.slot, 1 << group, SETTING.ranges)
 
 
 @gluon.jit
 def schedule_of(item, rule, first, BLOCK: gl.constexpr, SETTING: gl.constexpr, ROLE: gl.constexpr):
-    return schedule_for(first, item.rotation, rule, BLOCK, ROWS, SETTING.causal, ROLE.as_keys)
+    first_query = item.first_query if SETTING.last_rows else None
+    return schedule_for(first, item.rotation, first_query, rule, BLOCK, ROWS, SETTING.causal, ROLE.as_keys)

@@ -72,7 +72,7 @@ def matrix(tiles, index):
 
 
 @gluon.jit
-def copy_tile(descriptor, item, first, barrier, tile):
-    """`first` must not be negative: nothing bounds a sequence on that side."""
-    where = [FAR, item.start + item.length, item.head, FAR - item.length + first, 0]
+def copy_tile(descriptor, start, item, first, barrier, tile):
+    """`start` is the row of index 0. `first` must have a row: nothing bounds a sequence on that side."""
+    where = [FAR, start + item.length, item.head, FAR - item.length + first, 0]
     async_load(descriptor, where, barrier, tile)

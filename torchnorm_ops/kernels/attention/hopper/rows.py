@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..tile.jagged import rows_type, tile_of
 from ..tile.overflow import is_finite
-from ..tile.projection import first_column, load_before_silu, store_sums, through_silu
+from ..tile.projection import first_column, load_before_silu, projected_width, store_sums, through_silu
 from .sums import cells_in
 
 
@@ -75,7 +75,7 @@ def store_result(
     LAYOUT: gl.constexpr = values.type.layout
     cells = cells_in(LAYOUT, values.shape[1])
     pointers, mask = own_rows(tensor, item, first, cells)
-    column = first_column(item.head, PART, SETTING.heads, SETTING.qk_size, SETTING.v_size)
+    column = first_column(item.head, PART, SETTING.heads, SETTING.qk_size, SETTING.v_size, SETTING.last_rows)
     if projection.before_silu_ptr is not None:
         before_silu = load_before_silu(
             projection, item.start, column, first, item.length, item.rotation, cells, tensor.size
@@ -87,5 +87,7 @@ def store_result(
     gl.store(pointers, values, mask)
     if projection.partials_ptr is not None:
         tile = item.slot * SETTING.groups + (first - item.first) // values.shape[0]
-        row = projection.partials_ptr + tile * (SETTING.heads * (SETTING.v_size + 2 * SETTING.qk_size))
-        store_sums(row + column, values, mask, cells, tensor.size)
+        WIDTH: gl.constexpr = projected_width(
+            SETTING.heads, SETTING.qk_size, SETTING.v_size, SETTING.last_rows
+        )
+        store_sums(projection.partials_ptr + tile * WIDTH + column, values, mask, cells, tensor.size)

@@ -18,10 +18,10 @@ def serves(qk_size: int, v_size: int) -> bool:
     return qk_size % 8 == 0 and v_size % 8 == 0 and max(qk_size, v_size) > 32
 
 
-def is_faster(head_size: int, mean_length: int, queries: int) -> bool:
-    """Short sequences leave most groups idle, and small batches most SMs. `queries` counts every head's."""
+def is_faster(head_size: int, mean_queries: int, scores: int) -> bool:
+    """Short sequences leave most groups idle, and small batches most SMs. `scores` counts every head's."""
     columns = _columns(head_size)
-    return mean_length * columns >= 11_000 and queries * mean_length >= _FEWEST_SCORES[columns]
+    return mean_queries * columns >= 11_000 and scores >= _FEWEST_SCORES[columns]
 
 
 def _columns(size: int) -> int:
@@ -81,6 +81,7 @@ class Setting:
     v_size: int
     causal: bool
     has_targets: bool
+    last_rows: bool  # whether only those are queries
     ranges: int  # of keys, for each query
     has_few_context_tokens: bool
     retries: bool  # whether an item that overflows gets a second attempt

@@ -9,11 +9,18 @@ from ..bias.lookup import bias_type, half_bias
 from ..tile.jagged import cells_of, head_rows, load_tile, tile_of
 from ..tile.mask import rule_type
 from ..tile.overflow import attempts, overflowed, start_attempt
-from ..tile.projection import first_column, load_before_silu, projection_type, store_sums, through_silu
+from ..tile.projection import (
+    first_column,
+    load_before_silu,
+    projected_width,
+    projection_type,
+    store_sums,
+    through_silu,
+)
 from ..tile.ranges import ALL_GROUPS, LIST_SIZE, prefetch, ranges_of, step_count, streamed_at
 from ..tile.schedule import key_schedule, query_schedule
 from ..tile.weights import masked_silu, output_scale
-from ..work.plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, ROTATION, START, TARGETS
+from ..work.plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, QUERY_START, ROTATION, START, TARGETS
 
 
 @triton.jit
@@ -86,6 +93,7 @@ def attention_backward(
     DV_STRIDE: tl.constexpr,
     CAUSAL: tl.constexpr,
     HAS_TARGETS: tl.constexpr,
+    LAST_ROWS: tl.constexpr,
     RANGES: tl.constexpr,
     HEADS: tl.constexpr,
     A: tl.constexpr,
@@ -101,6 +109,7 @@ def attention_backward(
 ):
     """Serves its tokens as keys, then as queries, for whichever gradients it is given.
 
+    If only the LAST_ROWS are queries, keys and queries have a plan each, and so a launch each.
     With s = alpha·q[i]·k[j] + bias(i, j), and sums over the allowed pairs:
 
     dscore = alpha·silu'(s)·(dout[i]·v[j]) / S
@@ -112,9 +121,10 @@ def attention_backward(
     length, targets = tl.load(entry + LENGTH).to(tl.int32), tl.load(entry + TARGETS).to(tl.int32)
     start, first = tl.load(entry + START), tl.load(entry + FIRST_KEY).to(tl.int32)
     first_query = tl.load(entry + FIRST_QUERY).to(tl.int32)
+    q_start = tl.load(entry + QUERY_START) if LAST_ROWS else start
     if length == 0:
         return
-    if RANGES and OVERLAP:
+    if RANGES and OVERLAP and not LAST_ROWS:
         own = tl.minimum(first + tl.arange(0, BLOCK), length - 1)
         prefetch(ranges_ptr + (start + own) * RANGES)  # for the tiles on the diagonal
         prefetch(query_visits_ptr + slot * LIST_SIZE)
@@ -130,25 +140,27 @@ def attention_backward(
         count,
         cells_ptr,
         query_times_ptr,
-        start,
+        q_start,
         key_times_ptr,
         start,
     )
     half_alpha, scale = tl.cast(alpha, tl.float32) * 0.5, output_scale(max_seq_len, scaling_seqlen)
     row, column = cells_of(BLOCK, STEP)
-    q_rows = head_rows(q_ptr, start, head, q_gap, q_stride, Q_STRIDE, A)
+    q_rows = head_rows(q_ptr, q_start, head, q_gap, q_stride, Q_STRIDE, A)
     k_rows = head_rows(k_ptr, start, head, k_gap, k_stride, K_STRIDE, A)
     v_rows = head_rows(v_ptr, start, head, v_gap, v_stride, V_STRIDE, V)
-    dout_rows = head_rows(dout_ptr, start, head, dout_gap, dout_stride, DOUT_STRIDE, V)
-    own_partials = None if partials_ptr is None else partials_ptr + slot * (HEADS * (V + 2 * A))
+    dout_rows = head_rows(dout_ptr, q_start, head, dout_gap, dout_stride, DOUT_STRIDE, V)
+    own_partials = (
+        None if partials_ptr is None else partials_ptr + slot * projected_width(HEADS, A, V, LAST_ROWS)
+    )
     projection = projection_type()(before_silu_ptr, before_silu_stride, own_partials)
 
     if dk_ptr is not None or dv_ptr is not None:
         own_k = load_tile(k_rows, first, length, BLOCK, A_COLUMNS, A)
         own_v = load_tile(v_rows, first, length, BLOCK, V_COLUMNS, V)
         dk, dv = tl.zeros((BLOCK, A_COLUMNS), tl.float32), tl.zeros((BLOCK, V_COLUMNS), tl.float32)
-        ranges = ranges_of(ranges_ptr, key_visits_ptr, start, slot, ALL_GROUPS, RANGES) if RANGES else None
-        schedule = query_schedule(first, rule, BLOCK, STEP, CAUSAL)
+        ranges = ranges_of(ranges_ptr, key_visits_ptr, q_start, slot, ALL_GROUPS, RANGES) if RANGES else None
+        schedule = query_schedule(first, first_query if LAST_ROWS else None, rule, BLOCK, STEP, CAUSAL)
         steps = tl.where(targets >= 0, step_count(schedule, ranges), 0)
         for attempt in tl.static_range(attempts(own_k.dtype)):
             if (
@@ -191,13 +203,13 @@ def attention_backward(
                 dk, dv = dk / dk_shrink, dv / dv_shrink
         if dk_ptr is not None:
             dk_rows = head_rows(dk_ptr, start, head, dk_gap, dk_stride, DK_STRIDE, A)
-            place = first_column(head, "k", HEADS, A, V)
+            place = first_column(head, "k", HEADS, A, V, LAST_ROWS)
             store_gradient(
                 dk_rows, dk * (half_alpha * scale), projection, start, place, first, length, None, A
             )
         if dv_ptr is not None:
             dv_rows = head_rows(dv_ptr, start, head, dv_gap, dv_stride, DV_STRIDE, V)
-            place = first_column(head, "v", HEADS, A, V)
+            place = first_column(head, "v", HEADS, A, V, LAST_ROWS)
             store_gradient(dv_rows, dv * scale, projection, start, place, first, length, None, V)
 
     if dq_ptr is not None:
@@ -206,7 +218,9 @@ def attention_backward(
         own_q = load_tile(q_rows, first, length, BLOCK, A_COLUMNS, A, rotation)
         own_dout = load_tile(dout_rows, first, length, BLOCK, V_COLUMNS, V, rotation)
         dq = tl.zeros((BLOCK, A_COLUMNS), tl.float32)
-        ranges = ranges_of(ranges_ptr, query_visits_ptr, start, slot, ALL_GROUPS, RANGES) if RANGES else None
+        ranges = (
+            ranges_of(ranges_ptr, query_visits_ptr, q_start, slot, ALL_GROUPS, RANGES) if RANGES else None
+        )
         schedule = key_schedule(first, rotation, rule, BLOCK, STEP, CAUSAL)
         steps = tl.where(targets >= 0, step_count(schedule, ranges), 0)
         for attempt in tl.static_range(attempts(own_q.dtype)):
@@ -242,8 +256,8 @@ def attention_backward(
                         dscores = dweights + dweights * derivative
                         dq = tl.dot((dscores * dq_shrink).to(k.dtype), k, dq, input_precision=PRECISION)
                 dq /= dq_shrink
-        dq_rows = head_rows(dq_ptr, start, head, dq_gap, dq_stride, DQ_STRIDE, A)
-        place = first_column(head, "q", HEADS, A, V)
+        dq_rows = head_rows(dq_ptr, q_start, head, dq_gap, dq_stride, DQ_STRIDE, A)
+        place = first_column(head, "q", HEADS, A, V, LAST_ROWS)
         store_gradient(
             dq_rows, dq * (half_alpha * scale), projection, start, place, first, length, rotation, A
         )

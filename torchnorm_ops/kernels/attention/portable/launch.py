@@ -15,7 +15,7 @@ from ...runtime.device import Device, device_of
 from ...runtime.launcher import check_written
 from ..bias.table_gradients import attention_table_gradients
 from ..bias.tables import BiasTables
-from ..tile.projection import add_up, projection_arguments
+from ..tile.projection import NO_PROJECTION, add_up, projection_arguments
 from ..work import tiling
 from .backward import attention_backward
 from .forward import attention_forward
@@ -25,12 +25,12 @@ from .strides import Heads, Strides
 from .variants import AttentionKernel, head_size
 
 
-def mean_length(a: Forward) -> int:
+def mean_length(a: Forward, of_keys: bool = False) -> int:
     """Only a guess when it is traced, so a compiled graph keeps its first tiling and does not recompile."""
-    queries, batch = a.q.shape[0], a.seq_offsets.shape[0] - 1
-    if type(queries) is not int or type(batch) is not int:
-        queries, batch = internals.size_hint(queries), internals.size_hint(batch)
-    return queries // batch if batch > 0 else queries
+    rows, batch = (a.k if of_keys else a.q).shape[0], a.seq_offsets.shape[0] - 1
+    if type(rows) is not int or type(batch) is not int:
+        rows, batch = internals.size_hint(rows), internals.size_hint(batch)
+    return rows // batch if batch > 0 else rows
 
 
 def forward_class(a: Forward, device: Device) -> str:
@@ -81,22 +81,24 @@ Describe = Callable[[Sequence[Tensor | None], int, Sequence[int]], list[Heads]]
 BackwardStep = Callable[[Backward, Gradients, Empty, _Shared], None]
 
 
-def _one_at_a_time(grads: Gradients) -> list[Gradients]:
-    none = Gradients._make([None] * len(grads))
-    return [none._replace(**{name: grad}) for name in "qkv" if (grad := getattr(grads, name)) is not None]
-
-
-def _prepare_qkv_gradients(a: Backward, describe: Describe) -> BackwardStep:
-    kernel = AttentionKernel(attention_backward, a, tiling.backward, tensors=(*_INPUTS, "dq", "dk", "dv"))
-    qk_size, v_size = int(a.q.shape[2]), int(a.v.shape[2])
-    together = head_size(a) <= 128  # registers cannot hold dk and dv of larger heads
+def _prepare_qkv_gradients(a: Backward, describe: Describe, names: str) -> BackwardStep:
+    """Those of the named inputs, which share a plan."""
+    of_keys = names != "q"
+    kernel = AttentionKernel(
+        attention_backward, a, tiling.backward, (*_INPUTS, "dq", "dk", "dv"), of_keys, LAST_ROWS=a.cached
+    )
+    qk_size, v_size, is_projected = int(a.q.shape[2]), int(a.v.shape[2]), names[0] in a.projected
+    launches = [names] if head_size(a) <= 128 else list(names)  # registers cannot hold two larger heads' sums
 
     def launch(a: Backward, grads: Gradients, empty: Empty, shared: _Shared) -> None:
         tiled = kernel.tiled(a, shared.lengths, shared.heads)
         (plan, _), lists = tiled.plan(a, empty)
-        projection = projection_arguments(a.before_silu, grads.gradient_sums, plan.shape[0], empty)
-        for served in [grads] if together else _one_at_a_time(grads):
-            outputs = describe((served.q, served.k, served.v), shared.heads, (qk_size, qk_size, v_size))
+        projection = NO_PROJECTION
+        if is_projected:
+            projection = projection_arguments(a.before_silu, grads.gradient_sums, plan.shape[0], empty)
+        for served in launches:
+            results = [getattr(grads, name) if name in served else None for name in "qkv"]
+            outputs = describe(results, shared.heads, (qk_size, qk_size, v_size))
             tensors = shared.inputs + outputs
             kernel.launch(a, plan, tiled, tensors, **lists, **shared.tables, **projection)
         add_up(projection["partials_ptr"], grads.gradient_sums, kernel.device)
@@ -113,6 +115,7 @@ def _prepare_table_gradients(a: Backward) -> BackwardStep:
             _INPUTS,
             takes_turns=True,
             SEARCH=search,
+            LAST_ROWS=a.cached,
         )
         for search in ([False] if a.time_bias is None else [False, True])
     ]
@@ -147,8 +150,9 @@ def prepare_backward(a: Backward) -> Launch:
     )
     describe, qk_size, v_size = Strides().describe, int(a.q.shape[2]), int(a.v.shape[2])
     tables, steps = BiasTables(a, device_of(a.q)), []
-    if a.needs.q or a.needs.k or a.needs.v:
-        steps.append(_prepare_qkv_gradients(a, describe))
+    for alike in ("kv", "q") if a.cached else ("qkv",):
+        if names := "".join(name for name in alike if getattr(a.needs, name)):
+            steps.append(_prepare_qkv_gradients(a, describe, names))
     if a.trains_a_table:
         steps.append(_prepare_table_gradients(a))
 

@@ -60,6 +60,7 @@ class Tiled:
 class AttentionKernel:
     """`tensors` names the kernel's `[tokens, heads, size]` arguments, in the order that `launch` takes.
 
+    `as_keys` says that its tiles serve as keys.
     `takes_turns` says that it puts a product's tiles in shared memory only when the last product is done.
     """
 
@@ -69,6 +70,7 @@ class AttentionKernel:
         a: Forward,
         choose_tiling: Callable[[tiling.Call, Device], tiling.Tiling],
         tensors: Sequence[str],
+        as_keys: bool = False,
         takes_turns: bool = False,
         **constants: Any,
     ) -> None:
@@ -99,7 +101,7 @@ class AttentionKernel:
             # The bias's lookups read memory that must not change while their kernel lives.
             OVERLAP=can_overlap(self.device) and not has_bias(a),
         )
-        self._tensors = tensors
+        self._tensors, self._as_keys = tensors, as_keys
         self._tiled: dict[tuple[str, int], Tiled] = {}  # not `functools.cache`, which would keep `a`
         self._launcher_for = functools.cache(self._launcher)
 
@@ -108,8 +110,11 @@ class AttentionKernel:
             tile = self._choose_tiling(lengths)
             programs = heads // math.gcd(heads, tile.share)
             splitting = tiling.splitting(programs, self.device) if lengths in tiling.SPLIT_CLASSES else None
-            planner = Planner(a, self.device, block=tile.block, step=tile.step, splitting=splitting)
-            visits = Visits(a, self.device, block=tile.block, step=tile.step, as_keys="dk" in self._tensors)
+            tiles: Any = dict(block=tile.block, step=tile.step, as_keys=self._as_keys)
+            planner, visits = (
+                Planner(a, self.device, **tiles, splitting=splitting),
+                Visits(a, self.device, **tiles),
+            )
             found = self._tiled[lengths, heads] = Tiled(tile, heads, programs, planner, visits)
         return found
 

@@ -1,7 +1,8 @@
 """What backward does in passing for the HSTU layer, whose v, q and k are columns of one projection.
 
 It takes their gradients back through a silu, and sums them over the tokens for the projection's bias. Each
-tile stores its own sums, which are then added in a fixed order.
+tile stores its own sums, which are then added in a fixed order. Where only the LAST_ROWS are queries, q is no
+part of that projection.
 """
 
 import functools
@@ -21,15 +22,22 @@ from .jagged import rows_type, tile_of
 
 @triton.constexpr_function
 def projection_type():
-    """Either pointer may be None. Both are to rows of [v | q | k]."""
+    """Either pointer may be None. Both are to rows of [v | q | k], or of [v | k]."""
     from collections import namedtuple
 
     return namedtuple("Projection", "before_silu_ptr stride partials_ptr")
 
 
 @triton.jit
-def first_column(head, PART: tl.constexpr, HEADS: tl.constexpr, A: tl.constexpr, V: tl.constexpr):
-    return head * V if PART == "v" else HEADS * V + (head if PART == "q" else HEADS + head) * A
+def first_column(
+    head, PART: tl.constexpr, HEADS: tl.constexpr, A: tl.constexpr, V: tl.constexpr, LAST_ROWS: tl.constexpr
+):
+    return head * V if PART == "v" else HEADS * V + (head if PART == "q" or LAST_ROWS else HEADS + head) * A
+
+
+@triton.constexpr_function
+def projected_width(heads, qk_size, v_size, last_rows):
+    return heads * (v_size + (1 if last_rows else 2) * qk_size)
 
 
 @triton.jit
@@ -49,6 +57,9 @@ def through_silu(gradient, before_silu):
 def store_sums(pointer, gradient, mask, cells, SIZE: tl.constexpr):
     sums = tl.sum(tl.where(mask, gradient.to(tl.float32), 0.0), 0, keep_dims=True)
     tl.store(pointer + cells[1], sums, cells[1] < SIZE)
+
+
+NO_PROJECTION = dict.fromkeys(("before_silu_ptr", "before_silu_stride", "partials_ptr"))
 
 
 def projection_arguments(

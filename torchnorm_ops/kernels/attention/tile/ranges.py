@@ -50,7 +50,8 @@ def streamed_at(step, schedule, ranges, STEP: tl.constexpr):
         index = index_at(step, schedule, STEP)
     else:
         listed = tl.minimum(step, LISTED - 1)
-        index = ((tl.load(ranges.visits + TILES + listed) >> MOST_GROUPS) + (step - listed)) * STEP
+        tile = (tl.load(ranges.visits + TILES + listed) >> MOST_GROUPS) + (step - listed)
+        index = schedule.origin + tile * STEP
     return index
 
 

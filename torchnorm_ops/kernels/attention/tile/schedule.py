@@ -8,15 +8,24 @@ from .mask import end_through, first_from, history_end, position, reach, target_
 
 @triton.constexpr_function
 def schedule_type():
-    """A head, a middle and a tail of tiles. The last two begin at a step, after skipping some tiles."""
+    """A head, a middle and a tail of tiles. The last two begin at a step, after skipping some tiles.
+
+    Tiles are counted from the index `origin`, which is the first that the streamed tensors have a row for.
+    """
     from collections import namedtuple
 
-    return namedtuple("Schedule", "steps middle_step middle_skip tail_step tail_skip")
+    return namedtuple("Schedule", "steps middle_step middle_skip tail_step tail_skip origin")
 
 
 @triton.jit
-def make_schedule(head_end, start, end, tail_start, tail_end, STEP: tl.constexpr):
-    """Covers three index ranges in tiles of STEP: from 0, from `start` and from `tail_start`."""
+def make_schedule(head_end, start, end, tail_start, tail_end, origin, STEP: tl.constexpr):
+    """Covers three index ranges in tiles of STEP: from 0, from `start` and from `tail_start`.
+
+    With an origin, it leaves out whatever lies before that.
+    """
+    if origin is not None:
+        head_end, start, end = tl.maximum(head_end - origin, 0), start - origin, end - origin
+        tail_start, tail_end = tail_start - origin, tail_end - origin
     head = tl.cdiv(head_end, STEP)
     first = tl.maximum(start // STEP, head)
     last = tl.maximum(tl.cdiv(end, STEP), first)
@@ -29,6 +38,7 @@ def make_schedule(head_end, start, end, tail_start, tail_end, STEP: tl.constexpr
         middle_skip=first - head,
         tail_step=before_tail,
         tail_skip=tail_first - last,
+        origin=0 if origin is None else origin,
     )
 
 
@@ -36,13 +46,13 @@ def make_schedule(head_end, start, end, tail_start, tail_end, STEP: tl.constexpr
 def index_at(step, schedule, STEP: tl.constexpr):
     """The first index of the tile that a schedule visits at this step."""
     tile = step + tl.where(step >= schedule.middle_step, schedule.middle_skip, 0)
-    return (tile + tl.where(step >= schedule.tail_step, schedule.tail_skip, 0)) * STEP
+    return schedule.origin + (tile + tl.where(step >= schedule.tail_step, schedule.tail_skip, 0)) * STEP
 
 
 @triton.jit
 def steps_before(index, schedule, STEP: tl.constexpr):
-    """How many of a schedule's tiles start before this multiple of STEP."""
-    tile = index // STEP
+    """How many of a schedule's tiles start before this index, at which a tile could start."""
+    tile = (index - schedule.origin) // STEP
     head = tl.minimum(tile, schedule.middle_step)
     through_middle = tl.minimum(tile - schedule.middle_skip, schedule.tail_step)
     through_tail = tl.minimum(tile - schedule.middle_skip - schedule.tail_skip, schedule.steps)
@@ -65,12 +75,15 @@ def key_schedule(first, rotation, rule, BLOCK: tl.constexpr, STEP: tl.constexpr,
         end = tl.where(has_context, tl.maximum(end, history_end(rule)), end)
     if rule.targets is not None:  # of the targets, a target sees only itself
         end = tl.where((first >= history_end(rule)) | CAUSAL, tl.minimum(end, history_end(rule)), end)
-    return make_schedule(0, start, end, first, after, STEP)
+    return make_schedule(0, start, end, first, after, None, STEP)
 
 
 @triton.jit
-def query_schedule(first, rule, BLOCK: tl.constexpr, STEP: tl.constexpr, CAUSAL: tl.constexpr):
-    """Visits every query that may see one of BLOCK keys from `first`."""
+def query_schedule(first, first_query, rule, BLOCK: tl.constexpr, STEP: tl.constexpr, CAUSAL: tl.constexpr):
+    """Visits every query that may see one of BLOCK keys from `first`.
+
+    `first_query` is the sequence's, or None if all its tokens are queries.
+    """
     after = tl.minimum(first + BLOCK, rule.length)
     head_end, start, end, tail_start, tail_end = 0, first if CAUSAL else 0, rule.length, 0, 0
     if rule.context is not None:
@@ -89,13 +102,14 @@ def query_schedule(first, rule, BLOCK: tl.constexpr, STEP: tl.constexpr, CAUSAL:
         end = tl.where(only_targets, history_end(rule), end)
         tail_start = tl.where(only_targets, first, tail_start)
         tail_end = tl.where(only_targets, after, tail_end)
-    return make_schedule(head_end, start, end, tail_start, tail_end, STEP)
+    return make_schedule(head_end, start, end, tail_start, tail_end, first_query, STEP)
 
 
 @triton.jit
 def schedule_for(
     first,
     rotation,
+    first_query,
     rule,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
@@ -104,7 +118,7 @@ def schedule_for(
 ):
     """Of BLOCK tokens from `first`, as keys or as queries."""
     if AS_KEYS:
-        schedule = query_schedule(first, rule, BLOCK, STEP, CAUSAL)
+        schedule = query_schedule(first, first_query, rule, BLOCK, STEP, CAUSAL)
     else:
         schedule = key_schedule(first, rotation, rule, BLOCK, STEP, CAUSAL)
     return schedule

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ....meta.hstu.paged import MAX_CACHED
-from ...common.offsets import clamp
+from ...common.offsets import bounds_of, check_bounds, clamp
 from ...runtime.assertions import assert_all
 from ..tile.mask import rule_type, run_of_keys
 
@@ -22,12 +22,22 @@ def capacity(table_width, page_size):
 
 
 @triton.jit
-def check_queries(counts, real, last_rows, max_seq_len, scaling_seqlen, armed):
-    """`counts` are the sequences' numbers of rows."""
+def check_divisor(counts, max_seq_len, scaling_seqlen, armed):
+    """Here and in the next, `counts` are the sequences' numbers of rows."""
     has_divisor = (max_seq_len > 0) | (scaling_seqlen > 0)
     assert_all(has_divisor | (counts == 0), armed, "max_seq_len or scaling_seqlen must be at least 1")
-    if last_rows is not None:
-        assert_all(~real | (counts >= last_rows), armed, "seq_offsets must give each sequence its new tokens")
+
+
+@triton.jit
+def check_queries(counts, query_offsets_ptr, last_rows, sequence, batch, query_rows, armed):
+    if query_offsets_ptr is not None:
+        start, end = bounds_of(query_offsets_ptr, sequence, batch)
+        check_bounds(start, end, sequence, batch, query_rows, armed, "query_offsets")
+        fits = end - start <= counts
+        assert_all(fits, armed, "query_offsets must give no sequence more queries than tokens")
+    elif last_rows is not None:
+        fits = (sequence >= batch) | (counts >= last_rows)
+        assert_all(fits, armed, "seq_offsets must give each sequence its new tokens")
 
 
 @triton.jit

@@ -13,6 +13,8 @@ place where there are key ranges or a bias, which are read by index.
 
 A sequence's keys are any tokens in a paged cache, then its rows of k. Its queries are its last tokens, and
 only they make tiles. Indices count from its first token. A tile that is split takes a slot for each part.
+
+Where some tokens are no queries, backward has a second plan, *of keys*, in which every token makes tiles.
 """
 
 from typing import Any, NamedTuple
@@ -33,7 +35,7 @@ from ...runtime.launcher import clamp as clamp_size
 from ...runtime.layout import contiguous
 from ...runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last_kernel
 from ..tile.mask import rule_sizes
-from .checks import capacity, check_paged_sequence, check_queries
+from .checks import capacity, check_divisor, check_paged_sequence, check_queries
 from .tiling import Splitting
 
 # A slot's entry. LENGTH is 0 if the slot is empty, and TARGETS is -1 for the padding.
@@ -42,7 +44,7 @@ QUERY_START = tl.constexpr(1)  # and the row of q
 LENGTH = tl.constexpr(2)
 TARGETS = tl.constexpr(3)
 FIRST_KEY = tl.constexpr(4)  # the tile's first index, when it is served as keys
-FIRST_QUERY = tl.constexpr(5)  # and as queries; may be negative
+FIRST_QUERY = tl.constexpr(5)  # and as queries; may be negative. In a plan of keys, the sequence's first.
 ROTATION = tl.constexpr(6)  # how many context tokens, as queries, come after the last token
 # Only where tiles may be split:
 PART = tl.constexpr(7)
@@ -100,6 +102,28 @@ def parts_for(steps, spare, WAVE: tl.constexpr, WAVE_STEPS: tl.constexpr, FEWEST
     return tl.maximum(tl.minimum(parts, tl.cdiv(steps, FEWEST_STEPS)), 1)
 
 
+@triton.jit
+def sequence_at(slot, offsets_ptr, rows, batch, BLOCK: tl.constexpr):
+    """The last sequence that starts at or before each slot."""
+    sequence = tl.zeros(slot.shape, tl.int32)
+    span = tl.cast(batch + 1, tl.int32)
+    while span > 1:
+        span, low = tl.cdiv(span, WAYS), sequence
+        for way in tl.static_range(1, WAYS):
+            probe = low + way * span
+            first_row = clamp(tl.load(offsets_ptr + probe, probe <= batch, other=0), rows)
+            sequence = tl.where((probe <= batch) & (first_row // BLOCK + probe <= slot), probe, sequence)
+    return sequence
+
+
+@triton.jit
+def rows_of(sequence, offsets_ptr, rows, batch):
+    """Its first, and how many it has."""
+    first_row, real = clamp(tl.load(offsets_ptr + sequence), rows), sequence < batch
+    end = tl.where(real, clamp(tl.load(offsets_ptr + sequence + 1, real, other=0), rows), rows)
+    return first_row, tl.maximum(end - first_row, 0)
+
+
 @triton.jit(
     do_not_specialize=[
         "slots",
@@ -107,6 +131,7 @@ def parts_for(steps, spare, WAVE: tl.constexpr, WAVE_STEPS: tl.constexpr, FEWEST
         "batch",
         "tokens",
         "last_rows",
+        "query_rows",
         "context",
         "table_width",
         "page_size",
@@ -120,6 +145,7 @@ def parts_for(steps, spare, WAVE: tl.constexpr, WAVE_STEPS: tl.constexpr, FEWEST
 )
 def attention_plan(
     offsets_ptr,
+    query_offsets_ptr,
     targets_ptr,
     cache_lengths_ptr,
     page_table_ptr,
@@ -131,6 +157,7 @@ def attention_plan(
     batch,
     tokens,
     last_rows,
+    query_rows,
     table_width,
     page_size,
     page_count,
@@ -142,6 +169,7 @@ def attention_plan(
     scaling_seqlen,
     armed,
     ALL_ARE_QUERIES: tl.constexpr,
+    OF_KEYS: tl.constexpr,
     WAVE: tl.constexpr,
     WAVE_STEPS: tl.constexpr,
     FEWEST_STEPS: tl.constexpr,
@@ -152,7 +180,8 @@ def attention_plan(
 ):
     """plan[slot] = the entry of one tile of one sequence.
 
-    `last_rows` is the number of queries in each sequence, or None if every row of k has one.
+    Each sequence has `last_rows` queries, or its share of `query_rows` by the query offsets. With neither,
+    every row of k has one.
     `taken_ptr`, if given, is a work queue's count of tickets taken, which this sets to 0.
     With a WAVE, tiles may be split, and the plan has `spare` more slots. There is then a program for each,
     which writes every tile's part of that number. Otherwise a program plans SLOTS slots.
@@ -167,7 +196,8 @@ def attention_plan(
         if paged_sequence < 0:
             own = checker * SLOTS + tl.arange(0, SLOTS)
             counts = check_sequences(offsets_ptr, targets_ptr, cache_lengths_ptr, own, batch, tokens, armed)
-            check_queries(counts, own < batch, last_rows, max_seq_len, scaling_seqlen, armed)
+            check_divisor(counts, max_seq_len, scaling_seqlen, armed)
+            check_queries(counts, query_offsets_ptr, last_rows, own, batch, query_rows, armed)
         elif page_table_ptr is not None:
             check_paged_sequence(
                 paged_sequence,
@@ -191,38 +221,43 @@ def attention_plan(
     program, part = tl.where(spare > 0, 0, tl.program_id(0)), tl.where(spare > 0, tl.program_id(0), 0)
     first_slot = slots - (program + 1) * SLOTS  # program 0 has the last slots
     slot = first_slot + tl.arange(0, SLOTS)
-    if last_rows is None:
-        sequence = tl.zeros((SLOTS,), tl.int32)
-        span = tl.cast(batch + 1, tl.int32)
-        while span > 1:  # search for the last sequence that starts at or before the slot
-            span, low = tl.cdiv(span, WAYS), sequence
-            for way in tl.static_range(1, WAYS):
-                probe = low + way * span
-                first_row = clamp(tl.load(offsets_ptr + probe, probe <= batch, other=0), tokens)
-                sequence = tl.where((probe <= batch) & (first_row // BLOCK + probe <= slot), probe, sequence)
+    if OF_KEYS or (query_offsets_ptr is None and last_rows is None):
+        sequence = sequence_at(slot, offsets_ptr, tokens, batch, BLOCK)
+    elif query_offsets_ptr is not None:
+        sequence = sequence_at(slot, query_offsets_ptr, query_rows, batch, BLOCK)
     else:
         sequence = tl.maximum(slot, 0) // tl.cdiv(last_rows, BLOCK)
     real = sequence < batch
 
     # Its keys: any that are cached, then its rows of k.
-    key_row = clamp(tl.load(offsets_ptr + sequence), tokens)
-    end = tl.where(real, clamp(tl.load(offsets_ptr + sequence + 1, real, other=0), tokens), tokens)
-    rows, cached = tl.maximum(end - key_row, 0), 0
+    key_row, rows = rows_of(sequence, offsets_ptr, tokens, batch)
+    cached = 0
     if cache_lengths_ptr is not None:
         cached = clamp(tl.load(cache_lengths_ptr + sequence, real, other=0), capacity(table_width, page_size))
     length = cached + rows
     targets = 0 if targets_ptr is None else clamp(tl.load(targets_ptr + sequence, real, other=0), rows)
 
-    # Its queries, which are its last tokens, and which of their tiles this slot has.
-    if last_rows is None:
-        query_row, queries, tile = key_row, rows, slot - sequence - key_row // BLOCK
-    else:
+    # Its queries, which are its last tokens. Those of the padding have nothing to do with its keys.
+    if query_offsets_ptr is not None:
+        query_row, queries = rows_of(sequence, query_offsets_ptr, query_rows, batch)
+        length = length if OF_KEYS else tl.where(real, length, queries)
+    elif last_rows is not None:
         query_row, queries = sequence.to(tl.int64) * last_rows, last_rows
-        tile = slot % tl.cdiv(last_rows, BLOCK)
-    tiles, earlier = tl.cdiv(queries, BLOCK), length - queries
+    else:
+        query_row, queries = key_row, rows
+    queries = tl.minimum(queries, length)
+    earlier = length - queries
 
+    # Which of its tiles this slot has.
+    tiles = tl.cdiv(rows if OF_KEYS else queries, BLOCK)
+    if OF_KEYS or last_rows is None:
+        tile = slot - sequence - (key_row if OF_KEYS else query_row) // BLOCK
+    else:
+        tile = slot % tl.cdiv(last_rows, BLOCK)
     rotation = tl.zeros((SLOTS,), tl.int64)
-    if ALL_ARE_QUERIES:
+    if OF_KEYS:
+        first_key, first_query = (tiles - 1 - tile) * BLOCK, tl.where(real, earlier, 0)
+    elif ALL_ARE_QUERIES:
         if context is not None:
             rotation = tl.where(rows - targets >= context, rotation + context, 0)
         first_key = (tiles - 1 - tile) * BLOCK
@@ -236,7 +271,7 @@ def attention_plan(
     # The last tiles to start are the shortest, so that no SM is left working alone.
     place, parts = slot, tl.full((SLOTS,), 1, tl.int32)
     if program == 0:
-        keys = tl.minimum(first_query + BLOCK, length)
+        keys = tl.minimum((first_key if OF_KEYS else first_query) + BLOCK, length)
         if window is not None and full is None:
             keys = tl.minimum(keys, window + BLOCK)
         steps = tl.where(real & (slot >= 0), clamp(tl.cdiv(keys, STEP), MOST_WORK), 0).to(tl.int32)
@@ -270,9 +305,17 @@ class Plan(NamedTuple):
 
 class Planner:
     def __init__(
-        self, a: Forward, device: Device, *, block: int, step: int, splitting: Splitting | None = None
+        self,
+        a: Forward,
+        device: Device,
+        *,
+        block: int,
+        step: int,
+        as_keys: bool = False,
+        splitting: Splitting | None = None,
     ) -> None:
-        self._block, self._splitting = block, splitting
+        """`as_keys` says that its tiles must also serve as keys."""
+        self._block, self._splitting, self._of_keys = block, splitting, as_keys and a.cached
         self.most_parts = splitting.waves * splitting.wave if splitting else 0
         sizes, is_paged = rule_sizes(a), isinstance(a, Attend)
         rotates = a.causal and a.key_ranges is None and not has_bias(a) and not is_serving(a)
@@ -281,6 +324,7 @@ class Planner:
             window=sizes["window"] if splitting else None,
             full=sizes["full"] if splitting else None,
             ALL_ARE_QUERIES=not is_serving(a),
+            OF_KEYS=self._of_keys,
             WAVE=splitting and splitting.wave,
             WAVE_STEPS=splitting and splitting.wave_keys // step,
             FEWEST_STEPS=splitting and ceil_div(splitting.fewest_keys, step),
@@ -289,6 +333,7 @@ class Planner:
             STEP=step,
         )
         constants |= {} if is_paged else _NO_PAGES
+        constants |= dict(query_offsets_ptr=None, query_rows=None) if a.query_offsets is None else {}
         self._launchers = {
             slots: Launcher(
                 attention_plan,
@@ -304,8 +349,8 @@ class Planner:
         self._to_compile = list(self._launchers.values()) if splitting and not device.traced else []
 
     def slots(self, a: Forward) -> int:
-        """Where every row of k is a query, and no tile is split."""
-        return a.k.shape[0] // self._block + a.seq_offsets.shape[0]
+        """Where offsets say whose each row is, and no tile is split."""
+        return (a.k if self._of_keys else a.q).shape[0] // self._block + a.seq_offsets.shape[0]
 
     def _spare_slots(self, slots: int, has_padding: bool) -> int:
         """A wave at most for each tile, since idle slots take time too. A symbol gets no guard.
@@ -319,9 +364,11 @@ class Planner:
 
     def plan(self, a: Forward, empty: Empty, taken: Tensor | None = None) -> Plan:
         tokens, batch = a.k.shape[0], a.seq_offsets.shape[0] - 1
-        last_rows: Any = a.q.shape[0] // torch.sym_max(batch, 1) if a.cached else None
-        slots = self.slots(a) if last_rows is None else batch * ceil_div(last_rows, self._block)
-        spare = self._spare_slots(slots, has_padding=last_rows is None)
+        is_even = a.cached and a.query_offsets is None
+        last_rows: Any = a.q.shape[0] // torch.sym_max(batch, 1) if is_even else None
+        has_padding = self._of_keys or not is_even
+        slots = self.slots(a) if has_padding else batch * ceil_div(last_rows, self._block)
+        spare = self._spare_slots(slots, has_padding)
         plan = empty((slots + spare, FIELDS.value), torch.int64)
         arguments = dict(
             offsets_ptr=contiguous(a.seq_offsets),
@@ -336,6 +383,8 @@ class Planner:
             max_seq_len=a.max_seq_len,
             scaling_seqlen=a.scaling_seqlen,
         )
+        if a.query_offsets is not None:
+            arguments.update(query_offsets_ptr=contiguous(a.query_offsets), query_rows=a.q.shape[0])
         if isinstance(a, Attend):
             arguments.update(
                 cache_lengths_ptr=contiguous(a.cache_lengths),

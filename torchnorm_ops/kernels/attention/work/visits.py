@@ -24,7 +24,7 @@ from ...runtime.overlap import can_overlap, let_next_kernel_start, wait_for_last
 from ..tile.mask import rule_sizes, rule_type
 from ..tile.ranges import HIGH, LIST_SIZE, LISTED, LOW, MOST_GROUPS, STEPS, TILES, WHOLE_END
 from ..tile.schedule import index_at, schedule_for, steps_before
-from .plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, QUERY_START, TARGETS, mirrored
+from .plan import FIELDS, FIRST_KEY, FIRST_QUERY, LENGTH, QUERY_START, TARGETS, Planner, mirrored
 
 NEVER = tl.constexpr(2**31 - 1)
 CHUNK = tl.constexpr(32)  # tiles that are listed at once
@@ -60,6 +60,7 @@ def attention_visits(
     HAS_TARGETS: tl.constexpr,
     AS_KEYS: tl.constexpr,
     MIRRORS_KEYS: tl.constexpr,
+    LAST_ROWS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """visits[slot] = the list of that slot's tile. Each group has a row of every tensor."""
@@ -73,6 +74,7 @@ def attention_visits(
         tl.load(entry + QUERY_START),
         tl.load(entry + (FIRST_KEY if AS_KEYS else FIRST_QUERY)).to(tl.int32),
     )
+    first_query = tl.load(entry + FIRST_QUERY).to(tl.int32) if AS_KEYS and LAST_ROWS else None
     if length == 0:
         return
     if AS_KEYS and MIRRORS_KEYS:
@@ -98,15 +100,15 @@ def attention_visits(
                 bounds_ptr + ((q_start + own) * RANGES + index) * BOUNDS + n, own_bounds[index][n], has_rows
             )
 
-    of_tile = schedule_for(first, 0, rule, BLOCK, STEP, CAUSAL, AS_KEYS)
-    of_group = schedule_for(own, 0, rule, STEP, STEP, CAUSAL, AS_KEYS)
+    of_tile = schedule_for(first, 0, first_query, rule, BLOCK, STEP, CAUSAL, AS_KEYS)
+    of_group = schedule_for(own, 0, first_query, rule, STEP, STEP, CAUSAL, AS_KEYS)
     low = tl.full((MOST_GROUPS, CHUNK), NEVER, tl.int32)
     high, whole_end, count = tl.zeros_like(low), low, 0
     for chunk in range(
         index_at(0, of_tile, STEP), index_at(of_tile.steps - 1, of_tile, STEP) + 1, CHUNK * STEP
     ):
-        tile = chunk // STEP + tl.arange(0, CHUNK)
-        streamed = tile[None, :] * STEP
+        tile = (chunk - of_tile.origin) // STEP + tl.arange(0, CHUNK)
+        streamed = of_tile.origin + tile[None, :] * STEP
         key_start = own if AS_KEYS else streamed
         key_end = tl.minimum(key_start + STEP, length)
         meets, whole = False, ~has_rows
@@ -168,7 +170,10 @@ class Visits:
             CAUSAL=a.causal,
             HAS_TARGETS=a.num_targets is not None,
             MIRRORS_KEYS=mirrors_keys,
+            LAST_ROWS=a.cached,
         )
+        # A plan of keys does not have the queries' tiles, whose hulls its own lists come from.
+        self._query_planner = Planner(a, device, block=block, step=step) if as_keys and a.cached else None
         self._launcher_for = functools.cache(self._launcher)
 
     def _launcher(self, ranges: int, as_keys: bool) -> Launcher:
@@ -191,8 +196,11 @@ class Visits:
         packed = empty((rows, ranges), torch.int64)
         bounds = empty((rows, ranges, BOUNDS.value), torch.int32) if self._as_keys else None
         given = dict(key_ranges_ptr=contiguous(a.key_ranges), ranges_ptr=packed, bounds_ptr=bounds)
+        of_queries = plan if self._query_planner is None else self._query_planner.plan(a, empty).entries
         lists = dict(
-            _NO_LISTS, ranges_ptr=packed, query_visits_ptr=self._list(ranges, False, plan, empty, **given)
+            _NO_LISTS,
+            ranges_ptr=packed,
+            query_visits_ptr=self._list(ranges, False, of_queries, empty, **given),
         )
         if self._as_keys:
             lists["key_visits_ptr"] = self._list(

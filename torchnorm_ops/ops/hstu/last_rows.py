@@ -1,0 +1,165 @@
+"""The op for an HSTU layer's last rows, and its backward."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...library.autocast import cast
+from ...library.autograd import register_gradient
+from ...library.compound_op import CompoundBackward, CompoundForward
+from ...library.lowering import INLINED
+from ...meta import mul_dropout as gate_meta
+from ...meta import norm as norm_meta
+from ...meta.hstu import attention as attention_meta
+from ...meta.hstu import last_rows as meta
+from ...meta.hstu.layer import Gradients
+from ...meta.hstu.layer_input import Projection
+from ...meta.hstu.layer_steps import SiluBackward
+from ..mul_dropout import mul_dropout, mul_dropout_backward
+from ..norm import norm, norm_backward
+from . import projection
+from .attention import attention_backward
+from .last_rows_forward import (
+    Projected,
+    attention_arguments,
+    forward,
+    halves,
+    project,
+    projections,
+    without_padding,
+)
+from .layer_forward import gate_arguments
+from .layer_steps import silu_backward
+from .projection import norm_arguments
+from .uvqk_views import by_head, side_by_side
+
+
+def _as_uvqk(a: meta.Forward, uq: Tensor, vk: Any) -> Tensor:
+    (u, q), (v, k) = halves(a, uq), halves(a, vk)
+    return torch.cat([u, v, q, k], -1)
+
+
+def _through_attention(a: meta.Backward, found: Projected, dattn: Tensor, in_place: bool) -> tuple[Any, ...]:
+    """The gradients of the columns q and [v | k], and all that attention's backward gave."""
+    needs = attention_backward.results(
+        True, True, True, a.needs.position_bias, a.needs.time_bias, gradient_sums=a.needs.uvqk_bias
+    )
+    before_silu = found.vk.contiguous() if a.silu_qkv else None
+    arguments = attention_arguments(
+        a,
+        a.rows,
+        found,
+        attention_meta.Backward,
+        dout=by_head(a, dattn),
+        before_silu=before_silu,
+        needs=needs,
+    )
+    if in_place:
+        dvk = found.vk.new_empty(found.vk.shape)
+        dv, dk = [by_head(a, half) for half in halves(a, dvk)]
+        sums = dvk.new_empty(dvk.shape[1]) if a.needs.uvqk_bias else None
+        tables = projection.table_gradients(a, Tensor.new_empty)
+        into = attention_meta.Gradients(dvk.new_empty(arguments.q.shape), dk, dv, *tables, sums)
+        grads: Any = attention_backward.execute(arguments, into)
+    else:
+        grads = attention_backward(arguments)
+        dvk = torch.cat([side_by_side(grads.v), side_by_side(grads.k)], 1)
+    dq = side_by_side(grads.q)
+    if a.silu_qkv:
+        of_q = silu_backward.results(x=True, dx_sums=False)
+        dq = silu_backward(SiluBackward(halves(a, found.uq)[1], dy=dq, needs=of_q)).x  # type: ignore[assignment]
+    return dq, dvk, grads
+
+
+def _through_norm(a: meta.Backward, side: Projection, stats: Tensor, dpair: Tensor, **more: Any) -> Any:
+    needs = norm_backward.results(a.needs.x, a.needs.norm_weight, a.needs.norm_bias, dskip_sums=False)
+    dnormed = dpair @ side.uvqk_weight.T
+    return norm_backward(
+        norm_arguments(side, norm_meta.Backward, stats=stats, dy=dnormed, needs=needs, **more)
+    )
+
+
+def _plus_rows(dx: Tensor, rows: Tensor, of_queries: Tensor, in_place: bool) -> Tensor:
+    """No row of x has two queries, and the padding adds zeros, so the order of the additions is no matter."""
+    if (tokens := dx.shape[0]) == 0:
+        return dx
+    return (dx.index_add_ if in_place else dx.index_add)(0, rows.clamp(max=tokens - 1), of_queries)
+
+
+def _gradients(a: meta.Backward, in_place: bool = True) -> Gradients:
+    needs, (queries, keys) = a.needs, projections(a, a.rows)
+    normed_queries, query_stats = norm(norm_arguments(queries))
+    normed_x = projection.normed_x_of(a)  # type: ignore[arg-type]
+    if a.uq is None or a.vk is None:
+        found = Projected(*project(queries, normed_queries), *project(keys, normed_x))
+    else:
+        found = Projected(a.uq, a.silu_q, a.vk, a.silu_vk)
+    u, dskip = halves(a, found.uq)[0], without_padding(a, a.rows, a.dout)
+    dout = cast("dout", dskip, a.output_weight.dtype).contiguous()
+    doutput_weight = None
+    if needs.output_weight:
+        doutput_weight = (mul_dropout(gate_arguments(a, a.attn, u)).y if a.y is None else a.y).T @ dout
+
+    wanted = mul_dropout_backward.results(True, True, needs.output_norm_weight, needs.output_norm_bias, False)
+    of_gate: Any = mul_dropout_backward(
+        gate_arguments(
+            a, a.attn, u, gate_meta.Backward, stats=a.gate_stats, dy=dout @ a.output_weight.T, needs=wanted
+        )
+    )
+    dq, dvk, of_attention = _through_attention(a, found, of_gate.x, in_place)
+    duq = torch.cat([of_gate.u, dq], 1)
+    del found, u
+    duvqk_weight = _as_uvqk(a, normed_queries.T @ duq, normed_x.T @ dvk) if needs.uvqk_weight else None
+    del normed_x
+
+    of_queries: Any = None
+    of_keys: Any = None
+    if a.needs_norm_backward:
+        of_queries = _through_norm(a, queries, query_stats, duq, dskip=dskip)
+        of_keys = _through_norm(a, keys, a.stats, dvk)
+    return Gradients(
+        x=_plus_rows(of_keys.x, a.rows, of_queries.x, in_place) if needs.x else None,
+        norm_weight=of_keys.weight + of_queries.weight if needs.norm_weight else None,
+        norm_bias=of_keys.bias + of_queries.bias if needs.norm_bias else None,
+        uvqk_weight=duvqk_weight,
+        uvqk_bias=_as_uvqk(a, duq.sum(0), of_attention.gradient_sums) if needs.uvqk_bias else None,
+        output_norm_weight=of_gate.weight,
+        output_norm_bias=of_gate.bias,
+        output_weight=doutput_weight,
+        output_bias=_column_sums(dskip, like=a.output_bias) if needs.output_bias else None,
+        position_bias=of_attention.position_bias,
+        time_bias=of_attention.time_bias,
+    )
+
+
+def _column_sums(values: Tensor, like: Any) -> Tensor:
+    return values.sum(0, dtype=torch.promote_types(values.dtype, like.dtype)).to(like.dtype)
+
+
+def _differentiable_gradients(a: meta.Backward) -> Gradients:
+    """What was saved is computed again, this time with a graph."""
+    saved = {name: result for name, result in forward(a)._asdict().items() if name != "out"}
+    return _gradients(dataclasses.replace(a, **saved), in_place=False)
+
+
+def _recomputed(a: meta.Forward) -> list[str]:
+    return (
+        ["normed_x"] * a.recompute_normed_x + [*Projected._fields] * a.recompute_uvqk + ["y"] * a.recompute_y
+    )
+
+
+last_rows = CompoundForward(
+    "_hstu_last_rows", meta.Forward, meta.Results, compose=forward, lowering=INLINED.without_onnx()
+)
+last_rows_backward = CompoundBackward(
+    "_hstu_last_rows_backward",
+    meta.Backward,
+    Gradients,
+    compose=_gradients,
+    formula=_differentiable_gradients,
+)
+register_gradient(
+    last_rows, last_rows_backward, no_gradient=(*attention_meta.INTEGER_INPUTS, "seed"), unsaved=_recomputed
+)
