@@ -163,9 +163,9 @@ class STULayer(nn.Module):
         num_targets: Tensor | None,
         max_kv_caching_len: int = 0,
         kv_caching_lengths: Tensor | None = None,
-        **ranges_and_bias: Tensor | None,
+        **extras: Any,
     ) -> Tensor:
-        """`key_ranges`, `position_bias` and the time arguments go on to `hstu_layer`.
+        """The key ranges, the bias's arguments, `query_offsets` and `query_rows` go on to `hstu_layer`.
 
         With `kv_caching_lengths`, that many first tokens of each sequence replace the cache.
         """
@@ -197,11 +197,11 @@ class STULayer(nn.Module):
                 recompute_uvqk=config.recompute_uvqk,
                 recompute_y=config.recompute_y,
                 **mask,
-                **ranges_and_bias,
+                **extras,
             )
         if not (config.causal or self._is_semi_local()):
             raise ValueError("kv_caching_lengths needs causal=True, or new tokens would change cached ones")
-        for name, value in ranges_and_bias.items():
+        for name, value in extras.items():
             if value is not None:
                 raise ValueError(f"kv_caching_lengths cannot go with {name}, which cached_forward lacks")
         u, q, k, v = self._project(x)
@@ -248,6 +248,8 @@ class STULayer(nn.Module):
         else:
             del mask["causal"]  # the op always is
         attn = ops.delta_hstu_mha(divisor, self._alpha(), q, k, v, offsets, **mask)
+        if attn.requires_grad:
+            attn.register_hook(_refuse_backward)
         if kv_caching_lengths is not None:
             self._fill_cache(k, v, offsets, divisor, num_targets, max_kv_caching_len, kv_caching_lengths)
         return self._output(attn, u, delta_x)
@@ -339,6 +341,10 @@ class STULayer(nn.Module):
             (ends[0] == ends[1]).all(),
             "num_targets must not turn cached history into targets, or the reverse",
         )
+
+
+def _refuse_backward(_: Tensor) -> None:
+    raise RuntimeError("cached_forward has no backward, since the cached tokens would get no gradient")
 
 
 def _check_counts(name: str, counts: Tensor, offsets: Tensor) -> None:

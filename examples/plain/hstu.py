@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .jagged import count_up_to, locate
+from .jagged import count_up_to, locate, slice_2D_jagged
 from .rows import layer_norm, layer_norm_mul_dropout
 
 MASK_AND_BIAS = (
@@ -145,13 +145,18 @@ def hstu_layer(
     dropout_ratio: float = 0.0,
     training: bool = True,
     concat_ux: bool = True,
+    query_offsets: Tensor | None = None,
+    query_rows: int = 0,
     **options: Any,
 ) -> Tensor:
-    """It pads to `scaling_seqlen`."""
+    """It pads to `scaling_seqlen`, and computes every row."""
     alpha = attn_dim**-0.5 if alpha is None else alpha
     projection = input_norm_weight, input_norm_bias, norm_eps, num_heads, attn_dim, hidden_dim, uvqk_weight
     u, attn, _, _ = hstu_preprocess_and_attention(
         x, *projection, uvqk_bias, scaling_seqlen, seq_offsets, alpha, **options
     )
     gate = output_norm_weight, output_norm_bias, norm_eps, dropout_ratio, training, concat_ux
-    return x + F.linear(layer_norm_mul_dropout(attn, u, *gate), output_weight.T, output_bias)
+    out = x + F.linear(layer_norm_mul_dropout(attn, u, *gate), output_weight.T, output_bias)
+    if query_offsets is None:
+        return out
+    return slice_2D_jagged(out, seq_offsets, (seq_offsets - query_offsets).diff(), query_offsets, query_rows)

@@ -60,6 +60,12 @@ def sequence_of(items: Tensor, offsets: Tensor) -> Tensor:
     return count_up_to(offsets, torch.arange(items.size(0), device=items.device)) - 1
 
 
+def _last_tokens(offsets: Tensor) -> dict[str, Any]:
+    """What makes a layer compute only each history's last row."""
+    one_each = torch.arange(offsets.size(0), device=offsets.device)
+    return dict(query_offsets=one_each, query_rows=offsets.size(0) - 1)
+
+
 class Layer(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -105,7 +111,7 @@ class Layer(nn.Module):
         )
         return out if self.output_bias is None else out + self.output_bias
 
-    def forward(self, x: Tensor, offsets: Tensor, times: Times, **mask: Any) -> Tensor:
+    def forward(self, x: Tensor, offsets: Tensor, times: Times, **options: Any) -> Tensor:
         config = self.config
         return training.ops(config.plain).hstu_layer(
             x,
@@ -132,7 +138,7 @@ class Layer(nn.Module):
             recompute_uvqk=config.recompute,
             recompute_y=config.recompute,
             **self._bias(times),
-            **mask,
+            **options,
         )
 
     def extend(self, x: Tensor, step: Step, keys_values: Tensor, time_cache: Tensor) -> Tensor:
@@ -211,10 +217,9 @@ class Recommender(nn.Module):
         Given the `following` items, it returns their losses instead: only here does FSDP gather the table.
         """
         x = self._embed_histories(items, offsets)
+        read = _last_tokens(offsets) if last_only else {}
         for layer in self.layers:
-            x = layer(x, offsets, (key_times, query_times))
-        if last_only:
-            x = x[offsets[1:] - 1]
+            x = layer(x, offsets, (key_times, query_times), **read if layer is self.layers[-1] else {})
         return self._score(x) if following is None else self._losses(x, following)
 
     def extend(self, step: Step, cache: Cache) -> Tensor:

@@ -87,11 +87,9 @@ class Tower(nn.Module):
             training=self.training,
         )
         mask = self._mask(offsets, x.size(0), num_targets)
+        only_candidates = dict(query_offsets=slates.candidate_offsets, query_rows=candidates.size(0))
         for layer in self.layers:
-            x = layer(x, offsets, (None, None), **mask)
-        x = ops.slice_2D_jagged(
-            x, offsets, known_offsets.diff(), slates.candidate_offsets, candidates.size(0)
-        )
+            x = layer(x, offsets, (None, None), **mask, **only_candidates if layer is self.layers[-1] else {})
         x = ops.layer_norm(x, self.norm.weight, self.norm.bias, EPS)
         return self.head(x * candidates * config.width**0.5).squeeze(1)
 

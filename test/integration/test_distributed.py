@@ -1,5 +1,7 @@
 """DTensor, DDP and FSDP2: two gloo ranks on loopback, and NCCL on as many as two GPUs."""
 
+import re
+
 import pytest
 import torch
 from programs import torchrun
@@ -32,3 +34,11 @@ def test_the_gpt_runs_under_torchrun(where, ranks):
 def test_the_recommender_runs_under_torchrun(where, ranks, strategy):
     flags = ("--device", where, *strategy)
     assert torchrun(ranks, "-m", "examples.recommender", "--epochs", 1, *flags).count("HR@10") == 2
+
+
+@DEVICES
+def test_a_split_history_matches_one_process(where, ranks):
+    hidden = dict(CUDA_VISIBLE_DEVICES="") if where == "cpu" else {}
+    printed = torchrun(ranks, "-m", "examples.context_parallel", **hidden)
+    (error,) = re.findall(rf"{ranks} ranks against one process.* (\S+)\n", printed)
+    assert float(error) < 1e-5

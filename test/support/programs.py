@@ -24,7 +24,7 @@ def python(*arguments, cwd=ROOT, succeeds=True, **environment):
     return done.stdout if succeeds else done.stderr
 
 
-def torchrun(ranks, *arguments):
+def torchrun(ranks, *arguments, **environment):
     launcher = ("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d")
     return python(
         *launcher,
@@ -32,4 +32,5 @@ def torchrun(ranks, *arguments):
         "--local-addr=127.0.0.1",
         *arguments,
         GLOO_SOCKET_IFNAME="lo",
+        **environment,
     )
