@@ -30,7 +30,19 @@ def describe_machine(bandwidth: float | None) -> dict[str, Any]:
 
 def parse_flags() -> argparse.Namespace:
     default = (
-        ["rows", "transformer", "attention", "bias", "ranges", "serving", "layer", "gather", "host", "cpu"]
+        [
+            "rows",
+            "transformer",
+            "attention",
+            "bias",
+            "ranges",
+            "last_rows",
+            "serving",
+            "layer",
+            "gather",
+            "host",
+            "cpu",
+        ]
         if torch.cuda.is_available()
         else ["cpu"]
     )

@@ -19,6 +19,7 @@ from . import liger, measure
 CLOCKS: dict[str, Callable[[measure.Work], float]] = {
     "graph": measure.graph_time,
     "short graph": functools.partial(measure.graph_time, calls=20),
+    "sustained": measure.sustained_time,
     "host": functools.partial(measure.wall_time, calls=200, repeats=5),
     "steps": functools.partial(measure.wall_time, calls=20, repeats=5),
     "wall": measure.wall_time,

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from examples import context_parallel
 from examples.masks import grouped_target_ranges, semi_local_ranges
 from examples.recommender.bias import TIME_BOUNDARIES
 
@@ -128,12 +129,41 @@ def cached(lengths: Tensor, size: int, new: int) -> Workload:
     )
 
 
+def last_rows(lengths: Tensor, size: int, count: int) -> Workload:
+    """Up to so many queries for each sequence, with a backward."""
+    offsets, query_offsets, longest = (
+        offsets_of(lengths),
+        offsets_of(lengths.clamp(max=count)),
+        int(lengths.max()),
+    )
+    q, k, v = [randn(int(ends[-1]), HEADS, size) for ends in (query_offsets, offsets, offsets)]
+    return Workload(
+        lambda ops, *qkv: ops.delta_hstu_mha(longest, size**-0.5, *qkv, offsets, query_offsets=query_offsets),
+        (q, k, v),
+        (2 * q.nbytes + 2 * k.nbytes, 3 * q.nbytes + 4 * k.nbytes),
+    )
+
+
+def one_rank(rank: int, ranks: int, tokens: int, size: int) -> Workload:
+    """Its arithmetic for a history that is split among the ranks. Float64 has no room for the scores."""
+    return Workload(
+        lambda _, *qkv: context_parallel.attend_as_rank(rank, ranks, tokens, size**-0.5, *qkv),
+        [randn(rows, HEADS, size) for rows in (tokens // ranks, tokens, tokens)],
+        flops=2 * HEADS * size * tokens**2 // ranks,
+        tolerance=None,
+    )
+
+
 def alone(name: str, make: Callable[..., Workload], *args: Any, **kwargs: Any) -> Case:
     return Case(name, functools.partial(make, *args, **kwargs), peers=())
 
 
 def causal(batch: int, longest: int, size: int, note: str = "", **options: int) -> Case:
     return alone(f"{batch}×{longest}, head {size}{note}", attention, uniform(batch, longest), size, **options)
+
+
+def sustained(case: Case) -> Case:
+    return dataclasses.replace(case, clock="sustained", rounds=3)
 
 
 def biased(batch: int, longest: int, size: int, peers: tuple[str, ...] = ("eager",)) -> list[Case]:
@@ -183,6 +213,20 @@ SUITES = {
             )
             for precision in ("highest", "high")
         ],
+    ],
+    "sustained": [
+        *[sustained(causal(2**17 // longest, longest, 128)) for longest in (2048, 4096, 8192, 16384)],
+        sustained(causal(256, 1024, 128)),
+        sustained(causal(16, 8192, 256)),
+    ],
+    "last_rows": [
+        *[
+            alone(f"{batch}×{longest}, head 128, last {n} rows", last_rows, uniform(batch, longest), 128, n)
+            for batch, longest, counts in ((256, 1024, (1, 32, 128, 512)), (32, 4096, (256, 2048)))
+            for n in counts
+        ],
+        *[alone(f"1×65536, head 128, rank {rank} of 8", one_rank, rank, 8, 65536, 128) for rank in range(8)],
+        alone("1×65536, head 128, one GPU", one_rank, 0, 1, 65536, 128),
     ],
     "bias": [*biased(128, 200, 64), *biased(256, 1024, 64), *biased(256, 1024, 128, peers=())],
     "ranges": [

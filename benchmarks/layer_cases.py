@@ -15,7 +15,7 @@ Layer = Callable[..., Tensor]  # takes the ops, x, the offsets and the weights
 
 
 def one_op(
-    ops: Any, x: Tensor, offsets: Tensor, *weights: Tensor, recompute: bool = False, **options: bool
+    ops: Any, x: Tensor, offsets: Tensor, *weights: Tensor, recompute: bool = False, **options: Any
 ) -> Tensor:
     options |= dict(recompute_normed_x=recompute, recompute_uvqk=recompute, recompute_y=recompute)
     return ops.hstu_layer(x, offsets, LONGEST, *weights, HEADS, SIZE, SIZE, dropout_ratio=DROPOUT, **options)
@@ -79,6 +79,11 @@ def layer(function: Layer, **options: bool) -> Workload:
     )
 
 
+def last_rows(count: int, **options: bool) -> Workload:
+    queries = offsets_of(uniform(256, LONGEST).clamp(max=count))
+    return layer(functools.partial(one_op, query_offsets=queries, query_rows=int(queries[-1])), **options)
+
+
 def under_autocast() -> Workload:
     narrow = layer(one_op)
     epsilons = torch.finfo(torch.bfloat16).eps / 1e-5  # the unit of a float32 workload's tolerance
@@ -109,6 +114,8 @@ SUITES = {
         case("hstu_layer, group norm", one_op, group_norm=True),
         case("hstu_layer, silu_qkv", one_op, silu_qkv=True),
         Case("hstu_layer, float32 under autocast", under_autocast, peers=("normops compiled",)),
+        *[Case(f"hstu_layer, last {n} rows", functools.partial(last_rows, n), ()) for n in (1, 32, 256, 600)],
+        Case("hstu_layer, last 32 rows, silu_qkv", functools.partial(last_rows, 32, silu_qkv=True), ()),
         case("two ops", two_ops),
         case("two ops, all recomputed", two_ops, recompute=True),
     ],

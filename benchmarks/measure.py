@@ -1,6 +1,7 @@
 """The clocks. docs/performance.md explains the method. All times are in microseconds."""
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -32,8 +33,7 @@ def _make_room() -> None:
         time.sleep(0.5)  # memory-bound kernels run slower for a while after a large release
 
 
-def graph_time(work: Work, calls: int = 1) -> float:
-    """GPU time with the host out of the way. A kernel shorter than a graph's launch needs several `calls`."""
+def _captured(work: Work, calls: int) -> torch.cuda.CUDAGraph:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -45,7 +45,25 @@ def graph_time(work: Work, calls: int = 1) -> float:
             work()
         graph.capture_end()
     torch.cuda.synchronize()
-    return event_time(graph.replay) / calls
+    return graph
+
+
+def graph_time(work: Work, calls: int = 1) -> float:
+    """GPU time with the host out of the way. A kernel shorter than a graph's launch needs several `calls`."""
+    return event_time(_captured(work, calls).replay) / calls
+
+
+def sustained_time(work: Work, seconds: float = 0.6) -> float:
+    """The mean GPU time in the second half of a long loop, by when the power limit has lowered the clock."""
+    graph = _captured(work, calls=1)
+    half = math.ceil(seconds / 2 * 1e6 / event_time(graph.replay, repeats=3))
+    middle, end = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+    for event in (middle, end):
+        for _ in range(half):
+            graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return middle.elapsed_time(end) * 1e3 / half
 
 
 def wall_time(work: Work, calls: int = 1, repeats: int = 15) -> float:
