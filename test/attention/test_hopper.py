@@ -1,8 +1,6 @@
 """The Hopper attention kernel. It must give the Triton kernels' exact bits, so their tests hold for it."""
 
-import faulthandler
 import random
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -13,34 +11,23 @@ from attention_inputs import (
     DELTA,
     LAST_ROWS,
     MHA,
-    batch,
     indices,
     last_queries,
     outgrowing_ranges,
-    random_ranges,
     sized,
 )
 from compare import assert_accurate, assert_same, call, ones, resolve, run
 from cuda_graphs import capture
+from hopper_inputs import needs_hopper, noise, ordinary, random_batch
 from launches import attention_kernel, recorded_launches
 
-from torchnorm_ops.kernels.attention.hopper import setting
 from torchnorm_ops.kernels.attention.work import tiling
 from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
 from torchnorm_ops.ops.hstu.layer_steps import product_and_silu
 
-is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-pytestmark = pytest.mark.skipif(not is_hopper, reason="needs a Hopper GPU")
+pytestmark = [needs_hopper, pytest.mark.usefixtures("ends_if_it_hangs")]
 BF16, FP16 = torch.bfloat16, torch.float16
 LAYER = table.Sample(table.entry("hstu_preprocess_and_attention"))
-
-
-@pytest.fixture(autouse=True)
-def ends_if_it_hangs():
-    """A kernel that waits on a barrier forever would block the process out of Python's reach."""
-    faulthandler.dump_traceback_later(240, exit=True, file=sys.__stderr__)
-    yield
-    faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.fixture(autouse=True)
@@ -65,40 +52,6 @@ def assert_both_kernels_agree(compute):
         assert (kernels_in(launches) == {"hopper_attention"}) == hopper
     torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
     return found[0]
-
-
-def random_batch(draw, sizes, dtype, options):
-    """From one item to many for each SM. `options` has a letter for each part of the mask that is on.
-
-    It may end with a number of key ranges.
-    """
-
-    def near_an_edge(tiles):
-        return max(draw.choice([16, 64, 64, 192]) * draw.randint(0, tiles) + draw.randint(-2, 2), 0)
-
-    def length():
-        return draw.choice([near_an_edge(1), near_an_edge(5), draw.randint(0, 900)])
-
-    lengths = [length() for _ in range(draw.choice([1, 3, 100]))]
-    context = draw.randint(1, setting.FEW_CONTEXT_TOKENS) if "c" in options else 17 + near_an_edge(2)
-    arguments = batch(
-        lengths,
-        "cuda",
-        targets=[draw.choice([0, 3, near_an_edge(2)]) for _ in lengths] if "t" in options else None,
-        padding=draw.choice([0, 3, 300]) if any(lengths) else 1,
-        heads=3,
-        sizes=sizes,
-        dtype=dtype,
-        causal="n" not in options,
-        contextual_seq_len=context * ("c" in options.lower()),
-        max_attn_len=(1 + near_an_edge(2)) * ("w" in options),
-        min_full_attn_seq_len=(1 + near_an_edge(2)) * ("f" in options),
-    )
-    if options[-1:].isdigit():
-        arguments["key_ranges"] = random_ranges(
-            indices(arguments), int(options[-1]), draw.randrange(999), edge=64
-        )
-    return arguments
 
 
 @pytest.mark.release
@@ -167,15 +120,6 @@ def test_the_layers_last_rows(flags, poisoned):
         found = run(sample, arguments)
     assert kernels_in(launches) == {"hopper_attention"}
     assert_accurate(sample, arguments, found)
-
-
-def noise(result, _):
-    generator = torch.Generator(result.device).manual_seed(0)
-    return torch.empty_like(result).normal_(generator=generator)
-
-
-def ordinary(lengths=(300, 0, 517, 130), size=128, dtype=BF16, **options):
-    return batch(lengths, "cuda", heads=3, sizes=(size, size), dtype=dtype, **options)
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])

@@ -48,6 +48,7 @@ def test_the_hopper_kernel_compiles_or_gives_way():
     checks = [
         "the_hopper_kernel_compiles_and_fits",
         "large_batches_of_long_sequences_get_the_hopper_kernel",
+        "long_histories_take_five_products",
         "many_last_rows_get_the_hopper_kernel",
         "a_failed_build_warns_and_falls_back",
         "a_failed_launch_raises_and_turns_nothing_off",

@@ -62,6 +62,11 @@ def attention_kernel(hopper):
         yield
 
 
+def five_products():
+    """In the block, the Hopper kernel's backward takes five products at any length."""
+    return mock.patch.object(setting, "five_are_faster", lambda *_: True)
+
+
 @contextlib.contextmanager
 def without_assertions():
     """For the launchers that are made in the block."""

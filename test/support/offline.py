@@ -20,7 +20,13 @@ import torch
 import triton
 from attention_inputs import DELTA, LAYER, batch, last_queries, sized, with_biases
 from compare import resolve, run
-from launches import attention_kernel, each_launch_through, float32_precision, recorded_launches
+from launches import (
+    attention_kernel,
+    each_launch_through,
+    five_products,
+    float32_precision,
+    recorded_launches,
+)
 from pages import paged
 from triton.runtime.jit import JITFunction
 
@@ -159,12 +165,45 @@ def the_hopper_kernel_compiles_and_fits(gpu):
     compile_and_fit([product], gpu)
     launches = [launch for launch in launches if launch.name == "hopper_attention"]
     assert len(launches) == 13
+    assert_the_products_overlap(launches, gpu)
+
+
+def assert_the_products_overlap(launches, gpu):
     compile_and_fit(launches, gpu)
     sass.assert_sound(launches)
     for launch in launches:
         # When registers run short, ptxas only says so in its log, and waits after every product.
         code = launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid).asm["sass"]
         assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA"), launch.arguments["SETTING"]
+
+
+def long_histories_take_five_products(gpu):
+    def backward_settings(users, length, heads=4, dtype=torch.bfloat16, **mask):
+        tokens = torch.empty(1, heads, 128, dtype=dtype).expand(users * length, -1, -1)
+        qkv = [tokens.detach().requires_grad_() for _ in range(3)]
+        out = torch.ops.normops.hstu_mha(length, 1.0, *qkv, torch.arange(users + 1) * length, **mask)
+        torch.autograd.grad(out, qkv, tokens)
+        return launches[-1].arguments["SETTING"]
+
+    with recorded_launches(start=False) as launches:
+        for users, length, options in (
+            (128, 1024, {}),
+            (2, 8192, {}),
+            (64, 8192, dict(heads=1)),
+            (16, 8192, dict(dtype=torch.float16)),
+            (16, 8192, dict(causal=False)),
+            (16, 8192, dict(max_attn_len=256)),
+            (16, 8192, dict(max_attn_len=4096, contextual_seq_len=3)),
+        ):
+            assert not backward_settings(users, length, **options).adds_to_dq, options
+        launches.clear()
+        for mask in (dict(max_attn_len=4096), dict(num_targets=torch.full((16,), 9), contextual_seq_len=3)):
+            assert backward_settings(16, 8192, **mask).adds_to_dq
+        with attention_kernel(hopper=True), five_products():
+            run(table.Sample(LAYER), sized(2, 96, 40, "silu_qkv", dtype=torch.bfloat16))
+    launches = [one for one in launches if one.arguments.get("cells_ptr") is not None]
+    assert len(launches) == 3
+    assert_the_products_overlap(launches, gpu)
 
 
 def many_last_rows_get_the_hopper_kernel(gpu):

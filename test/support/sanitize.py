@@ -22,7 +22,7 @@ from attention_inputs import (
 )
 from compare import call, run
 from gather_inputs import EMBED, SOFTMAX, embedded, moves, sampled
-from launches import attention_kernel, without_assertions
+from launches import attention_kernel, five_products, without_assertions
 from pages import CACHES, paged
 
 from torchnorm_ops.kernels.attention.work import tiling as attention_tiling
@@ -63,6 +63,15 @@ def hopper(sizes, dtype, mask):
     arguments["v"][::50] *= 8000
     with attention_kernel(hopper=True):
         run(MHA, arguments, cotangent=lambda result, _: torch.randn_like(result))
+
+
+def five(sizes, mask):
+    """Each head's cells are used again, and each SM comes back to every slot."""
+    arguments = batch(
+        [700, 0, 1, 70] * 8, "cuda", padding=3, heads=5, sizes=sizes, dtype=torch.bfloat16, **mask
+    )
+    with attention_kernel(hopper=True), five_products():
+        run(MHA, arguments)
 
 
 def ranges_and_biases(size, dtype, boundaries, mask):
@@ -203,6 +212,8 @@ def jobs():
         yield layer, size, False, LAYER.rich
         yield layer, size, True, LAYER.rich
         yield layer, size, True, ()
+    yield five, (128, 128), dict(targets=[200] * 32, contextual_seq_len=5)
+    yield five, (96, 40), dict(max_attn_len=150)
     masked = MASK | dict(targets=[40] * 16)
     for size, dtype, boundaries, mask in (
         (64, torch.bfloat16, None, dict(causal=False)),

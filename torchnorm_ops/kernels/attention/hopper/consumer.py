@@ -10,6 +10,7 @@ from ..tile.mask import rule_type
 from ..tile.overflow import SHRINK, overflowed
 from ..tile.ranges import HIGH, LOW, step_count
 from ..tile.schedule import index_at, steps_before
+from .dq import sum_with_dq
 from .queue import ROWS, first_of_group, item_of, ranges_for, role_at, schedule_of
 from .ring import read_number, release, slot_at, wait_until_full, write_number
 from .rows import in_vectors, load_rotated, store_result
@@ -25,6 +26,8 @@ class ConsumerArguments(NamedTuple):
     notes: Any
     half_alpha: Any
     scale: Any
+    turns: Any  # these two are None with seven products
+    cells_ptr: Any
 
 
 @gluon.jit
@@ -78,7 +81,10 @@ def serve(given, note, group, turn, streamed, SETTING: gl.constexpr, ROLE: gl.co
 
     is_retry = (note < 0) & SETTING.retries
     shrink, scale = gl.where(is_retry, SHRINK, 1.0), given.scale * gl.where(is_retry, 1 / SHRINK, 1.0)
-    sums, streamed = sum_over_stream(given, item, place, streamed, shrink, SETTING, ROLE)
+    if ROLE.adds_to_dq:
+        sums, streamed = sum_with_dq(given, item, place, streamed, group, SETTING, ROLE)
+    else:
+        sums, streamed = sum_over_stream(given, item, place, streamed, shrink, SETTING, ROLE)
     if SETTING.retries:
         overflows = ~is_retry & (overflowed(sums.graded) | overflowed(sums.weighted))
         write_number(given.notes.overflows.index(place.number), overflows.to(gl.int32))

@@ -12,7 +12,8 @@ from .queue import Queue
 from .ragged import HEAD, TOKEN, allocate_tiles, stride_in
 from .ring import Notes, Owned, allocate_numbers, allocate_ring
 from .rows import Heads, Tensors
-from .stream import Stream
+from .stream import Stream, allocate_exchange
+from .turns import admit, allocate_turns, pass_on
 
 
 @gluon.jit(do_not_specialize=["tickets", "max_seq_len", "scaling_seqlen", "context", "window", "full"])
@@ -31,6 +32,8 @@ def hopper_attention(
     partials_ptr,
     plan_ptr,
     taken_ptr,
+    counters_ptr,
+    cells_ptr,
     ranges_ptr,
     query_visits_ptr,
     key_visits_ptr,
@@ -54,7 +57,7 @@ def hopper_attention(
     """
     own_qk = allocate_tiles(k, SETTING.slots * SETTING.groups)
     owned = Owned(
-        ring=allocate_ring(SETTING.slots, SETTING.groups),
+        ring=allocate_ring(SETTING.slots, SETTING.groups + SETTING.adds_to_dq),  # `admit` reads tickets too
         qk=own_qk,
         v=allocate_tiles(v, SETTING.slots * SETTING.groups) if SETTING.owns_two_tiles else own_qk,
     )
@@ -63,7 +66,9 @@ def hopper_attention(
         v_ring=allocate_ring(SETTING.v_stages, SETTING.groups) if SETTING.has_v_ring else None,
         qk=allocate_tiles(k, SETTING.qk_stages),
         v=allocate_tiles(v, SETTING.v_stages),
+        exchange=allocate_exchange(k.dtype, SETTING.groups) if SETTING.adds_to_dq else None,
     )
+    turns = allocate_turns(counters_ptr, SETTING) if SETTING.adds_to_dq else None
     notes = Notes(
         tickets=allocate_numbers(SETTING.slots), overflows=allocate_numbers(SETTING.slots * SETTING.groups)
     )
@@ -91,10 +96,24 @@ def hopper_attention(
         notes,
         half_alpha=alpha * 0.5,
         scale=output_scale(max_seq_len, scaling_seqlen),
+        turns=turns,
+        cells_ptr=cells_ptr,
     )
     producer = ProducerArguments(queue, Sources(q, k, v, dout), owned, stream, notes)
     # The lists give the warps and the registers of all jobs but the first, which gets the rest.
-    if SETTING.groups == 2:
+    if SETTING.adds_to_dq:
+        gl.warp_specialize(
+            [
+                (consume, (0, consumer, SETTING)),
+                (consume, (1, consumer, SETTING)),
+                (produce, (producer, SETTING)),
+                (admit, (turns, queue, owned, notes, SETTING)),
+                (pass_on, (turns,)),
+            ],
+            [4, 1, 1, 1],
+            [240, 24, 24, 24],
+        )
+    elif SETTING.groups == 2:
         gl.warp_specialize(
             [
                 (consume, (0, consumer, SETTING)),

@@ -10,6 +10,7 @@ from ....meta.common import Empty, Launch
 from ....meta.hstu.attention import Backward, Forward
 from ...runtime.device import device_of
 from ...runtime.launcher import Grid, Launcher, building, check_written
+from ..portable.launch import mean_length
 from ..tile.mask import rule_sizes
 from ..tile.projection import NO_PROJECTION, add_up, projection_arguments
 from ..work.plan import Planner
@@ -50,9 +51,10 @@ class HopperKernel:
             retries=a.q.dtype == torch.float16,
         )
         tiles: Any = dict(block=self._setting.block, step=setting.ROWS, as_keys=as_keys)
-        self._planner = Planner(a, self.device, **tiles)
+        self._planner = Planner(a, self.device, **tiles, reorders=not self._setting.adds_to_dq)
         self._visits = Visits(a, self.device, **tiles, mirrors_keys=True)
         constants = dict(sizes, **strides, **range_constants(a), SETTING=self._setting)
+        constants |= {} if self._setting.adds_to_dq else dict(counters_ptr=None, cells_ptr=None)
         self._launcher = _FallibleLauncher(hopper_attention, self.device, constants=constants, warps=4)
 
     def _describe(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
@@ -65,6 +67,15 @@ class HopperKernel:
     def tiles(self, a: Forward) -> int:
         """How many there may be of a group's 64 rows."""
         return self._planner.slots(a) * self._setting.groups
+
+    def _scratch(self, a: Forward, empty: Empty) -> dict[str, Tensor]:
+        if not self._setting.adds_to_dq:
+            return {}
+        cells = self._setting.heads_in_scratch * self.tiles(a)
+        return dict(
+            counters_ptr=empty((cells,), torch.int32).zero_(),
+            cells_ptr=empty((cells, setting.ROWS, self._setting.qk_columns), torch.float32),
+        )
 
     def launch(
         self,
@@ -85,6 +96,7 @@ class HopperKernel:
             dout_ptr=inputs.get("dout"),
             **projection if self._is_projected else NO_PROJECTION,
             **self._visits.fill(a, plan, empty),
+            **self._scratch(a, empty),
             plan_ptr=plan,
             taken_ptr=taken,
             tickets=tickets,
@@ -94,10 +106,14 @@ class HopperKernel:
         )
 
 
-def _kernels_for(a: Forward, results: dict[str, Tensor], through_silu: bool) -> list[HopperKernel]:
+def _kernels_for(
+    a: Forward, results: dict[str, Tensor], through_silu: bool, five: bool
+) -> list[HopperKernel]:
     strides = {
         f"{name.upper()}_STRIDE": results[name].stride(0) if name in results else None for name in _ROLES
     }
+    if five:
+        return [HopperKernel(a, setting.FIVE_PRODUCTS, strides)]
     wanted = [role for name, role in _ROLES.items() if name in results]
     # The roles of a launch share its plan.
     alike = [list(roles) for _, roles in groupby(wanted, key=lambda role: a.cached and role.as_keys)]
@@ -118,12 +134,13 @@ def prepare(a: Forward) -> Launch:
         empty: Empty,
         before_silu: Tensor | None = None,
         sums: Tensor | None = None,
+        five: bool = False,
     ) -> None:
         inputs = {name: aligned(tensor) for name, tensor in inputs.items()}
         results = {name: result for name, result in given.items() if result is not None}
-        variant = (a.q.shape[1], range_count(a), *[result.stride(0) for result in results.values()])
+        variant = (five, a.q.shape[1], range_count(a), *[result.stride(0) for result in results.values()])
         if variant not in variants:
-            variants[variant] = _kernels_for(a, results, through_silu=before_silu is not None)
+            variants[variant] = _kernels_for(a, results, before_silu is not None, five)
         kernels = variants[variant]
         tiles = 0 if sums is None else max(kernel.tiles(a) for kernel in kernels)
         projection = projection_arguments(before_silu, sums, tiles, empty)
@@ -137,9 +154,16 @@ def prepare(a: Forward) -> Launch:
 
     def backward(a: Backward, grads: Any, empty: Empty) -> None:
         inputs, outputs = dict(q=a.q, k=a.k, v=a.v, dout=a.dout), dict(dq=grads.q, dk=grads.k, dv=grads.v)
-        launch(a, inputs, outputs, empty, a.before_silu, grads.gradient_sums)
+        tokens, heads, _ = a.q.shape
+        five = (
+            has_five
+            and heads > 1
+            and setting.five_are_faster(mean_length(a), a.max_attn_len, tokens * heads, sms)
+        )
+        launch(a, inputs, outputs, empty, a.before_silu, grads.gradient_sums, five)
 
     if not isinstance(a, Backward):
         return forward
     check_written("hopper_attention", a.needs, written=("q", "k", "v", "gradient_sums"))
+    has_five, sms = a.needs.q and a.needs.k and a.needs.v and setting.has_five_products(a), device_of(a.q).sms
     return backward

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..tile.ranges import ranges_of
-from ..tile.schedule import schedule_for
+from ..tile.schedule import schedule_for, with_head_last
 from ..work.plan import (
     FIELDS,
     FIRST_KEY,
@@ -53,9 +53,14 @@ def role_at(compiled_in, index):
 
 
 @gluon.jit
-def slot_and_head(ticket, SETTING: gl.constexpr):
+def slot_and_head(queue, ticket, SETTING: gl.constexpr):
     tile = ticket.to(gl.uint32) // len(SETTING.roles)
-    return (tile // SETTING.heads).to(gl.int64), (tile % SETTING.heads).to(gl.int32)
+    if SETTING.adds_to_dq:  # a head at a time, whose cells then stay in the L2 cache
+        slots = queue.tickets.to(gl.uint32) // SETTING.heads
+        slot, head = tile % slots, tile // slots
+    else:
+        slot, head = tile // SETTING.heads, tile % SETTING.heads
+    return slot.to(gl.int64), head.to(gl.int32)
 
 
 @gluon.jit
@@ -64,17 +69,19 @@ def take_ticket(queue, SETTING: gl.constexpr):
     ticket, length = 0, 0
     while length == 0:
         ticket = gl.atomic_add(queue.taken_ptr, 1, sem="relaxed")
-        entry = queue.plan_ptr + slot_and_head(ticket, SETTING)[0] * FIELDS
+        entry = queue.plan_ptr + slot_and_head(queue, ticket, SETTING)[0] * FIELDS
         length = gl.load(entry + LENGTH, ticket < queue.tickets, other=1).to(gl.int32)
     return ticket
 
 
 @gluon.jit
 def item_of(queue, ticket, SETTING: gl.constexpr, ROLE: gl.constexpr):
-    slot, head = slot_and_head(ticket, SETTING)
+    slot, head = slot_and_head(queue, ticket, SETTING)
     entry = queue.plan_ptr + slot * FIELDS
     length = gl.load(entry + LENGTH).to(gl.int32)
-    if ROLE.as_keys:
+    if ROLE.adds_to_dq:
+        first = gl.load(entry + FIRST_KEY).to(gl.int32)
+    elif ROLE.as_keys:
         # The most work goes first: a sequence's last tile as queries, but its first as keys.
         first = mirrored(gl.load(entry + FIRST_KEY).to(gl.int32), length, SETTING.block)
     else:
@@ -101,6 +108,16 @@ def first_of_group(item, group, slot, SETTING: gl.constexpr):
 
 
 @gluon.jit
+def tile_number(item, first, SETTING: gl.constexpr):
+    """In the whole plan, of the ROWS tokens from `first`.
+
+    With five products, they may be any of the sequence, whose slots go from its end to its start.
+    """
+    place = (first - item.first) // ROWS
+    return item.slot * SETTING.groups + (SETTING.groups - 1 - place if SETTING.adds_to_dq else place)
+
+
+@gluon.jit
 def ranges_for(queue, item, group, SETTING: gl.constexpr, ROLE: gl.constexpr):
     visits_ptr = queue.key_visits_ptr if ROLE.as_keys else queue.query_visits_ptr
     query_start = item.streamed_start if ROLE.as_keys else item.start
@@ -110,4 +127,11 @@ def ranges_for(queue, item, group, SETTING: gl.constexpr, ROLE: gl.constexpr):
 @gluon.jit
 def schedule_of(item, rule, first, BLOCK: gl.constexpr, SETTING: gl.constexpr, ROLE: gl.constexpr):
     first_query = item.first_query if SETTING.last_rows else None
-    return schedule_for(first, item.rotation, first_query, rule, BLOCK, ROWS, SETTING.causal, ROLE.as_keys)
+    schedule = schedule_for(
+        first, item.rotation, first_query, rule, BLOCK, ROWS, SETTING.causal, ROLE.as_keys
+    )
+    if (
+        ROLE.adds_to_dq and rule.context is not None
+    ):  # or every block would start by waiting for the same turn
+        schedule = with_head_last(schedule)
+    return schedule

@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
+from ....meta.hstu.attention import Forward
 from ....source import source_hash
 
 ROWS = 64  # of every tile, which is the height of Hopper's matrix product
 FEW_CONTEXT_TOKENS = 16  # the narrowest product
 _SHARED_BYTES = 224 * 1024  # for tiles
 _MOST_STAGES = 8
+EXCHANGES = 2  # steps whose score gradients are in shared memory at once, with five products
 # By a head's columns. Below these, Triton's kernels are as fast, and the host launches them sooner.
 _FEWEST_SCORES = {64: 40_000_000, 128: 6_000_000, 256: 0}
 
@@ -24,6 +28,26 @@ def is_faster(head_size: int, mean_queries: int, scores: int) -> bool:
     return mean_queries * columns >= 11_000 and scores >= _FEWEST_SCORES[columns]
 
 
+def has_five_products(a: Forward) -> bool:
+    """Whether backward can take five for calls with this one's key.
+
+    The terms of dq are added in turn, which keeps pace only if a later block of keys comes to each query
+    sooner. That rules out several masks. Nor can a term be added a second time, as float16 may need.
+    """
+    is_diagonal = a.causal and a.key_ranges is None and not a.cached
+    has_full_rows = a.max_attn_len > 0 and (a.contextual_seq_len > 0 or a.min_full_attn_seq_len > 0)
+    has_room = _columns(a.q.shape[2]) == 128 and _columns(a.v.shape[2]) <= 128
+    return is_diagonal and not has_full_rows and has_room and a.q.dtype == torch.bfloat16
+
+
+def five_are_faster(mean_length: int, window: int, queries: int, sms: int) -> bool:
+    """A sequence's longest items come last, so there must be many, or the SMs would end far apart.
+
+    `queries` counts every head's.
+    """
+    return min(mean_length // 2, window or mean_length) >= 2304 and queries >= 2000 * sms
+
+
 def _columns(size: int) -> int:
     return 64 if size <= 64 else 128 if size <= 128 else 256
 
@@ -35,6 +59,7 @@ class Role:
     as_keys: bool
     sums_weights: bool  # times v or dout: out or dv
     sums_dscores: bool  # times k or q: dq or dk
+    adds_to_dq: bool = False  # the fifth product
 
 
 OUT = Role(as_keys=False, sums_weights=True, sums_dscores=False)
@@ -42,12 +67,16 @@ DQ = Role(as_keys=False, sums_weights=False, sums_dscores=True)
 DK = Role(as_keys=True, sums_weights=False, sums_dscores=True)
 DV = Role(as_keys=True, sums_weights=True, sums_dscores=False)
 DK_AND_DV = Role(as_keys=True, sums_weights=True, sums_dscores=True)
+ALL_THREE = Role(as_keys=True, sums_weights=True, sums_dscores=True, adds_to_dq=True)
 
 
 class Tiling(NamedTuple):
     roles: tuple[Role, ...]  # that share a launch, and so the L2 cache
     groups: int
     slots: int = 2  # items whose own tiles are in shared memory at once
+
+
+FIVE_PRODUCTS = Tiling((ALL_THREE,), groups=2, slots=1)
 
 
 def tilings(head_size: int, wanted: list[Role], through_silu: bool) -> list[Tiling]:
@@ -93,6 +122,15 @@ class Setting:
         return self.groups * ROWS
 
     @property
+    def adds_to_dq(self) -> bool:
+        return self.roles == (ALL_THREE,)
+
+    @property
+    def heads_in_scratch(self) -> int:
+        """So that the float32 sums take no more memory than dq. The later heads use the same cells again."""
+        return self.heads // 2
+
+    @property
     def qk_columns(self) -> int:
         return _columns(self.qk_size)
 
@@ -109,7 +147,8 @@ class Setting:
     def v_stages(self) -> int:
         pair_bytes = 2 * (self.qk_columns + self.v_columns)
         own_bytes = self.slots * self.block * (pair_bytes if self.owns_two_tiles else 2 * self.qk_columns)
-        return min((_SHARED_BYTES - own_bytes) // (ROWS * pair_bytes), _MOST_STAGES)
+        exchange_bytes = self.adds_to_dq * EXCHANGES * self.block * ROWS * 2
+        return min((_SHARED_BYTES - own_bytes - exchange_bytes) // (ROWS * pair_bytes), _MOST_STAGES)
 
     @property
     def has_v_ring(self) -> bool:

@@ -3,9 +3,21 @@
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+from . import setting
 from .ragged import matrix
-from .ring import release, slot_at, wait_until_full
+from .ring import Ring, allocate_barriers, release, slot_at, wait_until_empty, wait_until_full, warp_barrier
+
+EXCHANGES, ROWS = gl.constexpr(setting.EXCHANGES), gl.constexpr(setting.ROWS)
+
+
+class Exchange(NamedTuple):
+    """With five products: every group's score gradients for a step, which all of them read."""
+
+    ring: Any
+    tiles: Any
 
 
 class Stream(NamedTuple):
@@ -13,6 +25,25 @@ class Stream(NamedTuple):
     v_ring: Any  # None if `ring` guards both tiles of a pair
     qk: Any
     v: Any
+    exchange: Any  # or None
+
+
+@gluon.jit
+def allocate_exchange(dtype, GROUPS: gl.constexpr):
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+    return Exchange(
+        Ring(full=allocate_barriers(EXCHANGES, GROUPS), empty=allocate_barriers(EXCHANGES, GROUPS)),
+        tiles=gl.allocate_shared_memory(dtype, [EXCHANGES * GROUPS, ROWS, ROWS], LAYOUT),
+    )
+
+
+@gluon.jit
+def share(exchange, count, group, dscores, GROUPS: gl.constexpr):
+    slot = wait_until_empty(exchange.ring, count)
+    exchange.tiles.index(slot * GROUPS + group).store(dscores)
+    fence_async_shared()
+    warp_barrier()
+    mbarrier.arrive(exchange.ring.full.index(slot))
 
 
 @gluon.jit

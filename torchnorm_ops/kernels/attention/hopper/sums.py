@@ -20,13 +20,14 @@ from . import setting
 from .queue import ROWS
 from .ragged import matrix
 from .ring import release
-from .stream import release_v, take_qk, take_v
+from .stream import release_v, share, take_qk, take_v
 
 FEW = gl.constexpr(setting.FEW_CONTEXT_TOKENS)
 
 
 class Tile(NamedTuple):
     first: Any  # its first token's index in the sequence
+    number: Any  # its place in shared memory
     qk: Any
     v: Any
 
@@ -117,7 +118,7 @@ def silu_of(scores, own_first, feed, step, silu, SETTING: gl.constexpr, ROLE: gl
 def own_tile(place, zero):
     """A zero that the compiler cannot foresee makes it compute the tiles' addresses anew."""
     number = place.number + zero
-    return Tile(place.first, matrix(place.owned.qk, number), matrix(place.owned.v, number))
+    return Tile(place.first, place.number, matrix(place.owned.qk, number), matrix(place.owned.v, number))
 
 
 @gluon.jit
@@ -139,8 +140,11 @@ def add_step(sums, own, feed, step, silu, TOKENS: gl.constexpr, SETTING: gl.cons
     else:
         release_v(stream, count)
     if ROLE.sums_dscores:
-        dscores = as_operand(dweights + dweights * derivative, silu, qk)
-        graded = warpgroup_mma_wait(0, deps=[warpgroup_mma(dscores, qk, graded, is_async=True)])
+        dscores = dweights + dweights * derivative
+        graded = warpgroup_mma(as_operand(dscores, silu, qk), qk, graded, is_async=True)
+        if ROLE.adds_to_dq:
+            share(stream.exchange, count, own.number, dscores.to(qk.dtype), SETTING.groups)
+        graded = warpgroup_mma_wait(0, deps=[graded])
     if ROLE.sums_weights:
         weighted = warpgroup_mma_wait(0, deps=[weighted])
         release_v(stream, count)

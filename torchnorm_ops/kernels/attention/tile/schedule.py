@@ -60,6 +60,21 @@ def steps_before(index, schedule, STEP: tl.constexpr):
 
 
 @triton.jit
+def with_head_last(schedule):
+    """The same tiles, for `index_at` alone. Either the middle or the tail must be empty."""
+    others = schedule.steps - schedule.middle_step
+    first = index_at(schedule.middle_step, schedule, 1)
+    return schedule_type()(
+        schedule.steps,
+        middle_step=0,
+        middle_skip=first,
+        tail_step=others,
+        tail_skip=-first - others,
+        origin=0,
+    )
+
+
+@triton.jit
 def key_schedule(first, rotation, rule, BLOCK: tl.constexpr, STEP: tl.constexpr, CAUSAL: tl.constexpr):
     """Visits every key that one of BLOCK queries from `first` may see."""
     after = tl.minimum(first + BLOCK, rule.length)

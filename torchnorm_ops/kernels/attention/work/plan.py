@@ -170,6 +170,7 @@ def attention_plan(
     armed,
     ALL_ARE_QUERIES: tl.constexpr,
     OF_KEYS: tl.constexpr,
+    REORDERS: tl.constexpr,
     WAVE: tl.constexpr,
     WAVE_STEPS: tl.constexpr,
     FEWEST_STEPS: tl.constexpr,
@@ -279,7 +280,8 @@ def attention_plan(
             parts = parts_for(steps, tl.cast(spare, tl.int32), WAVE, WAVE_STEPS, FEWEST_STEPS)
             unused = tl.sum(parts - 1) + part
             tl.store(plan_ptr + (tl.cast(slots, tl.int64) + unused) * FIELDS + LENGTH, 0, unused < spare)
-        place = first_slot + longest_first(tl.where(slot < 0, MOST_WORK, steps), parts) + part
+        if REORDERS:
+            place = first_slot + longest_first(tl.where(slot < 0, MOST_WORK, steps), parts) + part
         if taken_ptr is not None:
             tl.store(taken_ptr, 0)
     entry, used = plan_ptr + place.to(tl.int64) * FIELDS, (slot >= 0) & (part < parts)
@@ -312,9 +314,10 @@ class Planner:
         block: int,
         step: int,
         as_keys: bool = False,
+        reorders: bool = True,
         splitting: Splitting | None = None,
     ) -> None:
-        """`as_keys` says that its tiles must also serve as keys."""
+        """With `as_keys`, its tiles must also serve as keys. Unless it `reorders`, each keeps its slot."""
         self._block, self._splitting, self._of_keys = block, splitting, as_keys and a.cached
         self.most_parts = splitting.waves * splitting.wave if splitting else 0
         sizes, is_paged = rule_sizes(a), isinstance(a, Attend)
@@ -325,6 +328,7 @@ class Planner:
             full=sizes["full"] if splitting else None,
             ALL_ARE_QUERIES=not is_serving(a),
             OF_KEYS=self._of_keys,
+            REORDERS=reorders,
             WAVE=splitting and splitting.wave,
             WAVE_STEPS=splitting and splitting.wave_keys // step,
             FEWEST_STEPS=splitting and ceil_div(splitting.fewest_keys, step),
