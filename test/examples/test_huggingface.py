@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from programs import python
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.overrides import TorchFunctionMode
@@ -164,6 +165,16 @@ def inputs_for(name):
     return dict(input_ids=tokens) | (dict(decoder_input_ids=tokens) if name.startswith("T5") else {})
 
 
+@pytest.fixture
+def without_cudnn_attention():
+    """On torch 2.11, its backward is wrong if an earlier one of that shape had a gradient with other strides.
+
+    Flux has such a pair, swapped or not.
+    """
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
+
+
 def result_and_gradients(model, inputs):
     like = next(model.parameters())
     out = model(
@@ -177,6 +188,7 @@ def result_and_gradients(model, inputs):
 @pytest.mark.crossing(name=[*MODELS][:1])
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.usefixtures("without_cudnn_attention")
 def test_every_norm_of_a_model_is_swapped(name, dtype, device):
     original, inputs = tiny(name).to(device, dtype), inputs_for(name)
     swapped = copy.deepcopy(original)
