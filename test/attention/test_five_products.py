@@ -9,7 +9,7 @@ import table
 import torch
 import triton
 import triton.language as tl
-from attention_inputs import LAYER, MHA, sized
+from attention_inputs import LAYER, MHA, batch, sized
 from compare import assert_accurate, assert_same, run
 from cuda_graphs import capture
 from hopper_inputs import needs_hopper, noise, ordinary, random_batch
@@ -20,7 +20,12 @@ from benchmarks.measure import peak_megabytes
 from torchnorm_ops.kernels.attention.hopper import setting
 from torchnorm_ops.kernels.attention.hopper.order import turn_at
 from torchnorm_ops.kernels.attention.tile.mask import rule_type
+from torchnorm_ops.kernels.attention.tile.projection import prepare_finish_dq, projection_arguments
 from torchnorm_ops.kernels.attention.tile.schedule import index_at, query_schedule, with_head_last
+from torchnorm_ops.kernels.attention.work import plan
+from torchnorm_ops.kernels.runtime.device import device_of
+from torchnorm_ops.library import kernel_op
+from torchnorm_ops.meta.hstu.attention import Forward
 
 pytestmark = pytest.mark.usefixtures("ends_if_it_hangs")
 BF16 = torch.bfloat16
@@ -49,7 +54,7 @@ def list_turns(turns_ptr, length, targets, context, window):
 @given(length=st.integers(1, 26), data=st.data())
 def test_every_turn_is_passed_to_the_next_block_that_waits(length, data, kernels):
     """Or the GPU would hang."""
-    targets = data.draw(st.none() | st.integers(0, length))
+    targets = data.draw(st.integers(0, length))
     context, window = [data.draw(st.none() | st.integers(1, 14)) for _ in range(2)]
     turns = torch.full((triton.cdiv(length, 4), triton.cdiv(length, 2), 2), -1, device=kernels.device)
     list_turns[(len(turns),)](turns, length, targets, context, window)
@@ -57,6 +62,39 @@ def test_every_turn_is_passed_to_the_next_block_that_waits(length, data, kernels
         own, following = zip(*[pair for pair in of_tile if pair[0] >= 0], strict=True)
         assert (*own, 0) == (0, *following)
         assert len(set(own)) == len(own)
+
+
+@pytest.mark.parametrize("count", [0, 3, 70])
+def test_the_plan_deals_each_sequence_from_its_end_and_the_longest_first(count, kernels, poisoned):
+    lengths = [random.Random(n).choice([0, 1, 16, 17, 64, 90]) for n in range(count)]
+    q, offsets = map(batch(lengths, kernels.device, padding=20).get, ("q", "seq_offsets"))
+    a = Forward(q, q, q, offsets, num_targets=None, alpha=1.0, max_seq_len=1)
+    planner = plan.Planner(a, device_of(q), block=16, step=8, as_keys=True, by_sequence=True)
+    entries = planner.plan(a, kernel_op.empty_on(q.device)).entries
+    found = entries[:, [plan.LENGTH.value, plan.START.value, plan.FIRST_KEY.value]].tolist()
+    by_length = sorted(zip([*lengths, 20], offsets.tolist(), strict=True), key=lambda pair: -pair[0])
+    want = [[length, start, first] for length, start in by_length for first in range(0, length, 16)[::-1]]
+    assert [entry for entry in found if entry[0]] == want
+    places = [place for place, entry in enumerate(found) if entry[0] and entry[2]]
+    assert all(found[place + 1][2] == found[place][2] - 16 for place in places)  # with no empty slot between
+
+
+@pytest.mark.parametrize("has_silu", [False, True])
+def test_the_layers_dq_is_finished_afterwards(has_silu, kernels):
+    before_silu, dvqk = torch.randn(2, 37, 3 * (8 + 2 * 24), dtype=torch.float16, device=kernels.device)
+    columns, want = slice(3 * 8, 3 * (8 + 24)), dvqk.clone()
+    if has_silu:
+        want[:, columns] = torch.ops.aten.silu_backward(dvqk.float(), before_silu.float())[:, columns]
+    dq = dvqk[:, columns].unflatten(1, (3, 24))
+    arguments = projection_arguments(
+        before_silu if has_silu else None, want[0], 4, kernel_op.empty_on(dq.device)
+    )
+    prepare_finish_dq(device_of(dq), dq, v_size=8, block=16)(dq, arguments)
+    torch.testing.assert_close(dvqk, want)
+    sums = torch.zeros_like(want[0], dtype=torch.float32).slice_scatter(
+        dq.float().sum(0).flatten(), 0, 24, 96
+    )
+    torch.testing.assert_close(arguments["partials_ptr"].sum(0), sums)
 
 
 def in_five(sample, arguments, **options):

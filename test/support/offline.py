@@ -71,7 +71,7 @@ def every_kernel_compiles(gpu):
         with mock.patch("compare.FROZEN", ()):
             run(ROPE, ROPE(dtype=torch.bfloat16))
         run(RMS, RMS((2,), 40000, dtype=torch.float16))
-    only_for_hopper = {"product_and_silu"}
+    only_for_hopper = {"product_and_silu", "attention_finish_dq"}
     assert {launch.name for launch in launches} == every_kernel() - only_for_hopper
     compile_and_fit(launches, gpu)
 
@@ -201,24 +201,25 @@ def long_histories_take_five_products(gpu):
             assert backward_settings(16, 8192, **mask).adds_to_dq
         with attention_kernel(hopper=True), five_products():
             run(table.Sample(LAYER), sized(2, 96, 40, "silu_qkv", dtype=torch.bfloat16))
+    compile_and_fit([one for one in launches if one.name == "attention_finish_dq"], gpu)
     launches = [one for one in launches if one.arguments.get("cells_ptr") is not None]
     assert len(launches) == 3
     assert_the_products_overlap(launches, gpu)
 
 
 def many_last_rows_get_the_hopper_kernel(gpu):
-    whole = batch(
-        [2000] * 20, "cpu", targets=[3] * 20, sizes=(128, 128), dtype=torch.bfloat16, contextual_seq_len=4
+    mask = dict(
+        targets=[3] * 20, contextual_seq_len=4, key_ranges=torch.zeros(40_000, 1, 2, dtype=torch.int32)
     )
-    whole["key_ranges"] = torch.zeros(40_000, 1, 2, dtype=torch.int32)
-    for count, served in ((8, {"attention_forward", "attention_backward"}), (1500, {"hopper_attention"})):
+    whole = batch([2000] * 20, "cpu", heads=4, sizes=(128, 128), dtype=torch.bfloat16, **mask)
+    for count, served in (
+        (0, {"attention_forward", "attention_backward"}),
+        (1, {"attention_forward", "hopper_attention"}),
+        (1500, {"hopper_attention"}),
+    ):
         with recorded_launches(start=False) as launches:
             run(DELTA, last_queries(whole, [count] * 20))
-        assert {launch.name for launch in launches} - {
-            "attention_plan",
-            "attention_visits",
-            "attention_add_parts",
-        } == served
+        assert {one.name for one in launches if one.name.endswith(("ward", "attention"))} == served
         compile_and_fit(launches, gpu)
         sass.assert_sound(launches)
 

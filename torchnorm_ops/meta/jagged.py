@@ -42,10 +42,13 @@ class Sides:
 
 @dataclass(slots=True, kw_only=True)
 class Slices:
-    """Which rows of a batch a slice has."""
+    """Which rows of a batch a slice has.
+
+    Without `starts`, it has each sequence's last. That is for the HSTU layer, which checks the offsets.
+    """
 
     offsets: PerRow
-    starts: PerRow
+    starts: PerRow | None
     out_offsets: PerRow
     rows: SymInt
     out_rows: SymInt
@@ -108,6 +111,7 @@ class SplitBackward(Sides):
 class SliceBackward(Slices):
     dout: Tensor
     needs: Needs
+    addend: Tensor | None = None  # to the result. If it is the result too, only the slices' rows are touched.
 
     @property
     def values(self) -> ShapeAndDtype:
@@ -189,7 +193,8 @@ def allocate_split_gradient(a: SplitBackward, empty: Empty) -> Gradients:
 def allocate_slice(a: Slice, empty: Empty) -> Moved:
     batch, width = count_sequences("offsets", a.offsets), a.values.shape[1]
     check_shape("values", a.values, (a.rows, width))
-    check_shape("starts", a.starts, (batch,))
+    if a.starts is not None:
+        check_shape("starts", a.starts, (batch,))
     check_shape("out_offsets", a.out_offsets, (batch + 1,))
     check_at_least("total_len", a.out_rows, 0)
     return Moved(empty((a.out_rows, width), a.values.dtype))

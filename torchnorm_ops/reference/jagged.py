@@ -85,6 +85,9 @@ def split_gradients(a: meta.SplitBackward) -> meta.Gradients:
 
 def _slices(a: meta.Slices) -> tuple[Tensor, Tensor, Tensor]:
     """Both offsets, and how many rows further on each slice lies in the whole."""
+    if a.starts is None:
+        offsets, out_offsets = a.offsets.long(), a.out_offsets.long()
+        return offsets, out_offsets, _ends(offsets - out_offsets)
     offsets = checked_offsets("offsets", a.offsets, a.rows)
     out_offsets = checked_offsets("out_offsets", a.out_offsets, a.out_rows)
     spare = offsets - out_offsets
@@ -104,4 +107,5 @@ def slice_gradients(a: meta.SliceBackward) -> meta.Gradients:
     row, sequence, _ = sequences_of_rows(offsets, a.rows)
     source = row - shifts[sequence]
     in_slice = (source >= out_offsets[sequence]) & (source < _ends(out_offsets)[sequence])
-    return meta.Gradients(_fetch(a.dout, source, in_slice))
+    dvalues = _fetch(a.dout, source, in_slice)
+    return meta.Gradients(dvalues if a.addend is None else a.addend + dvalues)

@@ -12,7 +12,7 @@ from ...meta.common import Empty, Launch, PerRow
 from ...meta.hstu.attention import Backward, Extras, Forward
 from ...meta.hstu.paged import Attend
 from ..runtime.device import device_of
-from ..runtime.launcher import BuildError, building
+from ..runtime.launcher import BuildError, at_least, building
 from .hopper import setting
 from .portable import launch
 from .work import tiling
@@ -65,6 +65,12 @@ def _with_hopper(a: Forward, launch_portable: Launch, subject: str, may_split: b
             return "its sequences have too few queries"
         if may_split and tiling.is_small_batch(mean_keys, queries, device):
             return "a batch this small is faster with its keys split"
+        # Most of backward goes by tiles of keys, however few the queries. But a descriptor needs a row.
+        if a.cached and not may_split and tokens > 0:
+            mean_length, queries = (
+                mean_keys,
+                at_least(queries, (a.seq_offsets.shape[0] - 1) * heads * setting.ROWS),
+            )
         is_faster = setting.is_faster(head_size, mean_length, queries * mean_keys)
         return None if is_faster else "its sequences are too short or too few"
 

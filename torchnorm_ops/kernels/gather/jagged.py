@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...meta import jagged as meta
-from ...meta.common import Launch
+from ...meta.common import Empty, Launch
 from ..common.offsets import bounds_of, check_bounds, last_up_to
 from ..runtime.assertions import assert_all
 from ..runtime.device import device_of
@@ -149,7 +149,7 @@ def split_rows(
 
 @triton.jit
 def check_slices(offsets_ptr, starts_ptr, out_offsets_ptr, rows, out_rows, batch, armed):
-    if has_checks(batch):
+    if starts_ptr is not None and has_checks(batch):
         sequence = own_share()
         start, end = bounds_of(offsets_ptr, sequence, batch)
         out_start, out_end = bounds_of(out_offsets_ptr, sequence, batch)
@@ -172,28 +172,43 @@ def slice_rows(
     out_rows,
     batch,
     armed,
-    BACKWARD: tl.constexpr,
+    WAY: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Copies the slices out of the whole or, BACKWARD, into a whole of zeros."""
+    """Copies the slices "out" of the whole, or "back" into a whole of zeros, or "adds" them to one."""
     row, _, column = tile_at(tl.program_id(0), WIDTH, ROWS, BLOCK)
-    sequence = last_up_to(row, batch + 1, offsets_ptr if BACKWARD else out_offsets_ptr)
+    sequence = last_up_to(row, batch + 1, offsets_ptr if WAY == "back" else out_offsets_ptr)
     real = sequence < batch
-    start, _ = bounds_of(offsets_ptr, sequence, batch)
+    start, end = bounds_of(offsets_ptr, sequence, batch)
     out_start, out_end = bounds_of(out_offsets_ptr, sequence, batch)
-    shift = start.to(tl.int64) + tl.load(starts_ptr + sequence, real, other=0) - out_start
-    if BACKWARD:
+    if starts_ptr is None:
+        shift = end.to(tl.int64) - out_end
+    else:
+        shift = start.to(tl.int64) + tl.load(starts_ptr + sequence, real, other=0) - out_start
+    if WAY == "back":
         real &= (row - shift >= out_start) & (row - shift < out_end)
         values = fetch(source_ptr, source_gap, row - shift, real, out_rows, column, WIDTH)
-    else:
+        put(target_ptr, row, rows, column, values, WIDTH)
+    elif WAY == "out":
         values = fetch(source_ptr, source_gap, row + shift, real, rows, column, WIDTH)
-    put(target_ptr, row, rows if BACKWARD else out_rows, column, values, WIDTH)
+        put(target_ptr, row, out_rows, column, values, WIDTH)
+    else:
+        place = tl.where(real & (row + shift >= 0), row + shift, rows)
+        values = fetch(source_ptr, source_gap, row, real, out_rows, column, WIDTH)
+        put(
+            target_ptr,
+            place,
+            rows,
+            column,
+            values + fetch(target_ptr, 0, place, real, rows, column, WIDTH),
+            WIDTH,
+        )
     check_slices(offsets_ptr, starts_ptr, out_offsets_ptr, rows, out_rows, batch, armed)
 
 
-def _launcher(kernel: Any, like: Tensor, **constants: bool) -> tuple[Launcher, Tiling]:
+def _launcher(kernel: Any, like: Tensor, **constants: str) -> tuple[Launcher, Tiling]:
     elements = _TILE_BYTES // like.element_size()
     tiling = tiling_of(like.shape[1], elements, elements)
     return Launcher(
@@ -252,13 +267,13 @@ def _split(like: Tensor) -> Callable[[meta.Sides, Tensor, Tensor | None, Tensor 
     return launch
 
 
-def _slice(like: Tensor, backward: bool) -> Callable[[meta.Slices, Tensor, Tensor], None]:
-    launcher, tiling = _launcher(slice_rows, like, BACKWARD=backward)
+def _slice(like: Tensor, way: str) -> Callable[[meta.Slices, Tensor, Tensor], None]:
+    launcher, tiling = _launcher(slice_rows, like, WAY=way)
 
     def launch(a: meta.Slices, source: Tensor, target: Tensor) -> None:
-        batch = a.starts.shape[0]
+        batch, tiled = a.offsets.shape[0] - 1, source if way == "adds" else target
         launcher.launch(
-            (at_least(tiling.programs(target.shape[0]), checkers(batch)), 1),
+            (at_least(tiling.programs(tiled.shape[0]), checkers(batch)), 1),
             **_source("source", source),
             target_ptr=copyable(target),
             offsets_ptr=contiguous(a.offsets),
@@ -293,10 +308,16 @@ def prepare_split_backward(a: meta.SplitBackward) -> Launch:
 
 
 def prepare_slice(a: meta.Slice) -> Launch:
-    take = _slice(a.values, backward=False)
+    take = _slice(a.values, "out")
     return lambda a, results, empty: take(a, a.values, *results)
 
 
 def prepare_slice_backward(a: meta.SliceBackward) -> Launch:
-    put_back = _slice(a.dout, backward=True)
-    return lambda a, gradients, empty: put_back(a, a.dout, *gradients)
+    put_back = _slice(a.dout, "back" if a.addend is None else "adds")
+
+    def launch(a: meta.SliceBackward, gradients: meta.Gradients, empty: Empty) -> None:
+        if a.addend is not None and a.addend is not gradients.values:
+            gradients.values.copy_(a.addend)
+        put_back(a, a.dout, gradients.values)
+
+    return launch

@@ -26,24 +26,20 @@ class Forward(layer.Forward):
 
 
 class Results(NamedTuple):
-    """The first four have a row for each query, like `attn` and the two after it."""
-
     out: Tensor
-    rows: Tensor  # of x. The padding has one past the last.
     uq: Tensor
     silu_q: Tensor | None
-    normed_x: Tensor
-    stats: Tensor
-    vk: Tensor
-    silu_vk: Tensor | None
     attn: Tensor
     y: Tensor
     gate_stats: Tensor
+    normed_x: Tensor  # this and the rest have the rows of x
+    stats: Tensor
+    vk: Tensor
+    silu_vk: Tensor | None
 
 
 @dataclass(slots=True, kw_only=True)
 class Backward(Forward):
-    rows: Tensor
     uq: Tensor | None  # None if it is recomputed, like the others that may be
     silu_q: Tensor | None
     normed_x: Tensor | None

@@ -10,6 +10,7 @@ from ...library.autocast import cast
 from ...library.autograd import register_gradient
 from ...library.compound_op import CompoundBackward, CompoundForward
 from ...library.lowering import INLINED
+from ...meta import jagged as jagged_meta
 from ...meta import mul_dropout as gate_meta
 from ...meta import norm as norm_meta
 from ...meta.hstu import attention as attention_meta
@@ -17,6 +18,7 @@ from ...meta.hstu import last_rows as meta
 from ...meta.hstu.layer import Gradients
 from ...meta.hstu.layer_input import Projection
 from ...meta.hstu.layer_steps import SiluBackward
+from ..jagged import slice_backward
 from ..mul_dropout import mul_dropout, mul_dropout_backward
 from ..norm import norm, norm_backward
 from . import projection
@@ -26,6 +28,7 @@ from .last_rows_forward import (
     attention_arguments,
     forward,
     halves,
+    last_of,
     project,
     projections,
     without_padding,
@@ -49,7 +52,6 @@ def _through_attention(a: meta.Backward, found: Projected, dattn: Tensor, in_pla
     before_silu = found.vk.contiguous() if a.silu_qkv else None
     arguments = attention_arguments(
         a,
-        a.rows,
         found,
         attention_meta.Backward,
         dout=by_head(a, dattn),
@@ -81,22 +83,25 @@ def _through_norm(a: meta.Backward, side: Projection, stats: Tensor, dpair: Tens
     )
 
 
-def _plus_rows(dx: Tensor, rows: Tensor, of_queries: Tensor, in_place: bool) -> Tensor:
-    """No row of x has two queries, and the padding adds zeros, so the order of the additions is no matter."""
-    if (tokens := dx.shape[0]) == 0:
-        return dx
-    return (dx.index_add_ if in_place else dx.index_add)(0, rows.clamp(max=tokens - 1), of_queries)
+def _added_to_its_rows(a: meta.Backward, of_queries: Tensor, dx: Tensor, in_place: bool) -> Tensor:
+    where = last_of(a, a.seq_offsets, a.x.shape[0])
+    arguments = jagged_meta.SliceBackward(of_queries, slice_backward.results(True), addend=dx, **where)
+    return (
+        slice_backward.execute(arguments, jagged_meta.Gradients(dx))
+        if in_place
+        else slice_backward(arguments)
+    ).values
 
 
 def _gradients(a: meta.Backward, in_place: bool = True) -> Gradients:
-    needs, (queries, keys) = a.needs, projections(a, a.rows)
+    needs, (queries, keys) = a.needs, projections(a)
     normed_queries, query_stats = norm(norm_arguments(queries))
     normed_x = projection.normed_x_of(a)  # type: ignore[arg-type]
     if a.uq is None or a.vk is None:
         found = Projected(*project(queries, normed_queries), *project(keys, normed_x))
     else:
         found = Projected(a.uq, a.silu_q, a.vk, a.silu_vk)
-    u, dskip = halves(a, found.uq)[0], without_padding(a, a.rows, a.dout)
+    u, dskip = halves(a, found.uq)[0], without_padding(a, a.dout)
     dout = cast("dout", dskip, a.output_weight.dtype).contiguous()
     doutput_weight = None
     if needs.output_weight:
@@ -120,7 +125,7 @@ def _gradients(a: meta.Backward, in_place: bool = True) -> Gradients:
         of_queries = _through_norm(a, queries, query_stats, duq, dskip=dskip)
         of_keys = _through_norm(a, keys, a.stats, dvk)
     return Gradients(
-        x=_plus_rows(of_keys.x, a.rows, of_queries.x, in_place) if needs.x else None,
+        x=_added_to_its_rows(a, of_queries.x, of_keys.x, in_place) if needs.x else None,
         norm_weight=of_keys.weight + of_queries.weight if needs.norm_weight else None,
         norm_bias=of_keys.bias + of_queries.bias if needs.norm_bias else None,
         uvqk_weight=duvqk_weight,

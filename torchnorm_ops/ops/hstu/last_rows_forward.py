@@ -14,7 +14,8 @@ from ...meta.hstu import attention as attention_meta
 from ...meta.hstu import last_rows as meta
 from ...meta.hstu.layer_input import Projection
 from ...meta.hstu.layer_steps import NormAndSkip
-from ...reference.indexing import count_up_to, rows_or_fill
+from ...meta.jagged import Slice
+from ..jagged import sliced
 from ..mul_dropout import mul_dropout
 from ..norm import norm
 from . import projection
@@ -37,13 +38,17 @@ class Projected(NamedTuple):
     silu_vk: Tensor | None
 
 
-def _source_rows(a: meta.Forward) -> Tensor:
-    """Attention checks the offsets, so bad ones only have to stay within x here."""
-    tokens, batch = a.x.shape[0], a.seq_offsets.shape[0] - 1
-    row = torch.arange(a.query_rows, device=a.x.device)
-    end = count_up_to(a.query_offsets, row)  # the entry of the offsets that ends the row's sequence
-    source = row + (a.seq_offsets - a.query_offsets)[end.clamp(max=batch)]
-    return source.masked_fill(end > batch, tokens).clamp(0, tokens)
+def last_of(a: meta.Forward, offsets: Tensor, rows: int) -> dict[str, Any]:
+    """The slice that takes the queries from a batch with those offsets."""
+    return dict(offsets=offsets, starts=None, out_offsets=a.query_offsets, rows=rows, out_rows=a.query_rows)
+
+
+def _of_queries(a: meta.Forward, per_token: Tensor) -> Tensor:
+    return sliced(Slice(per_token, **last_of(a, a.seq_offsets, a.x.shape[0]))).out
+
+
+def without_padding(a: meta.Forward, per_query: Tensor) -> Tensor:
+    return sliced(Slice(per_query, **last_of(a, a.query_offsets, a.query_rows))).out
 
 
 def halves(a: meta.Forward, pair: Tensor) -> tuple[Tensor, ...]:
@@ -59,12 +64,12 @@ def _in_pairs(a: meta.Forward, uvqk: Tensor | None) -> tuple[Any, Any]:
     return torch.cat([u, q], -1), torch.cat([v, k], -1)
 
 
-def projections(a: meta.Forward, rows: Tensor) -> tuple[Projection, Projection]:
+def projections(a: meta.Forward) -> tuple[Projection, Projection]:
     """That of the queries, and that of the keys."""
     (uq_weight, vk_weight), (uq_bias, vk_bias) = _in_pairs(a, a.uvqk_weight), _in_pairs(a, a.uvqk_bias)
     sizes = a.norm_eps, a.num_heads, a.attn_dim, a.hidden_dim, a.silu_qkv
     return (
-        Projection(rows_or_fill(a.x, rows, 0), a.norm_weight, a.norm_bias, uq_weight, uq_bias, *sizes),
+        Projection(_of_queries(a, a.x), a.norm_weight, a.norm_bias, uq_weight, uq_bias, *sizes),
         _KeysProjection(a.x, a.norm_weight, a.norm_bias, vk_weight, vk_bias, *sizes),
     )
 
@@ -77,35 +82,30 @@ def project(side: Projection, normed: Tensor) -> tuple[Tensor, Tensor | None]:
     return pair, activated
 
 
-def attention_arguments(a: meta.Forward, rows: Tensor, found: Projected, kind: Any, **more: Any) -> Any:
+def attention_arguments(a: meta.Forward, found: Projected, kind: Any, **more: Any) -> Any:
     q = halves(a, found.uq)[1] if found.silu_q is None else found.silu_q
     v, k = halves(a, found.vk if found.silu_vk is None else found.silu_vk)
     arguments = projection.passing_on(
         a, kind, *[by_head(a, t) for t in (q, k, v)], cached=True, query_offsets=a.query_offsets, **more
     )
     if a.key_ranges is not None:
-        ranges = rows_or_fill(a.key_ranges.flatten(1), rows, 0)
+        ranges = _of_queries(a, a.key_ranges.flatten(1))
         arguments.key_ranges = ranges.view(a.query_rows, a.key_ranges.shape[1], 2)
     if a.query_times is not None:
-        arguments.query_times = rows_or_fill(a.query_times[:, None], rows, 0)[:, 0]
+        arguments.query_times = _of_queries(a, a.query_times[:, None])[:, 0]
     return arguments
-
-
-def without_padding(a: meta.Forward, rows: Tensor, values: Tensor) -> Tensor:
-    return torch.where((rows < a.x.shape[0])[:, None], values, 0)
 
 
 def forward(a: meta.Forward) -> meta.Results:
     meta.check(a)
-    rows = _source_rows(a)
-    queries, keys = projections(a, rows)
+    queries, keys = projections(a)
     normed_queries, _, skip = norm_and_skip(norm_arguments(queries, NormAndSkip, skip_bias=a.output_bias))
     normed_x, stats = norm(norm_arguments(keys))
     found = Projected(*project(queries, normed_queries), *project(keys, normed_x))
-    (attn,) = attention(attention_arguments(a, rows, found, attention_meta.Forward))
+    (attn,) = attention(attention_arguments(a, found, attention_meta.Forward))
     attn = side_by_side(attn, internals.unsafe_view)
     y, gate_stats = mul_dropout(gate_arguments(a, attn, u=halves(a, found.uq)[0]))
-    out = without_padding(a, rows, AS_OPS.add_matmul(skip, y, a.output_weight))
+    out = without_padding(a, AS_OPS.add_matmul(skip, y, a.output_weight))
     return meta.Results(
-        out, rows, **found._asdict(), normed_x=normed_x, stats=stats, attn=attn, y=y, gate_stats=gate_stats
+        out, **found._asdict(), normed_x=normed_x, stats=stats, attn=attn, y=y, gate_stats=gate_stats
     )

@@ -3,6 +3,9 @@
 Both groups leave their score gradients in shared memory. One step later, when the other has surely done so
 too, each multiplies them all by its own half of k's columns. In its turn, it adds the result to the tile's
 cell. The first turn stores instead, and the last writes dq, so no other pass touches the scratch.
+
+Keep the last turn short. It falls to a sequence's first block, which is also the last item to end. That is
+why the layer's silu and sums of dq have a kernel of their own.
 """
 
 from triton.experimental import gluon
@@ -14,7 +17,7 @@ from ..tile.schedule import index_at
 from .queue import ROWS, schedule_of
 from .ragged import matrix
 from .ring import release, wait_until_empty, wait_until_full
-from .rows import own_rows, store_result, vector_layout
+from .rows import own_rows, vector_layout
 from .sums import Feed, Silu, Sums, add_step, cells_in, own_tile, product_layout, zeros
 from .turns import IS_FIRST, IS_LAST, end_turn, take_turn
 
@@ -52,27 +55,32 @@ def term_of_dq(given, count, zero, GROUP: gl.constexpr, SETTING: gl.constexpr):
 @gluon.jit
 def add_to_dq(given, item, first, count, zero, GROUP: gl.constexpr, SETTING: gl.constexpr):
     """For the streamed tile of that count, which starts at `first`."""
-    term = in_thread_order(term_of_dq(given, count, zero, GROUP, SETTING))
     note = take_turn(given.turns, count)
     half_cell = given.cells_ptr + (note // 4 * 2 + GROUP).to(gl.int64) * HALF_CELL
-    pointers = half_cell + gl.arange(0, HALF_CELL, term.type.layout)
+    pointers = half_cell + gl.arange(0, HALF_CELL, in_thread_order(zeros(HALF)).type.layout)
     if note & IS_LAST != 0:
-        term += gl.load(pointers, note & IS_FIRST == 0, other=0.0, cache_modifier=".cg")
-        tensors = given.tensors
-        dq = (as_tile(term) * (given.half_alpha * given.scale)).to(tensors.dq.pointer.dtype.element_ty)
-        store_result(dq, tensors.dq, tensors.projection, item, first, False, "q", SETTING, HALF * GROUP)
-    elif note & IS_FIRST != 0:
-        gl.store(pointers, term)
+        earlier = gl.load(
+            pointers, note & IS_FIRST == 0, other=0.0, cache_modifier=".cg"
+        )  # while it multiplies
+        dq = (term_of_dq(given, count, zero, GROUP, SETTING) + as_tile(earlier)) * (
+            given.half_alpha * given.scale
+        )
+        row, column = cells_in(product_layout(HALF), HALF)
+        targets, mask = own_rows(given.tensors.dq, item, first, (row + zero, column + HALF * GROUP))
+        gl.store(targets, dq.to(targets.dtype.element_ty), mask)
     else:
-        gl.atomic_add(pointers, term, sem="relaxed")
+        term = in_thread_order(term_of_dq(given, count, zero, GROUP, SETTING))
+        if note & IS_FIRST != 0:
+            gl.store(pointers, term)
+        else:
+            gl.atomic_add(pointers, term, sem="relaxed")
     end_turn(given.turns, count)
 
 
 @gluon.jit
 def sum_with_dq(given, item, place, streamed, GROUP: gl.constexpr, SETTING: gl.constexpr, ROLE: gl.constexpr):
     """`sum_over_stream`, but both groups take every step."""
-    targets = item.targets if SETTING.has_targets else None
-    rule = rule_type()(item.length, targets, given.queue.context, given.queue.window, None)
+    rule = rule_type()(item.length, item.targets, given.queue.context, given.queue.window, None)
     schedule = schedule_of(item, rule, item.first, SETTING.block, SETTING, ROLE)
     feed, silu = Feed(given.stream, streamed, schedule, None), Silu(rule, given.half_alpha, 1.0)
     sums, steps = Sums(zeros(SETTING.qk_columns), zeros(SETTING.v_columns)), schedule.steps

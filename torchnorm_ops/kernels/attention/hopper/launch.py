@@ -12,7 +12,7 @@ from ...runtime.device import device_of
 from ...runtime.launcher import Grid, Launcher, building, check_written
 from ..portable.launch import mean_length
 from ..tile.mask import rule_sizes
-from ..tile.projection import NO_PROJECTION, add_up, projection_arguments
+from ..tile.projection import NO_PROJECTION, add_up, prepare_finish_dq, projection_arguments
 from ..work.plan import Planner
 from ..work.visits import Visits, range_constants, range_count
 from . import setting
@@ -33,7 +33,7 @@ class _FallibleLauncher(Launcher):
 
 
 class HopperKernel:
-    def __init__(self, a: Forward, tiling: setting.Tiling, strides: dict[str, int | None]) -> None:
+    def __init__(self, a: Forward, tiling: setting.Tiling, results: dict[str, Tensor]) -> None:
         sizes, self.device = rule_sizes(a), device_of(a.q)
         ranges, as_keys = range_count(a), any(role.as_keys for role in tiling.roles)
         self._is_projected = as_keys or not a.cached
@@ -44,15 +44,19 @@ class HopperKernel:
             qk_size=a.q.shape[2],
             v_size=a.v.shape[2],
             causal=a.causal,
-            has_targets=a.num_targets is not None,
+            # With the simplest mask, ptxas spills registers in the loop of five products.
+            has_targets=a.num_targets is not None or tiling is setting.FIVE_PRODUCTS,
             last_rows=a.cached,
             ranges=ranges,
             has_few_context_tokens=has_few_context_tokens and a.causal and not (ranges or a.cached),
             retries=a.q.dtype == torch.float16,
         )
         tiles: Any = dict(block=self._setting.block, step=setting.ROWS, as_keys=as_keys)
-        self._planner = Planner(a, self.device, **tiles, reorders=not self._setting.adds_to_dq)
+        self._planner = Planner(a, self.device, **tiles, by_sequence=self._setting.adds_to_dq)
         self._visits = Visits(a, self.device, **tiles, mirrors_keys=True)
+        strides = {
+            f"{name.upper()}_STRIDE": results[name].stride(0) if name in results else None for name in _ROLES
+        }
         constants = dict(sizes, **strides, **range_constants(a), SETTING=self._setting)
         constants |= {} if self._setting.adds_to_dq else dict(counters_ptr=None, cells_ptr=None)
         self._launcher = _FallibleLauncher(hopper_attention, self.device, constants=constants, warps=4)
@@ -68,15 +72,6 @@ class HopperKernel:
         """How many there may be of a group's 64 rows."""
         return self._planner.slots(a) * self._setting.groups
 
-    def _scratch(self, a: Forward, empty: Empty) -> dict[str, Tensor]:
-        if not self._setting.adds_to_dq:
-            return {}
-        cells = self._setting.heads_in_scratch * self.tiles(a)
-        return dict(
-            counters_ptr=empty((cells,), torch.int32).zero_(),
-            cells_ptr=empty((cells, setting.ROWS, self._setting.qk_columns), torch.float32),
-        )
-
     def launch(
         self,
         a: Forward,
@@ -84,6 +79,7 @@ class HopperKernel:
         results: dict[str, Tensor],
         projection: dict[str, Any],
         empty: Empty,
+        **scratch: Tensor,
     ) -> None:
         taken = empty((1,), torch.int32)
         plan = self._planner.plan(a, empty, taken).entries
@@ -96,7 +92,7 @@ class HopperKernel:
             dout_ptr=inputs.get("dout"),
             **projection if self._is_projected else NO_PROJECTION,
             **self._visits.fill(a, plan, empty),
-            **self._scratch(a, empty),
+            **scratch,
             plan_ptr=plan,
             taken_ptr=taken,
             tickets=tickets,
@@ -106,21 +102,38 @@ class HopperKernel:
         )
 
 
+class FiveProducts(HopperKernel):
+    def __init__(self, a: Forward, results: dict[str, Tensor]) -> None:
+        super().__init__(a, setting.FIVE_PRODUCTS, results)
+        self._finish_dq = prepare_finish_dq(self.device, results["dq"], a.v.shape[2], setting.ROWS)
+
+    def launch(  # type: ignore[override]
+        self,
+        a: Forward,
+        inputs: dict[str, Tensor],
+        results: dict[str, Tensor],
+        projection: dict[str, Any],
+        empty: Empty,
+    ) -> None:
+        count = self._setting.heads_in_scratch * self.tiles(a)
+        cells = empty((count, setting.ROWS, self._setting.qk_columns), torch.float32)
+        counters = empty((count,), torch.int32).zero_()
+        super().launch(a, inputs, results, projection, empty, cells_ptr=cells, counters_ptr=counters)
+        self._finish_dq(results["dq"], projection)
+
+
 def _kernels_for(
     a: Forward, results: dict[str, Tensor], through_silu: bool, five: bool
 ) -> list[HopperKernel]:
-    strides = {
-        f"{name.upper()}_STRIDE": results[name].stride(0) if name in results else None for name in _ROLES
-    }
     if five:
-        return [HopperKernel(a, setting.FIVE_PRODUCTS, strides)]
+        return [FiveProducts(a, results)]
     wanted = [role for name, role in _ROLES.items() if name in results]
     # The roles of a launch share its plan.
     alike = [list(roles) for _, roles in groupby(wanted, key=lambda role: a.cached and role.as_keys)]
     tilings = [
         t for roles in alike for t in setting.tilings(max(a.q.shape[2], a.v.shape[2]), roles, through_silu)
     ]
-    return [HopperKernel(a, tiling, strides) for tiling in tilings]
+    return [HopperKernel(a, tiling, results) for tiling in tilings]
 
 
 def prepare(a: Forward) -> Launch:

@@ -15,7 +15,7 @@ from ..tile.schedule import index_at, query_schedule
 @triton.jit
 def turn_at(first_query, first_key, rule, BLOCK: tl.constexpr, STEP: tl.constexpr):
     """For a block of keys and a tile of queries that it visits: the number of its turn, and of the next."""
-    history = rule.length if rule.targets is None else history_end(rule)
+    history = history_end(rule)
     has_later_block = first_query >= first_key + BLOCK
     if rule.context is not None:
         has_later_block |= (first_query < rule.context) & (first_key + BLOCK < history)

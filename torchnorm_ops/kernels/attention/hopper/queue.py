@@ -108,16 +108,6 @@ def first_of_group(item, group, slot, SETTING: gl.constexpr):
 
 
 @gluon.jit
-def tile_number(item, first, SETTING: gl.constexpr):
-    """In the whole plan, of the ROWS tokens from `first`.
-
-    With five products, they may be any of the sequence, whose slots go from its end to its start.
-    """
-    place = (first - item.first) // ROWS
-    return item.slot * SETTING.groups + (SETTING.groups - 1 - place if SETTING.adds_to_dq else place)
-
-
-@gluon.jit
 def ranges_for(queue, item, group, SETTING: gl.constexpr, ROLE: gl.constexpr):
     visits_ptr = queue.key_visits_ptr if ROLE.as_keys else queue.query_visits_ptr
     query_start = item.streamed_start if ROLE.as_keys else item.start

@@ -9,7 +9,6 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from ..tile.jagged import rows_type, tile_of
 from ..tile.overflow import is_finite
 from ..tile.projection import first_column, load_before_silu, projected_width, store_sums, through_silu
-from .queue import tile_number
 from .sums import cells_in
 
 
@@ -70,28 +69,16 @@ def in_vectors(values, tile, projection):
 
 @gluon.jit
 def store_result(
-    values,
-    tensor,
-    projection,
-    item,
-    first,
-    is_retry,
-    PART: gl.constexpr,
-    SETTING: gl.constexpr,
-    SKIPPED: gl.constexpr = 0,
+    values, tensor, projection, item, first, is_retry, PART: gl.constexpr, SETTING: gl.constexpr
 ):
-    """A second attempt has shrunk every row, so it only replaces what the first left infinite or NaN.
-
-    The values start after so many SKIPPED columns of the head.
-    """
+    """A second attempt has shrunk every row, so it only replaces what the first left infinite or NaN."""
     LAYOUT: gl.constexpr = values.type.layout
-    row, column = cells_in(LAYOUT, values.shape[1])
-    cells = row, column + SKIPPED
+    cells = cells_in(LAYOUT, values.shape[1])
     pointers, mask = own_rows(tensor, item, first, cells)
-    place = first_column(item.head, PART, SETTING.heads, SETTING.qk_size, SETTING.v_size, SETTING.last_rows)
+    column = first_column(item.head, PART, SETTING.heads, SETTING.qk_size, SETTING.v_size, SETTING.last_rows)
     if projection.before_silu_ptr is not None:
         before_silu = load_before_silu(
-            projection, item.start, place, first, item.length, item.rotation, cells, tensor.size
+            projection, item.start, column, first, item.length, item.rotation, cells, tensor.size
         )
         values = through_silu(values, before_silu)
     if is_retry:
@@ -99,8 +86,8 @@ def store_result(
         values = gl.where(is_finite(earlier), earlier, values)
     gl.store(pointers, values, mask)
     if projection.partials_ptr is not None:
-        tile = tile_number(item, first, SETTING)
+        tile = item.slot * SETTING.groups + (first - item.first) // values.shape[0]
         WIDTH: gl.constexpr = projected_width(
             SETTING.heads, SETTING.qk_size, SETTING.v_size, SETTING.last_rows
         )
-        store_sums(projection.partials_ptr + tile * WIDTH + place, values, mask, cells, tensor.size)
+        store_sums(projection.partials_ptr + tile * WIDTH + column, values, mask, cells, tensor.size)

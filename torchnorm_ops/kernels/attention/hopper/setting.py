@@ -22,10 +22,10 @@ def serves(qk_size: int, v_size: int) -> bool:
     return qk_size % 8 == 0 and v_size % 8 == 0 and max(qk_size, v_size) > 32
 
 
-def is_faster(head_size: int, mean_queries: int, scores: int) -> bool:
+def is_faster(head_size: int, mean_length: int, scores: int) -> bool:
     """Short sequences leave most groups idle, and small batches most SMs. `scores` counts every head's."""
     columns = _columns(head_size)
-    return mean_queries * columns >= 11_000 and scores >= _FEWEST_SCORES[columns]
+    return mean_length * columns >= 11_000 and scores >= _FEWEST_SCORES[columns]
 
 
 def has_five_products(a: Forward) -> bool:

@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ..tile.mask import rule_type
 from ..tile.schedule import index_at
 from .order import turn_at
-from .queue import ROWS, item_of, role_at, schedule_of, tile_number
+from .queue import ROWS, item_of, role_at, schedule_of
 from .ring import (
     allocate_barriers,
     allocate_numbers,
@@ -82,15 +82,18 @@ def announce(turns, slot, note):
 @gluon.jit
 def await_turns(turns, queue, item, count, SETTING: gl.constexpr):
     """Of one item. Returns the new count."""
-    targets = item.targets if SETTING.has_targets else None
-    rule = rule_type()(item.length, targets, queue.context, queue.window, None)
+    rule = rule_type()(item.length, item.targets, queue.context, queue.window, None)
     schedule = schedule_of(item, rule, item.first, SETTING.block, SETTING, role_at(SETTING, 0))
     uses = item.head // SETTING.heads_in_scratch * USE
-    first_cell = item.head % SETTING.heads_in_scratch * (queue.tickets // SETTING.heads * SETTING.groups)
+    # Each slot has a cell for each group. Both go from a sequence's end to its start.
+    own_slot = item.head % SETTING.heads_in_scratch * (queue.tickets // SETTING.heads) + item.slot.to(
+        gl.int32
+    )
+    own_cell = (own_slot + 1) * SETTING.groups - 1
     for step in range(gl.where(item.targets >= 0, schedule.steps, 0)):
         first = index_at(step, schedule, ROWS)
         own, following = turn_at(first, item.first, rule, SETTING.block, ROWS)
-        cell = first_cell + tile_number(item, first, SETTING).to(gl.int32)
+        cell = own_cell - (first - item.first) // ROWS
         slot = wait_until_empty(turns.ring, count)
         write_number(turns.following.index(slot), uses + gl.where(following == 0, USE, following))
         while gl.atomic_add(turns.counters_ptr + cell, 0, sem="acquire") != uses + own:

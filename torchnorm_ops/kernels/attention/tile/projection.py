@@ -6,6 +6,7 @@ part of that projection.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from ....meta.common import Empty
 from ...common.activations import activate_grad
 from ...common.add_up import AddUp, prepare_add_up
 from ...runtime.device import Device
-from .jagged import rows_type, tile_of
+from ...runtime.launcher import Launcher, ceil_div
+from .jagged import cells_of, padded, rows_type, tile_of
 
 
 @triton.constexpr_function
@@ -57,6 +59,53 @@ def through_silu(gradient, before_silu):
 def store_sums(pointer, gradient, mask, cells, SIZE: tl.constexpr):
     sums = tl.sum(tl.where(mask, gradient.to(tl.float32), 0.0), 0, keep_dims=True)
     tl.store(pointer + cells[1], sums, cells[1] < SIZE)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def attention_finish_dq(
+    dq_ptr,
+    before_silu_ptr,
+    partials_ptr,
+    before_silu_stride,
+    tokens,
+    DQ_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    A: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """The silu and the sums, for a dq that was stored without them. Its tiles ignore the sequences."""
+    tile, head = (tl.program_id(0) // HEADS).to(tl.int64), tl.program_id(0) % HEADS
+    start, cells, column = (
+        tile * BLOCK,
+        cells_of(BLOCK, padded(A)),
+        first_column(head, "q", HEADS, A, V, False),
+    )
+    first, length = tl.zeros_like(head), tl.minimum(tokens - start, BLOCK)
+    rows = rows_type()(dq_ptr + start * DQ_STRIDE + head * A, DQ_STRIDE)
+    pointers, mask = tile_of(rows, first, length, None, cells, A)
+    dq = tl.load(pointers, mask)
+    if before_silu_ptr is not None:
+        projection = projection_type()(before_silu_ptr, before_silu_stride, partials_ptr)
+        dq = through_silu(dq, load_before_silu(projection, start, column, first, length, None, cells, A))
+        tl.store(pointers, dq, mask)
+    if partials_ptr is not None:
+        store_sums(partials_ptr + tile * projected_width(HEADS, A, V, False) + column, dq, mask, cells, A)
+
+
+def prepare_finish_dq(
+    device: Device, dq: Tensor, v_size: int, block: int
+) -> Callable[[Tensor, dict[str, Any]], None]:
+    """For a dq of that layout, whose heads lie side by side. It takes that and `projection_arguments`."""
+    _, heads, size = dq.shape
+    constants = dict(DQ_STRIDE=dq.stride(0), HEADS=heads, A=size, V=v_size, BLOCK=block)
+    launcher = Launcher(attention_finish_dq, device, constants=constants, warps=4)
+
+    def finish(dq: Tensor, projection: dict[str, Any]) -> None:
+        if any(value is not None for value in projection.values()):
+            launcher.launch((ceil_div(len(dq), block) * heads, 1), dq_ptr=dq, **projection, tokens=len(dq))
+
+    return finish
 
 
 NO_PROJECTION = dict.fromkeys(("before_silu_ptr", "before_silu_stride", "partials_ptr"))

@@ -57,6 +57,7 @@ FIELDS = tl.constexpr(11)
 MOST_WORK = tl.constexpr(2**20)  # tiles with more count as equal
 WAYS = tl.constexpr(6)  # into which a step of the search cuts, since it takes a load's latency
 RATES = tl.constexpr(16)
+COMPARED = tl.constexpr(32)  # sequences at once
 
 _SLOTS_A_PROGRAM = 128
 _FEW_SLOTS = 32  # one warp plans these in half the time
@@ -124,6 +125,19 @@ def rows_of(sequence, offsets_ptr, rows, batch):
     return first_row, tl.maximum(end - first_row, 0)
 
 
+@triton.jit
+def slots_of_longer(sequence, rows, offsets_ptr, tokens, batch, BLOCK: tl.constexpr):
+    """How many the sequences have that are longer than each of these, or as long and earlier."""
+    count = tl.zeros(sequence.shape, tl.int64)
+    for first in range(0, batch + 1, COMPARED):
+        other = first + tl.arange(0, COMPARED)[None, :]
+        its_row, its_rows = rows_of(tl.minimum(other, batch), offsets_ptr, tokens, batch)
+        its_slots = tl.where(other <= batch, (its_row + its_rows) // BLOCK - its_row // BLOCK + 1, 0)
+        is_ahead = its_rows + (other < sequence[:, None]) > rows[:, None]
+        count += tl.sum(tl.where(is_ahead, its_slots, 0), 1)
+    return count
+
+
 @triton.jit(
     do_not_specialize=[
         "slots",
@@ -170,7 +184,7 @@ def attention_plan(
     armed,
     ALL_ARE_QUERIES: tl.constexpr,
     OF_KEYS: tl.constexpr,
-    REORDERS: tl.constexpr,
+    BY_SEQUENCE: tl.constexpr,
     WAVE: tl.constexpr,
     WAVE_STEPS: tl.constexpr,
     FEWEST_STEPS: tl.constexpr,
@@ -280,10 +294,11 @@ def attention_plan(
             parts = parts_for(steps, tl.cast(spare, tl.int32), WAVE, WAVE_STEPS, FEWEST_STEPS)
             unused = tl.sum(parts - 1) + part
             tl.store(plan_ptr + (tl.cast(slots, tl.int64) + unused) * FIELDS + LENGTH, 0, unused < spare)
-        if REORDERS:
-            place = first_slot + longest_first(tl.where(slot < 0, MOST_WORK, steps), parts) + part
+        place = first_slot + longest_first(tl.where(slot < 0, MOST_WORK, steps), parts) + part
         if taken_ptr is not None:
             tl.store(taken_ptr, 0)
+    if BY_SEQUENCE:
+        place = clamp(slots_of_longer(sequence, rows, offsets_ptr, tokens, batch, BLOCK) + tile, slots - 1)
     entry, used = plan_ptr + place.to(tl.int64) * FIELDS, (slot >= 0) & (part < parts)
     tl.store(entry + START, key_row - cached, used)
     tl.store(entry + QUERY_START, query_row - earlier, used)
@@ -314,10 +329,13 @@ class Planner:
         block: int,
         step: int,
         as_keys: bool = False,
-        reorders: bool = True,
+        by_sequence: bool = False,
         splitting: Splitting | None = None,
     ) -> None:
-        """With `as_keys`, its tiles must also serve as keys. Unless it `reorders`, each keeps its slot."""
+        """With `as_keys`, its tiles must also serve as keys.
+
+        `by_sequence` keeps each sequence's slots together and in order, and puts the longest sequences first.
+        """
         self._block, self._splitting, self._of_keys = block, splitting, as_keys and a.cached
         self.most_parts = splitting.waves * splitting.wave if splitting else 0
         sizes, is_paged = rule_sizes(a), isinstance(a, Attend)
@@ -328,7 +346,7 @@ class Planner:
             full=sizes["full"] if splitting else None,
             ALL_ARE_QUERIES=not is_serving(a),
             OF_KEYS=self._of_keys,
-            REORDERS=reorders,
+            BY_SEQUENCE=by_sequence,
             WAVE=splitting and splitting.wave,
             WAVE_STEPS=splitting and splitting.wave_keys // step,
             FEWEST_STEPS=splitting and ceil_div(splitting.fewest_keys, step),
