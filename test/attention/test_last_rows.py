@@ -160,6 +160,17 @@ def test_the_layer_gives_a_slice_of_the_whole(flags, counts, backend, poisoned):
     torch.testing.assert_close(run(sample, arguments), run(sample, arguments, sliced), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.crossing(flag=["silu_qkv"])
+@pytest.mark.parametrize("flag", LAST_ROWS.flags)
+@pytest.mark.parametrize("others", [(), LAST_ROWS.rich], ids=len)
+def test_in_float16_it_differs_from_that_slice_by_a_rounding(flag, others, backend):
+    flags = [name for name in LAST_ROWS.flags if (name == flag) != (name in others) or name == "training"]
+    arguments = layer_arguments(flags, backend.device, counts=(0, 2, 5), dtype=torch.float16)
+    got, want = [run(table.Sample(LAST_ROWS), arguments, function) for function in (None, sliced)]
+    for name, value in want.items():
+        assert (got[name] - value).float().norm() <= 2 * 2**-10 * value.float().norm(), name
+
+
 def test_the_layers_padding_is_zero_whatever_its_gradient(backend):
     sample = table.Sample(LAST_ROWS)
     arguments = layer_arguments(LAST_ROWS.rich, backend.device)

@@ -33,7 +33,7 @@ def test_a_trace_is_right_for_other_rows(sample, backend):
     example, arguments = [sample((rows,), device=backend.device) for rows in (15, 22)]
     if "max_seq_len" in example:  # a trace keeps every number
         example["max_seq_len"] = arguments["max_seq_len"] = 9
-    for name in [name for name in example if name.startswith("total_len")]:
+    for name in [name for name in example if name.startswith(("total_len", "query_rows"))]:
         example[name] = arguments[name] = resolve(arguments)[name]
     call(sample.op, example)  # a prepared call goes around the dispatcher
     assert_accurate(sample, arguments, run(sample, arguments, traced(sample, example)))

@@ -103,7 +103,7 @@ sys.path.insert(0, sys.argv[1])
 import torchnorm_ops
 from torchnorm_ops.kernels.attention.hopper.setting import Setting
 assert ".zip" in torchnorm_ops.__file__
-print(torch.compiler.config.cache_key_tag, Setting(*[0] * 11), sep="\\n")
+print(torch.compiler.config.cache_key_tag, Setting(*[0] * 12), sep="\\n")
 """
 
 

@@ -49,6 +49,8 @@ def test_other_operands_may_be_float32(sample, backend):
     arguments = sample(device=backend.device)
     first = [next(iter(arguments)), *{"x1", "values_right"} & arguments.keys()]
     arguments |= {name: arguments[name].half() for name in first}
+    if "query_rows" in arguments:  # as its sample has them in 16 bits
+        arguments["query_offsets"] = arguments["seq_offsets"]
     got = run(sample, arguments)
     assert_accurate(sample, arguments, got)
     is_wider = sample.name in ("hstu_compute_output", "sampled_softmax_loss")

@@ -284,6 +284,8 @@ def test_offsets_beyond_32_bits(sample, backend):
     arguments = sample((3,), 16, dtype=torch.float16, device=backend.device)
     if "seq_offsets" in arguments:
         arguments |= dict(seq_offsets=arguments["seq_offsets"] * 3)
+    if "query_rows" in arguments:
+        arguments |= dict(query_offsets=arguments["seq_offsets"], query_rows=3)
     buffer = torch.empty(2**31 + 4096, dtype=torch.float16, device=backend.device)
     spread = {
         name: far_apart(value, buffer, 64 * index)

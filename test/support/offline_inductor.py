@@ -121,10 +121,10 @@ def launches_with_a_dynamic_stride():
     function = torch.compile(
         attend, fullgraph=True, dynamic=True, backend=aot_autograd(fw_compiler=check_alignment)
     )
-    k = torch.empty(40, 2, 64, dtype=torch.bfloat16)
+    k = torch.empty(40, 2, 32, dtype=torch.bfloat16)  # with wider heads, the graph would call the op
     with launches_of_graphs() as launches:
         for stride in (640, 1168):
-            q = torch.empty_strided((3, 2, 64), (stride, 64, 1), dtype=k.dtype)
+            q = torch.empty_strided((3, 2, 32), (stride, 32, 1), dtype=k.dtype)
             with torch._dynamo.config.patch(error_on_recompile=True):
                 function(q, k, torch.arange(4))
             _, forward, _ = launches[-3:]
@@ -166,7 +166,8 @@ def main():
     launches += launches_with_a_dynamic_stride()
     one_of_each = {launch.kernel: launch for launch in launches}
     copies = {kernel: inductors_copy(kernel, kernel.do_not_specialize) for kernel in one_of_each}
-    never_traced = {"append_kernel", "silu_backward", "product_and_silu", "attention_table_gradients"}
+    never_traced = {"append_kernel", "silu_backward", "product_and_silu"}
+    never_traced |= {"attention_table_gradients", "attention_finish_dq"}
     assert {kernel.fn.__name__ for kernel in copies} == every_kernel() - never_traced
     assert not set(CPP_KEYWORDS.split()) & {name for kernel in copies for name in kernel.arg_names}
     compile_and_fit([launch._replace(kernel=copies[launch.kernel]) for launch in launches], "sm_90")

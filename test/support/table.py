@@ -333,9 +333,11 @@ def layer(d):
 
 
 def last_rows(d):
-    """All of some sequences and most of the others, since with few rows luck would decide the errors."""
-    lengths = d.offsets().diff()
-    queries = (lengths - torch.arange(len(lengths), device=d.device) % 2 * 2).clamp(min=0)
+    """All but each sequence's first. In 16 bits it has those too, or luck would decide whose error is larger.
+
+    test_last_rows.py compares fewer rows in 16 bits with the whole layer, whose errors they share.
+    """
+    queries = (d.offsets().diff() - int(d.dtype.itemsize > 2)).clamp(min=0)
     return layer(d) | dict(query_offsets=offsets_of(queries).int(), query_rows=lambda a: a["x"].shape[0] + 1)
 
 

@@ -58,13 +58,10 @@ def add_to_dq(given, item, first, count, zero, GROUP: gl.constexpr, SETTING: gl.
     note = take_turn(given.turns, count)
     half_cell = given.cells_ptr + (note // 4 * 2 + GROUP).to(gl.int64) * HALF_CELL
     pointers = half_cell + gl.arange(0, HALF_CELL, in_thread_order(zeros(HALF)).type.layout)
-    if note & IS_LAST != 0:
-        earlier = gl.load(
-            pointers, note & IS_FIRST == 0, other=0.0, cache_modifier=".cg"
-        )  # while it multiplies
-        dq = (term_of_dq(given, count, zero, GROUP, SETTING) + as_tile(earlier)) * (
-            given.half_alpha * given.scale
-        )
+    if note & IS_LAST != 0:  # the load goes first, so that the product hides it
+        earlier = gl.load(pointers, note & IS_FIRST == 0, other=0.0, cache_modifier=".cg")
+        dq = term_of_dq(given, count, zero, GROUP, SETTING) + as_tile(earlier)
+        dq *= given.half_alpha * given.scale
         row, column = cells_in(product_layout(HALF), HALF)
         targets, mask = own_rows(given.tensors.dq, item, first, (row + zero, column + HALF * GROUP))
         gl.store(targets, dq.to(targets.dtype.element_ty), mask)

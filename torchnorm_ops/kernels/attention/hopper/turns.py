@@ -86,10 +86,8 @@ def await_turns(turns, queue, item, count, SETTING: gl.constexpr):
     schedule = schedule_of(item, rule, item.first, SETTING.block, SETTING, role_at(SETTING, 0))
     uses = item.head // SETTING.heads_in_scratch * USE
     # Each slot has a cell for each group. Both go from a sequence's end to its start.
-    own_slot = item.head % SETTING.heads_in_scratch * (queue.tickets // SETTING.heads) + item.slot.to(
-        gl.int32
-    )
-    own_cell = (own_slot + 1) * SETTING.groups - 1
+    first_slot = item.head % SETTING.heads_in_scratch * (queue.tickets // SETTING.heads)
+    own_cell = (first_slot + item.slot.to(gl.int32) + 1) * SETTING.groups - 1
     for step in range(gl.where(item.targets >= 0, schedule.steps, 0)):
         first = index_at(step, schedule, ROWS)
         own, following = turn_at(first, item.first, rule, SETTING.block, ROWS)
@@ -98,9 +96,8 @@ def await_turns(turns, queue, item, count, SETTING: gl.constexpr):
         write_number(turns.following.index(slot), uses + gl.where(following == 0, USE, following))
         while gl.atomic_add(turns.counters_ptr + cell, 0, sem="acquire") != uses + own:
             pass
-        announce(
-            turns, slot, 4 * cell + gl.where(own == 0, IS_FIRST, 0) + gl.where(following == 0, IS_LAST, 0)
-        )
+        flags = gl.where(own == 0, IS_FIRST, 0) + gl.where(following == 0, IS_LAST, 0)
+        announce(turns, slot, 4 * cell + flags)
         count += 1
     return count
 

@@ -104,25 +104,13 @@ def parts_for(steps, spare, WAVE: tl.constexpr, WAVE_STEPS: tl.constexpr, FEWEST
 
 
 @triton.jit
-def sequence_at(slot, offsets_ptr, rows, batch, BLOCK: tl.constexpr):
-    """The last sequence that starts at or before each slot."""
-    sequence = tl.zeros(slot.shape, tl.int32)
-    span = tl.cast(batch + 1, tl.int32)
-    while span > 1:
-        span, low = tl.cdiv(span, WAYS), sequence
-        for way in tl.static_range(1, WAYS):
-            probe = low + way * span
-            first_row = clamp(tl.load(offsets_ptr + probe, probe <= batch, other=0), rows)
-            sequence = tl.where((probe <= batch) & (first_row // BLOCK + probe <= slot), probe, sequence)
-    return sequence
+def rows_between(start, end, rows):
+    """The first of them, and how many there are.
 
-
-@triton.jit
-def rows_of(sequence, offsets_ptr, rows, batch):
-    """Its first, and how many it has."""
-    first_row, real = clamp(tl.load(offsets_ptr + sequence), rows), sequence < batch
-    end = tl.where(real, clamp(tl.load(offsets_ptr + sequence + 1, real, other=0), rows), rows)
-    return first_row, tl.maximum(end - first_row, 0)
+    The kernel loads the offsets itself. Inductor would take them for written if they went to a function whose
+    result leads to a store's address.
+    """
+    return clamp(start, rows), tl.maximum(clamp(end, rows) - clamp(start, rows), 0)
 
 
 @triton.jit
@@ -131,7 +119,8 @@ def slots_of_longer(sequence, rows, offsets_ptr, tokens, batch, BLOCK: tl.conste
     count = tl.zeros(sequence.shape, tl.int64)
     for first in range(0, batch + 1, COMPARED):
         other = first + tl.arange(0, COMPARED)[None, :]
-        its_row, its_rows = rows_of(tl.minimum(other, batch), offsets_ptr, tokens, batch)
+        end = tl.where(other < batch, tl.load(offsets_ptr + other + 1, other < batch, other=0), tokens)
+        its_row, its_rows = rows_between(tl.load(offsets_ptr + other, other <= batch, other=0), end, tokens)
         its_slots = tl.where(other <= batch, (its_row + its_rows) // BLOCK - its_row // BLOCK + 1, 0)
         is_ahead = its_rows + (other < sequence[:, None]) > rows[:, None]
         count += tl.sum(tl.where(is_ahead, its_slots, 0), 1)
@@ -236,16 +225,26 @@ def attention_plan(
     program, part = tl.where(spare > 0, 0, tl.program_id(0)), tl.where(spare > 0, tl.program_id(0), 0)
     first_slot = slots - (program + 1) * SLOTS  # program 0 has the last slots
     slot = first_slot + tl.arange(0, SLOTS)
-    if OF_KEYS or (query_offsets_ptr is None and last_rows is None):
-        sequence = sequence_at(slot, offsets_ptr, tokens, batch, BLOCK)
-    elif query_offsets_ptr is not None:
-        sequence = sequence_at(slot, query_offsets_ptr, query_rows, batch, BLOCK)
+    if OF_KEYS or last_rows is None:
+        if OF_KEYS or query_offsets_ptr is None:
+            tiled_ptr, tiled_rows = offsets_ptr, tokens
+        else:
+            tiled_ptr, tiled_rows = query_offsets_ptr, query_rows
+        sequence = tl.zeros((SLOTS,), tl.int32)
+        span = tl.cast(batch + 1, tl.int32)
+        while span > 1:  # search for the last sequence that starts at or before the slot
+            span, low = tl.cdiv(span, WAYS), sequence
+            for way in tl.static_range(1, WAYS):
+                probe = low + way * span
+                first_row = clamp(tl.load(tiled_ptr + probe, probe <= batch, other=0), tiled_rows)
+                sequence = tl.where((probe <= batch) & (first_row // BLOCK + probe <= slot), probe, sequence)
     else:
         sequence = tl.maximum(slot, 0) // tl.cdiv(last_rows, BLOCK)
     real = sequence < batch
 
     # Its keys: any that are cached, then its rows of k.
-    key_row, rows = rows_of(sequence, offsets_ptr, tokens, batch)
+    end = tl.where(real, tl.load(offsets_ptr + sequence + 1, real, other=0), tokens)
+    key_row, rows = rows_between(tl.load(offsets_ptr + sequence), end, tokens)
     cached = 0
     if cache_lengths_ptr is not None:
         cached = clamp(tl.load(cache_lengths_ptr + sequence, real, other=0), capacity(table_width, page_size))
@@ -254,7 +253,8 @@ def attention_plan(
 
     # Its queries, which are its last tokens. Those of the padding have nothing to do with its keys.
     if query_offsets_ptr is not None:
-        query_row, queries = rows_of(sequence, query_offsets_ptr, query_rows, batch)
+        end = tl.where(real, tl.load(query_offsets_ptr + sequence + 1, real, other=0), query_rows)
+        query_row, queries = rows_between(tl.load(query_offsets_ptr + sequence), end, query_rows)
         length = length if OF_KEYS else tl.where(real, length, queries)
     elif last_rows is not None:
         query_row, queries = sequence.to(tl.int64) * last_rows, last_rows
