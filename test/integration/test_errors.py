@@ -308,6 +308,12 @@ def test_every_tensor_is_checked_under_its_own_name(sample, spoil, backend):
         assert message(sample.op, arguments | {name: value}).startswith(f"{name} must "), name
 
 
+def test_a_slice_needs_its_starts(backend):
+    sample = table.Sample(table.entry("slice_2D_jagged"))
+    arguments = resolve(sample(device=backend.device)) | dict(starts=None)
+    assert message(sample.op, arguments) == "starts must be a tensor, got None"
+
+
 @each(table.ROW_OPS, ("base",))
 def test_a_sparse_input_is_refused(sample, backend):
     arguments = sample(device=backend.device)

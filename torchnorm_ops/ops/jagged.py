@@ -147,6 +147,8 @@ def slice_2D_jagged(
     values: Tensor, offsets: Tensor, starts: Tensor, out_offsets: Tensor, total_len: SymInt
 ) -> Tensor:
     """out[b] = values[b][starts[b]:][:n] for each sequence b, where `out_offsets` gives the length n."""
+    if starts is None:  # which the dispatcher lets pass, and the private op would take for the last rows
+        raise RuntimeError("starts must be a tensor, got None")
     a = meta.Slice(
         _as_matrix("values", values),
         offsets=offsets,
