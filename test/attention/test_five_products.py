@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from attention_inputs import LAYER, MHA, batch, sized
-from compare import assert_accurate, assert_same, run
+from compare import assert_accurate, assert_same, ones, run
 from cuda_graphs import capture
 from hopper_inputs import needs_hopper, noise, ordinary, random_batch
 from hypothesis import HealthCheck, given, settings
@@ -186,12 +186,11 @@ def test_it_takes_the_layers_silu_and_bias_in_passing(sizes, flags, poisoned):
 @needs_hopper
 def test_a_graph_replays_on_new_lengths():
     arguments = ordinary()
-    ones = dict(cotangent=lambda result, _: torch.ones_like(result))
-    graph, captured = capture(lambda: run(MHA, arguments, **ones))
+    graph, captured = capture(lambda: run(MHA, arguments, cotangent=ones))
     for offsets in ([0, 1, 700, 700, 800], [0, 947, 947, 947, 947]):
         arguments["seq_offsets"].copy_(torch.tensor(offsets))
         graph.replay()
-        assert_same(captured, in_five(MHA, arguments, **ones))
+        assert_same(captured, in_five(MHA, arguments, cotangent=ones))
 
 
 @needs_hopper

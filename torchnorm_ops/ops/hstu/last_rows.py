@@ -6,21 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...library.autocast import cast
 from ...library.autograd import register_gradient
 from ...library.compound_op import CompoundBackward, CompoundForward
 from ...library.lowering import INLINED
 from ...meta import jagged as jagged_meta
-from ...meta import mul_dropout as gate_meta
-from ...meta import norm as norm_meta
 from ...meta.hstu import attention as attention_meta
 from ...meta.hstu import last_rows as meta
 from ...meta.hstu.layer import Gradients
-from ...meta.hstu.layer_input import Projection
 from ...meta.hstu.layer_steps import SiluBackward
 from ..jagged import slice_backward
-from ..mul_dropout import mul_dropout, mul_dropout_backward
-from ..norm import norm, norm_backward
+from ..mul_dropout import mul_dropout
+from ..norm import norm
 from . import projection
 from .attention import attention_backward
 from .last_rows_forward import (
@@ -34,8 +30,10 @@ from .last_rows_forward import (
     without_padding,
 )
 from .layer_forward import gate_arguments
+from .layer_gradients import through_gate
+from .layer_output import dout_for_matmuls
 from .layer_steps import silu_backward
-from .projection import norm_arguments
+from .projection import norm_arguments, norm_gradients
 from .uvqk_views import by_head, side_by_side
 
 
@@ -75,14 +73,6 @@ def _through_attention(a: meta.Backward, found: Projected, dattn: Tensor, in_pla
     return dq, dvk, grads
 
 
-def _through_norm(a: meta.Backward, side: Projection, stats: Tensor, dpair: Tensor, **more: Any) -> Any:
-    needs = norm_backward.results(a.needs.x, a.needs.norm_weight, a.needs.norm_bias, dskip_sums=False)
-    dnormed = dpair @ side.uvqk_weight.T
-    return norm_backward(
-        norm_arguments(side, norm_meta.Backward, stats=stats, dy=dnormed, needs=needs, **more)
-    )
-
-
 def _added_to_its_rows(a: meta.Backward, of_queries: Tensor, dx: Tensor, in_place: bool) -> Tensor:
     where = last_of(a, a.seq_offsets, a.x.shape[0])
     arguments = jagged_meta.SliceBackward(of_queries, slice_backward.results(True), addend=dx, **where)
@@ -93,37 +83,31 @@ def _added_to_its_rows(a: meta.Backward, of_queries: Tensor, dx: Tensor, in_plac
     ).values
 
 
-def _gradients(a: meta.Backward, in_place: bool = True) -> Gradients:
+def _gradients(given: meta.Backward, in_place: bool = True) -> Gradients:
+    # The whole layer's steps read only fields that this op has too.
+    a: Any = dataclasses.replace(given, dout=without_padding(given, given.dout))
     needs, (queries, keys) = a.needs, projections(a)
     normed_queries, query_stats = norm(norm_arguments(queries))
-    normed_x = projection.normed_x_of(a)  # type: ignore[arg-type]
+    normed_x = projection.normed_x_of(a)
     if a.uq is None or a.vk is None:
         found = Projected(*project(queries, normed_queries), *project(keys, normed_x))
     else:
         found = Projected(a.uq, a.silu_q, a.vk, a.silu_vk)
-    u, dskip = halves(a, found.uq)[0], without_padding(a, a.dout)
-    dout = cast("dout", dskip, a.output_weight.dtype).contiguous()
+    u, dout = halves(a, found.uq)[0], dout_for_matmuls(a)
     doutput_weight = None
     if needs.output_weight:
         doutput_weight = (mul_dropout(gate_arguments(a, a.attn, u)).y if a.y is None else a.y).T @ dout
 
-    wanted = mul_dropout_backward.results(True, True, needs.output_norm_weight, needs.output_norm_bias, False)
-    of_gate: Any = mul_dropout_backward(
-        gate_arguments(
-            a, a.attn, u, gate_meta.Backward, stats=a.gate_stats, dy=dout @ a.output_weight.T, needs=wanted
-        )
-    )
+    of_gate = through_gate(a, u, dout @ a.output_weight.T, projection.Room())
     dq, dvk, of_attention = _through_attention(a, found, of_gate.x, in_place)
     duq = torch.cat([of_gate.u, dq], 1)
     del found, u
     duvqk_weight = _as_uvqk(a, normed_queries.T @ duq, normed_x.T @ dvk) if needs.uvqk_weight else None
     del normed_x
 
-    of_queries: Any = None
-    of_keys: Any = None
-    if a.needs_norm_backward:
-        of_queries = _through_norm(a, queries, query_stats, duq, dskip=dskip)
-        of_keys = _through_norm(a, keys, a.stats, dvk)
+    on_queries, is_needed = dataclasses.replace(a, x=queries.x, stats=query_stats), a.needs_norm_backward
+    of_queries: Any = norm_gradients(on_queries, duq @ queries.uvqk_weight.T if is_needed else None, a.dout)
+    of_keys: Any = norm_gradients(a, dvk @ keys.uvqk_weight.T if is_needed else None)
     return Gradients(
         x=_added_to_its_rows(a, of_queries.x, of_keys.x, in_place) if needs.x else None,
         norm_weight=of_keys.weight + of_queries.weight if needs.norm_weight else None,
@@ -133,7 +117,7 @@ def _gradients(a: meta.Backward, in_place: bool = True) -> Gradients:
         output_norm_weight=of_gate.weight,
         output_norm_bias=of_gate.bias,
         output_weight=doutput_weight,
-        output_bias=_column_sums(dskip, like=a.output_bias) if needs.output_bias else None,
+        output_bias=_column_sums(a.dout, like=a.output_bias) if needs.output_bias else None,
         position_bias=of_attention.position_bias,
         time_bias=of_attention.time_bias,
     )

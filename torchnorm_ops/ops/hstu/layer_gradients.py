@@ -27,7 +27,7 @@ def _room_for_dattn(a: meta.Backward, u: Tensor) -> Tensor:
     return u if a.uvqk is None and has_even_gap else u.new_empty(u.shape)
 
 
-def _through_gate(a: meta.Backward, u: Tensor, dy: Tensor, room: projection.Room) -> Any:
+def through_gate(a: meta.Backward, u: Tensor, dy: Tensor, room: projection.Room) -> Any:
     of_weight, of_bias, has_room = a.needs.output_norm_weight, a.needs.output_norm_bias, room.du is not None
     needs = mul_dropout_backward.results(True, True, of_weight, of_bias, du_sums=room.sums is not None)
     arguments = gate_arguments(
@@ -64,7 +64,7 @@ def _gradients(a: meta.Backward, in_place: bool = True) -> meta.Gradients:
 
     duvqk, dy = _room_for_duvqk_and_dy(a) if in_place else (None, None)
     room = projection.Room() if duvqk is None else projection.room_in(a, duvqk)
-    of_gate = _through_gate(a, u, torch.mm(dout, a.output_weight.T, out=dy), room)
+    of_gate = through_gate(a, u, torch.mm(dout, a.output_weight.T, out=dy), room)
     a.attn = None
     duvqk, tables = projection.through_attention(a, vqk, a.silu_vqk, of_gate.u, of_gate.x, room)
     duvqk_bias = duvqk.sum(0) if a.needs.uvqk_bias and not in_place else room.sums

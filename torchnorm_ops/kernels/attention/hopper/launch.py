@@ -58,7 +58,10 @@ class HopperKernel:
             f"{name.upper()}_STRIDE": results[name].stride(0) if name in results else None for name in _ROLES
         }
         constants = dict(sizes, **strides, **range_constants(a), SETTING=self._setting)
-        constants |= {} if self._setting.adds_to_dq else dict(counters_ptr=None, cells_ptr=None)
+        if self._setting.adds_to_dq:
+            self._finish_dq = prepare_finish_dq(self.device, results["dq"], a.v.shape[2], setting.ROWS)
+        else:
+            constants |= dict(counters_ptr=None, cells_ptr=None)
         self._launcher = _FallibleLauncher(hopper_attention, self.device, constants=constants, warps=4)
 
     def _describe(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
@@ -72,6 +75,13 @@ class HopperKernel:
         """How many there may be of a group's 64 rows."""
         return self._planner.slots(a) * self._setting.groups
 
+    def _scratch(self, a: Forward, empty: Empty) -> dict[str, Tensor]:
+        count = self._setting.heads_in_scratch * self.tiles(a)
+        return dict(
+            cells_ptr=empty((count, setting.ROWS, self._setting.qk_columns), torch.float32),
+            counters_ptr=empty((count,), torch.int32).zero_(),
+        )
+
     def launch(
         self,
         a: Forward,
@@ -79,7 +89,6 @@ class HopperKernel:
         results: dict[str, Tensor],
         projection: dict[str, Any],
         empty: Empty,
-        **scratch: Tensor,
     ) -> None:
         taken = empty((1,), torch.int32)
         plan = self._planner.plan(a, empty, taken).entries
@@ -92,7 +101,7 @@ class HopperKernel:
             dout_ptr=inputs.get("dout"),
             **projection if self._is_projected else NO_PROJECTION,
             **self._visits.fill(a, plan, empty),
-            **scratch,
+            **self._scratch(a, empty) if self._setting.adds_to_dq else {},
             plan_ptr=plan,
             taken_ptr=taken,
             tickets=tickets,
@@ -100,33 +109,15 @@ class HopperKernel:
             max_seq_len=a.max_seq_len,
             scaling_seqlen=a.scaling_seqlen,
         )
-
-
-class FiveProducts(HopperKernel):
-    def __init__(self, a: Forward, results: dict[str, Tensor]) -> None:
-        super().__init__(a, setting.FIVE_PRODUCTS, results)
-        self._finish_dq = prepare_finish_dq(self.device, results["dq"], a.v.shape[2], setting.ROWS)
-
-    def launch(  # type: ignore[override]
-        self,
-        a: Forward,
-        inputs: dict[str, Tensor],
-        results: dict[str, Tensor],
-        projection: dict[str, Any],
-        empty: Empty,
-    ) -> None:
-        count = self._setting.heads_in_scratch * self.tiles(a)
-        cells = empty((count, setting.ROWS, self._setting.qk_columns), torch.float32)
-        counters = empty((count,), torch.int32).zero_()
-        super().launch(a, inputs, results, projection, empty, cells_ptr=cells, counters_ptr=counters)
-        self._finish_dq(results["dq"], projection)
+        if self._setting.adds_to_dq:
+            self._finish_dq(results["dq"], projection)
 
 
 def _kernels_for(
     a: Forward, results: dict[str, Tensor], through_silu: bool, five: bool
 ) -> list[HopperKernel]:
     if five:
-        return [FiveProducts(a, results)]
+        return [HopperKernel(a, setting.FIVE_PRODUCTS, results)]
     wanted = [role for name, role in _ROLES.items() if name in results]
     # The roles of a launch share its plan.
     alike = [list(roles) for _, roles in groupby(wanted, key=lambda role: a.cached and role.as_keys)]

@@ -120,8 +120,6 @@ def schedule_of(item, rule, first, BLOCK: gl.constexpr, SETTING: gl.constexpr, R
     schedule = schedule_for(
         first, item.rotation, first_query, rule, BLOCK, ROWS, SETTING.causal, ROLE.as_keys
     )
-    if (
-        ROLE.adds_to_dq and rule.context is not None
-    ):  # or every block would start by waiting for the same turn
-        schedule = with_head_last(schedule)
+    if ROLE.adds_to_dq and rule.context is not None:
+        schedule = with_head_last(schedule)  # or every block would start by waiting for the same turn
     return schedule

@@ -7,10 +7,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from . import setting
+from .queue import ROWS
 from .ragged import matrix
 from .ring import Ring, allocate_barriers, release, slot_at, wait_until_empty, wait_until_full, warp_barrier
 
-EXCHANGES, ROWS = gl.constexpr(setting.EXCHANGES), gl.constexpr(setting.ROWS)
+EXCHANGES = gl.constexpr(setting.EXCHANGES)
 
 
 class Exchange(NamedTuple):
