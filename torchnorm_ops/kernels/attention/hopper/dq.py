@@ -18,6 +18,7 @@ from .queue import ROWS, schedule_of
 from .ragged import matrix
 from .ring import release, wait_until_empty, wait_until_full
 from .rows import own_rows, vector_layout
+from .stream import EXCHANGES
 from .sums import Feed, Silu, Sums, add_step, cells_in, own_tile, product_layout, zeros
 from .turns import IS_FIRST, IS_LAST, end_turn, take_turn
 
@@ -93,5 +94,5 @@ def sum_with_dq(given, item, place, streamed, GROUP: gl.constexpr, SETTING: gl.c
             first = index_at(step - 1, schedule, ROWS)
             add_to_dq(given, item, first, streamed + step - 1, step >> 30, GROUP, SETTING)
     # dk leaves through this group's tile of k, which the other group's last term reads.
-    wait_until_empty(given.stream.exchange.ring, streamed + steps + 1)
+    wait_until_empty(given.stream.exchange.ring, streamed + steps - 1 + EXCHANGES)
     return sums, streamed + steps

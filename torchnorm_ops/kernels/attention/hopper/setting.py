@@ -12,7 +12,7 @@ ROWS = 64  # of every tile, which is the height of Hopper's matrix product
 FEW_CONTEXT_TOKENS = 16  # the narrowest product
 _SHARED_BYTES = 224 * 1024  # for tiles
 _MOST_STAGES = 8
-EXCHANGES = 2  # steps whose score gradients are in shared memory at once, with five products
+EXCHANGES = 4  # steps whose score gradients are in shared memory at once, with five products
 # By a head's columns. Below these, Triton's kernels are as fast, and the host launches them sooner.
 _FEWEST_SCORES = {64: 40_000_000, 128: 6_000_000, 256: 0}
 
@@ -45,7 +45,7 @@ def five_are_faster(mean_length: int, window: int, queries: int, sms: int) -> bo
 
     `queries` counts every head's.
     """
-    return min(mean_length // 2, window or mean_length) >= 2304 and queries >= 2000 * sms
+    return min(mean_length // 2, window or mean_length) >= 1500 and queries >= 2000 * sms
 
 
 def _columns(size: int) -> int:
