@@ -129,8 +129,8 @@ def with_exact_sums(arguments):
         ((128, 128), 4, ""),
         ((128, 128), 3, "tc"),
         ((128, 128), 2, "tC"),
-        ((96, 40), 5, "tw"),
-        ((72, 128), 2, "w"),
+        ((96, 40), 7, "tw"),
+        ((72, 128), 4, "w"),
     ],
     ids=str,
 )
@@ -225,9 +225,18 @@ def test_a_part_of_the_gpu():
 
 
 @needs_hopper
-@pytest.mark.parametrize("flags", [(), tuple(table.RECOMPUTE_IN_LAYER)], ids=len)
-def test_the_scratch_hardly_raises_the_layers_peak(flags):
-    arguments = sized(4, 128, 128, *flags, tokens=16384, width=512, dtype=BF16, device="cuda")
+@pytest.mark.parametrize(
+    ("sizes", "flags"),
+    [
+        ((4, 128, 128), ()),
+        ((4, 128, 128), tuple(table.RECOMPUTE_IN_LAYER)),
+        ((4, 72, 72), ("silu_qkv",)),
+        ((7, 128, 40), ()),
+    ],
+    ids=str,
+)
+def test_the_scratch_hardly_raises_the_layers_peak(sizes, flags):
+    arguments = sized(*sizes, *flags, tokens=16384, width=512, dtype=BF16, device="cuda")
     arguments |= dict(seq_offsets=torch.tensor([0, 7000, 16384]).cuda(), scaling_seqlen=8192)
 
     def peak(five):

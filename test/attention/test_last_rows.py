@@ -205,6 +205,19 @@ def test_the_layer_without_tokens(backend):
     assert not any(value.any() for value in found.values())
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.release)])
+def test_forgetting_query_rows_is_an_error(compiled):
+    def layer(arguments):
+        return ops.hstu_layer(**arguments)
+
+    layer = torch.compile(layer, fullgraph=True) if compiled else layer
+    assert layer(layer_arguments((), "cpu", counts=(0, 0, 0), padding=0)).shape == (0, 24)
+    arguments = layer_arguments((), "cpu")
+    del arguments["query_rows"]
+    with pytest.raises(RuntimeError, match="query_offsets must end within query_rows"):
+        layer(arguments)
+
+
 def test_the_layers_flops_follow_its_queries(device):
     with FlopCounterMode(display=False) as counter:
         run(table.Sample(LAST_ROWS), layer_arguments((), device, counts=(0, 2, 1), padding=0))

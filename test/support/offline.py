@@ -200,7 +200,7 @@ def long_histories_take_five_products(gpu):
         for mask in (dict(max_attn_len=4096), dict(num_targets=torch.full((16,), 9), contextual_seq_len=3)):
             assert backward_settings(16, 8192, **mask).adds_to_dq
         with attention_kernel(hopper=True), five_products():
-            run(table.Sample(LAYER), sized(2, 96, 40, "silu_qkv", dtype=torch.bfloat16))
+            run(table.Sample(LAYER), sized(7, 96, 40, "silu_qkv", dtype=torch.bfloat16))
     compile_and_fit([one for one in launches if one.name == "attention_finish_dq"], gpu)
     launches = [one for one in launches if one.arguments.get("cells_ptr") is not None]
     assert len(launches) == 3
@@ -222,6 +222,10 @@ def many_last_rows_get_the_hopper_kernel(gpu):
         assert {one.name for one in launches if one.name.endswith(("ward", "attention"))} == served
         compile_and_fit(launches, gpu)
         sass.assert_sound(launches)
+    padding, offsets = torch.empty(2048, 2, 256, dtype=torch.bfloat16), torch.zeros(3, dtype=torch.int64)
+    with recorded_launches(start=False) as launches:  # without keys, there is nothing to describe
+        DELTA.op(1, 1.0, padding, padding[:0], padding[:0], offsets, query_offsets=offsets)
+    assert "hopper_attention" not in {one.name for one in launches}
 
 
 def large_batches_of_long_sequences_get_the_hopper_kernel(gpu):

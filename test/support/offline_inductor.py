@@ -121,10 +121,10 @@ def launches_with_a_dynamic_stride():
     function = torch.compile(
         attend, fullgraph=True, dynamic=True, backend=aot_autograd(fw_compiler=check_alignment)
     )
-    k = torch.empty(40, 2, 32, dtype=torch.bfloat16)  # with wider heads, the graph would call the op
+    k = torch.empty(40, 2, 64, dtype=torch.bfloat16)
     with launches_of_graphs() as launches:
         for stride in (640, 1168):
-            q = torch.empty_strided((3, 2, 32), (stride, 32, 1), dtype=k.dtype)
+            q = torch.empty_strided((3, 2, 64), (stride, 64, 1), dtype=k.dtype)
             with torch._dynamo.config.patch(error_on_recompile=True):
                 function(q, k, torch.arange(4))
             _, forward, _ = launches[-3:]

@@ -68,7 +68,7 @@ def hopper(sizes, dtype, mask):
 def five(sizes, mask):
     """Each head's cells are used again, and each SM comes back to every slot."""
     arguments = batch(
-        [700, 0, 1, 70] * 8, "cuda", padding=3, heads=5, sizes=sizes, dtype=torch.bfloat16, **mask
+        [700, 0, 1, 70] * 8, "cuda", padding=3, heads=7, sizes=sizes, dtype=torch.bfloat16, **mask
     )
     with attention_kernel(hopper=True), five_products():
         run(MHA, arguments)

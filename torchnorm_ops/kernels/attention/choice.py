@@ -42,10 +42,16 @@ def why_not_hopper(a: Forward) -> str | None:
     return next((f"it has {name}" for name in _OTHER_TENSORS if getattr(a, name) is not None), None)
 
 
+def _is_forward_of_few_queries(a: Forward) -> bool:
+    """A graph goes by its first call, so that serving keeps its embedded kernels."""
+    is_forward = a.cached and not isinstance(a, Backward)
+    return is_forward and tiling.serving_class(launch.mean_length(a)) == "few queries"
+
+
 def is_traceable(a: Forward) -> bool:
     """Where the bias tables' gradients go depends on the times, so Inductor would take those for written."""
     may_get_hopper = "hopper_attention" not in backends.DISABLED and not (
-        why_not_hopper(a) or _why_not_its_numbers(a)
+        why_not_hopper(a) or _why_not_its_numbers(a) or _is_forward_of_few_queries(a)
     )
     return not may_get_hopper and not (isinstance(a, Backward) and a.trains_a_table)
 
@@ -61,7 +67,7 @@ def _with_hopper(a: Forward, launch_portable: Launch, subject: str, may_split: b
         tokens, heads, _ = a.q.shape
         mean_length, queries = launch.mean_length(a), tokens * heads
         mean_keys = launch.mean_length(a, of_keys=True) if a.cached else mean_length
-        if may_split and a.cached and tiling.serving_class(mean_length) == "few queries":
+        if _is_forward_of_few_queries(a):
             return "its sequences have too few queries"
         if may_split and tiling.is_small_batch(mean_keys, queries, device):
             return "a batch this small is faster with its keys split"

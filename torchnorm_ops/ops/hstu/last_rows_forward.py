@@ -15,6 +15,7 @@ from ...meta.hstu import last_rows as meta
 from ...meta.hstu.layer_input import Projection
 from ...meta.hstu.layer_steps import NormAndSkip
 from ...meta.jagged import Slice
+from ...reference.assertions import require_all
 from ..jagged import sliced
 from ..mul_dropout import mul_dropout
 from ..norm import norm
@@ -98,6 +99,10 @@ def attention_arguments(a: meta.Forward, found: Projected, kind: Any, **more: An
 
 def forward(a: meta.Forward) -> meta.Results:
     meta.check(a)
+    # It may have been left at its default. Inductor would drop the kernels of no rows, and their checks.
+    if internals.surely(a.query_rows == 0):
+        end = a.query_offsets[-1]
+        require_all(end == 0, "query_offsets must end within query_rows, which is 0", end)
     queries, keys = projections(a)
     normed_queries, _, skip = norm_and_skip(norm_arguments(queries, NormAndSkip, skip_bias=a.output_bias))
     normed_x, stats = norm(norm_arguments(keys))

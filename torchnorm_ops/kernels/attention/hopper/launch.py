@@ -158,10 +158,10 @@ def prepare(a: Forward) -> Launch:
 
     def backward(a: Backward, grads: Any, empty: Empty) -> None:
         inputs, outputs = dict(q=a.q, k=a.k, v=a.v, dout=a.dout), dict(dq=grads.q, dk=grads.k, dv=grads.v)
-        tokens, heads, _ = a.q.shape
+        tokens, heads, qk_size = a.q.shape
         five = (
             has_five
-            and heads > 1
+            and setting.heads_in_scratch(heads, qk_size, a.v.shape[2]) > 0
             and setting.five_are_faster(mean_length(a), a.max_attn_len, tokens * heads, sms)
         )
         launch(a, inputs, outputs, empty, a.before_silu, grads.gradient_sums, five)

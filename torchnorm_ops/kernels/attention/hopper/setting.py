@@ -14,7 +14,7 @@ _SHARED_BYTES = 224 * 1024  # for tiles
 _MOST_STAGES = 8
 EXCHANGES = 4  # steps whose score gradients are in shared memory at once, with five products
 # By a head's columns. Below these, Triton's kernels are as fast, and the host launches them sooner.
-_FEWEST_SCORES = {64: 40_000_000, 128: 6_000_000, 256: 0}
+_FEWEST_SCORES = {64: 40_000_000, 128: 6_000_000, 256: 1}  # never 0, since a descriptor needs a row
 
 
 def serves(qk_size: int, v_size: int) -> bool:
@@ -38,6 +38,14 @@ def has_five_products(a: Forward) -> bool:
     has_full_rows = a.max_attn_len > 0 and (a.contextual_seq_len > 0 or a.min_full_attn_seq_len > 0)
     has_room = _columns(a.q.shape[2]) == 128 and _columns(a.v.shape[2]) <= 128
     return is_diagonal and not has_full_rows and has_room and a.q.dtype == torch.bfloat16
+
+
+def heads_in_scratch(heads: int, qk_size: int, v_size: int) -> int:
+    """How many have float32 cells for dq at once. Later heads use the same cells again.
+
+    The cells take no more memory than q or v. The layer has just freed that much, so its peak hardly rises.
+    """
+    return heads * min(qk_size, v_size) // (2 * _columns(qk_size))
 
 
 def five_are_faster(mean_length: int, window: int, queries: int, sms: int) -> bool:
@@ -127,8 +135,7 @@ class Setting:
 
     @property
     def heads_in_scratch(self) -> int:
-        """So that the float32 sums take no more memory than dq. The later heads use the same cells again."""
-        return self.heads // 2
+        return heads_in_scratch(self.heads, self.qk_size, self.v_size)
 
     @property
     def qk_columns(self) -> int:
