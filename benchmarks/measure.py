@@ -88,7 +88,10 @@ def copy_bandwidth() -> float:
 
 def peak_megabytes(work: Work) -> float:
     """The most GPU memory that the work holds at once, beyond what was there before."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    work()
+    # Autograd's thread lets go of a backward's gradients some time later, which would lower the figure.
+    with torch.autograd.set_multithreading_enabled(False):
+        work()  # cuBLAS also makes its workspace once
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
     return (torch.cuda.max_memory_allocated() - before) / 1e6

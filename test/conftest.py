@@ -102,6 +102,18 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A worker that has lost the GPU would fail all the remaining tests. If it exits, it is replaced."""
+    outcome = yield
+    if torch.cuda.is_initialized() and hasattr(item.config, "workerinput"):
+        try:
+            torch.cuda.synchronize()
+        except torch.AcceleratorError:
+            os._exit(1)
+    return outcome
+
+
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)

@@ -1,8 +1,10 @@
 """Backward in five products, which adds the terms of dq in an order of its own."""
 
+import functools
 import random
 from unittest import mock
 
+import hopper_inputs
 import hypothesis.strategies as st
 import pytest
 import table
@@ -12,7 +14,7 @@ import triton.language as tl
 from attention_inputs import LAYER, MHA, batch, sized
 from compare import assert_accurate, assert_same, ones, run
 from cuda_graphs import capture
-from hopper_inputs import needs_hopper, noise, ordinary, random_batch
+from hopper_inputs import needs_hopper, noise, random_batch
 from hypothesis import HealthCheck, given, settings
 from launches import attention_kernel, five_products, recorded_launches
 
@@ -29,6 +31,7 @@ from torchnorm_ops.meta.hstu.attention import Forward
 
 pytestmark = pytest.mark.usefixtures("ends_if_it_hangs")
 BF16 = torch.bfloat16
+ordinary = functools.partial(hopper_inputs.ordinary, heads=5)  # fewer than four take seven products
 
 
 @pytest.fixture(autouse=True)
@@ -127,10 +130,10 @@ def with_exact_sums(arguments):
     ("sizes", "heads", "options"),
     [
         ((128, 128), 4, ""),
-        ((128, 128), 3, "tc"),
-        ((128, 128), 2, "tC"),
-        ((96, 40), 7, "tw"),
-        ((72, 128), 4, "w"),
+        ((128, 128), 5, "tc"),
+        ((128, 128), 4, "tC"),
+        ((96, 80), 7, "tw"),
+        ((72, 128), 8, "w"),
     ],
     ids=str,
 )
@@ -177,7 +180,7 @@ def test_nan_stays_in_its_sequence_and_padding_is_zero(poisoned):
 )
 def test_it_takes_the_layers_silu_and_bias_in_passing(sizes, flags, poisoned):
     sample = table.Sample(LAYER)
-    arguments = sized(3, *sizes, *flags, tokens=1000, width=64, dtype=BF16, device="cuda")
+    arguments = sized(6, *sizes, *flags, tokens=1000, width=64, dtype=BF16, device="cuda")
     arguments |= dict(seq_offsets=torch.tensor([0, 300, 300, 817, 947]).cuda(), scaling_seqlen=512)
     assert_accurate(sample, arguments, found := in_five(sample, arguments))
     assert_same(found, in_five(sample, arguments))
@@ -230,8 +233,8 @@ def test_a_part_of_the_gpu():
     [
         ((4, 128, 128), ()),
         ((4, 128, 128), tuple(table.RECOMPUTE_IN_LAYER)),
-        ((4, 72, 72), ("silu_qkv",)),
-        ((7, 128, 40), ()),
+        ((8, 72, 72), ("silu_qkv",)),
+        ((7, 128, 80), ()),
     ],
     ids=str,
 )
@@ -241,7 +244,7 @@ def test_the_scratch_hardly_raises_the_layers_peak(sizes, flags):
 
     def peak(five):
         with mock.patch.object(setting, "five_are_faster", lambda *_: five):
-            run(table.Sample(LAYER), arguments, cotangent=noise)  # cuBLAS makes its workspace once
             return peak_megabytes(lambda: run(table.Sample(LAYER), arguments, cotangent=noise))
 
+    in_five(table.Sample(LAYER), arguments)
     assert peak(five=True) <= 1.05 * peak(five=False)

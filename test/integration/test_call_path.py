@@ -30,7 +30,8 @@ def test_new_sizes_data_and_seeds_prepare_nothing(sample, kernels):
     run(sample, sample((3, 4), device=kernels.device))
     prepared = keys()
     assert prepared
-    for lead in ((2, 9), (7, 3)):
+    # The layer's sample of 21 tokens is ill-conditioned: half an ulp of its inputs can exceed the tolerance.
+    for lead in ((2, 9), (13, 2)):
         arguments = sample(lead, device=kernels.device)
         assert_accurate(sample, arguments | ({"seed": 9} if "seed" in arguments else {}))
     assert keys() == prepared

@@ -22,6 +22,8 @@ def test_a_graph_replays_on_new_data(sample):
         value.copy_(cotangent(value))
     if "seq_offsets" in arguments:
         arguments["seq_offsets"][-2:] -= 2
+    if (queries := arguments.get("query_offsets")) is not None:  # they must still fit in their sequences
+        queries[1:] = torch.minimum(queries.diff(), arguments["seq_offsets"].diff()).cumsum(0)
     graph.replay()
     assert_same(captured, run(sample, arguments, cotangent=ones))
 

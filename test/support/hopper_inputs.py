@@ -49,5 +49,5 @@ def noise(result, _):
     return torch.empty_like(result).normal_(generator=generator)
 
 
-def ordinary(lengths=(300, 0, 517, 130), size=128, dtype=torch.bfloat16, **options):
-    return batch(lengths, "cuda", heads=3, sizes=(size, size), dtype=dtype, **options)
+def ordinary(lengths=(300, 0, 517, 130), size=128, dtype=torch.bfloat16, heads=3, **options):
+    return batch(lengths, "cuda", heads=heads, sizes=(size, size), dtype=dtype, **options)

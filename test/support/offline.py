@@ -178,8 +178,8 @@ def assert_the_products_overlap(launches, gpu):
 
 
 def long_histories_take_five_products(gpu):
-    def backward_settings(users, length, heads=4, dtype=torch.bfloat16, **mask):
-        tokens = torch.empty(1, heads, 128, dtype=dtype).expand(users * length, -1, -1)
+    def backward_settings(users, length, heads=4, size=128, dtype=torch.bfloat16, **mask):
+        tokens = torch.empty(1, heads, size, dtype=dtype).expand(users * length, -1, -1)
         qkv = [tokens.detach().requires_grad_() for _ in range(3)]
         out = torch.ops.normops.hstu_mha(length, 1.0, *qkv, torch.arange(users + 1) * length, **mask)
         torch.autograd.grad(out, qkv, tokens)
@@ -189,7 +189,8 @@ def long_histories_take_five_products(gpu):
         for users, length, options in (
             (128, 1024, {}),
             (2, 8192, {}),
-            (64, 8192, dict(heads=1)),
+            (64, 8192, dict(heads=3)),
+            (64, 8192, dict(size=64, heads=8)),
             (16, 8192, dict(dtype=torch.float16)),
             (16, 8192, dict(causal=False)),
             (16, 8192, dict(max_attn_len=256)),
@@ -200,7 +201,7 @@ def long_histories_take_five_products(gpu):
         for mask in (dict(max_attn_len=4096), dict(num_targets=torch.full((16,), 9), contextual_seq_len=3)):
             assert backward_settings(16, 8192, **mask).adds_to_dq
         with attention_kernel(hopper=True), five_products():
-            run(table.Sample(LAYER), sized(7, 96, 40, "silu_qkv", dtype=torch.bfloat16))
+            run(table.Sample(LAYER), sized(7, 96, 80, "silu_qkv", dtype=torch.bfloat16))
     compile_and_fit([one for one in launches if one.name == "attention_finish_dq"], gpu)
     launches = [one for one in launches if one.arguments.get("cells_ptr") is not None]
     assert len(launches) == 3

@@ -213,7 +213,7 @@ def jobs():
         yield layer, size, True, LAYER.rich
         yield layer, size, True, ()
     yield five, (128, 128), dict(targets=[200] * 32, contextual_seq_len=5)
-    yield five, (96, 40), dict(max_attn_len=150)
+    yield five, (96, 80), dict(max_attn_len=150)
     masked = MASK | dict(targets=[40] * 16)
     for size, dtype, boundaries, mask in (
         (64, torch.bfloat16, None, dict(causal=False)),

@@ -161,7 +161,8 @@ def prepare(a: Forward) -> Launch:
         tokens, heads, qk_size = a.q.shape
         five = (
             has_five
-            and setting.heads_in_scratch(heads, qk_size, a.v.shape[2]) > 0
+            # With one, a lone sequence's next head could not start until the one before had ended.
+            and setting.heads_in_scratch(heads, qk_size, a.v.shape[2]) > 1
             and setting.five_are_faster(mean_length(a), a.max_attn_len, tokens * heads, sms)
         )
         launch(a, inputs, outputs, empty, a.before_silu, grads.gradient_sums, five)

@@ -36,8 +36,9 @@ def has_five_products(a: Forward) -> bool:
     """
     is_diagonal = a.causal and a.key_ranges is None and not a.cached
     has_full_rows = a.max_attn_len > 0 and (a.contextual_seq_len > 0 or a.min_full_attn_seq_len > 0)
-    has_room = _columns(a.q.shape[2]) == 128 and _columns(a.v.shape[2]) <= 128
-    return is_diagonal and not has_full_rows and has_room and a.q.dtype == torch.bfloat16
+    # Wider heads leave no room, and narrower ones gain nothing.
+    has_middle_size = _columns(a.q.shape[2]) == _columns(a.v.shape[2]) == 128
+    return is_diagonal and not has_full_rows and has_middle_size and a.q.dtype == torch.bfloat16
 
 
 def heads_in_scratch(heads: int, qk_size: int, v_size: int) -> int:
