@@ -2,7 +2,6 @@
 
 import functools
 import random
-from unittest import mock
 
 import hopper_inputs
 import hypothesis.strategies as st
@@ -19,7 +18,6 @@ from hypothesis import HealthCheck, given, settings
 from launches import attention_kernel, five_products, recorded_launches
 
 from benchmarks.measure import peak_megabytes
-from torchnorm_ops.kernels.attention.hopper import setting
 from torchnorm_ops.kernels.attention.hopper.order import turn_at
 from torchnorm_ops.kernels.attention.tile.mask import rule_type
 from torchnorm_ops.kernels.attention.tile.projection import prepare_finish_dq, projection_arguments
@@ -243,7 +241,7 @@ def test_the_scratch_hardly_raises_the_layers_peak(sizes, flags):
     arguments |= dict(seq_offsets=torch.tensor([0, 7000, 16384]).cuda(), scaling_seqlen=8192)
 
     def peak(five):
-        with mock.patch.object(setting, "five_are_faster", lambda *_: five):
+        with five_products(five):
             return peak_megabytes(lambda: run(table.Sample(LAYER), arguments, cotangent=noise))
 
     in_five(table.Sample(LAYER), arguments)

@@ -62,9 +62,9 @@ def attention_kernel(hopper):
         yield
 
 
-def five_products():
-    """In the block, the Hopper kernel's backward takes five products at any length."""
-    return mock.patch.object(setting, "five_are_faster", lambda *_: True)
+def five_products(taken=True):
+    """In the block, the Hopper kernel's backward takes five products at any length, or at none."""
+    return mock.patch.object(setting, "five_are_faster", lambda *_: taken)
 
 
 @contextlib.contextmanager

@@ -56,9 +56,11 @@ def is_traceable(a: Forward) -> bool:
     return not may_get_hopper and not (isinstance(a, Backward) and a.trains_a_table)
 
 
-def _with_hopper(a: Forward, launch_portable: Launch, subject: str, may_split: bool) -> Launch:
+def _with_hopper(a: Forward, launch_portable: Launch, subject: str) -> Launch:
     device, head_size = device_of(a.q), max(internals.size_hint(t.shape[2]) for t in (a.q, a.v))
     why_not = why_not_hopper(a) or ("Inductor cannot embed it" if device.traced else None)
+    is_backward = isinstance(a, Backward)
+    may_split = not is_backward and (a.causal or a.cached)
     launch_hopper: Launch | None = None
 
     def why_not_this_call(a: Forward) -> str | None:
@@ -72,11 +74,9 @@ def _with_hopper(a: Forward, launch_portable: Launch, subject: str, may_split: b
         if may_split and tiling.is_small_batch(mean_keys, queries, device):
             return "a batch this small is faster with its keys split"
         # Most of backward goes by tiles of keys, however few the queries. But a descriptor needs a row.
-        if a.cached and not may_split and tokens > 0:
-            mean_length, queries = (
-                mean_keys,
-                at_least(queries, (a.seq_offsets.shape[0] - 1) * heads * setting.ROWS),
-            )
+        if a.cached and is_backward and tokens > 0:
+            mean_length = mean_keys
+            queries = at_least(queries, (a.seq_offsets.shape[0] - 1) * heads * setting.ROWS)
         is_faster = setting.is_faster(head_size, mean_length, queries * mean_keys)
         return None if is_faster else "its sequences are too short or too few"
 
@@ -99,8 +99,8 @@ def _with_hopper(a: Forward, launch_portable: Launch, subject: str, may_split: b
 
 
 def prepare_forward(a: Forward) -> Launch:
-    return _with_hopper(a, launch.prepare_forward(a), "attention", may_split=a.causal or a.cached)
+    return _with_hopper(a, launch.prepare_forward(a), "attention")
 
 
 def prepare_backward(a: Backward) -> Launch:
-    return _with_hopper(a, launch.prepare_backward(a), "attention's backward", may_split=False)
+    return _with_hopper(a, launch.prepare_backward(a), "attention's backward")
