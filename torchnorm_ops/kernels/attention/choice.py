@@ -1,18 +1,16 @@
 """Which kernel serves a call: the Hopper kernel where it is faster, and otherwise the portable kernels."""
 
 import dataclasses
-import warnings
-from typing import Any
 
-import triton
 from torch import Tensor
 
 from ... import backends, internals
-from ...meta.common import Empty, Launch, PerRow
+from ...meta.common import Launch, PerRow
 from ...meta.hstu.attention import Backward, Extras, Forward
 from ...meta.hstu.paged import Attend
 from ..runtime.device import device_of
-from ..runtime.launcher import BuildError, at_least, building
+from ..runtime.fallback import with_fallback
+from ..runtime.launcher import at_least, building
 from .hopper import setting
 from .portable import launch
 from .work import tiling
@@ -58,10 +56,8 @@ def is_traceable(a: Forward) -> bool:
 
 def _with_hopper(a: Forward, launch_portable: Launch, subject: str) -> Launch:
     device, head_size = device_of(a.q), max(internals.size_hint(t.shape[2]) for t in (a.q, a.v))
-    why_not = why_not_hopper(a) or ("Inductor cannot embed it" if device.traced else None)
     is_backward = isinstance(a, Backward)
     may_split = not is_backward and (a.causal or a.cached)
-    launch_hopper: Launch | None = None
 
     def why_not_this_call(a: Forward) -> str | None:
         if _OTHER_NUMBERS and (reason := _why_not_its_numbers(a)):
@@ -80,22 +76,19 @@ def _with_hopper(a: Forward, launch_portable: Launch, subject: str) -> Launch:
         is_faster = setting.is_faster(head_size, mean_length, queries * mean_keys)
         return None if is_faster else "its sequences are too short or too few"
 
-    def launch_faster(a: Forward, results: Any, empty: Empty) -> None:
-        nonlocal why_not, launch_hopper
-        if backends.serves("hopper_attention", subject, why_not or why_not_this_call(a)):
-            try:
-                if launch_hopper is None:
-                    with building():  # Gluon is experimental, so a release may not even import our code
-                        from .hopper.launch import prepare
-                    launch_hopper = prepare(a)
-                return launch_hopper(a, results, empty)
-            except (BuildError, triton.OutOfResources) as error:
-                why_not = f"Gluon failed: {error.__cause__ or error!r}"
-                message = f"torchnorm_ops runs its slower attention kernels, because {why_not}"
-                warnings.warn(message, stacklevel=1)
-        launch_portable(a, results, empty)
+    def prepare_hopper(a: Forward) -> Launch:
+        with building():  # Gluon is experimental, so a release may not even import our code
+            from .hopper.launch import prepare
+        return prepare(a)
 
-    return launch_faster
+    return with_fallback(
+        "hopper_attention",
+        subject=subject,
+        why_never=why_not_hopper(a) or ("Inductor cannot embed it" if device.traced else None),
+        why_not=why_not_this_call,
+        prepare=prepare_hopper,
+        otherwise=launch_portable,
+    )
 
 
 def prepare_forward(a: Forward) -> Launch:

@@ -5,13 +5,9 @@ Like PyTorch's own formulas for attention, these count each sequence's whole squ
 
 import itertools
 import operator
-from collections.abc import Callable
-from typing import Any
-
-from torch.utils.flop_counter import register_flop_formula
 
 from ... import internals
-from ...library.private import PrivateOp
+from ...library.flops import counts
 from ...meta.hstu import attention as attention_meta
 from ...meta.hstu import last_rows as last_rows_meta
 from ...meta.hstu import layer as layer_meta
@@ -24,16 +20,6 @@ from .layer_input import project_and_attend, project_and_attend_backward
 from .layer_output import recomputed_output, recomputed_output_backward
 from .paged import paged_attention
 from .projection import Backward, Forward
-
-
-def _counts(op: PrivateOp[Any, Any]) -> Callable[[Callable[[Any], int]], Callable[[Any], int]]:
-    def register(formula: Callable[[Any], int]) -> Callable[[Any], int]:
-        register_flop_formula(op.overload.overloadpacket, get_raw=True)(
-            lambda *args, out_val=None, **kwargs: formula(op.bind(*args, **kwargs))
-        )
-        return formula
-
-    return register
 
 
 def _pairs(a: attention_meta.Forward | Forward, queries: int) -> int:
@@ -54,28 +40,28 @@ def _attention_flops(pairs: int, heads: int, attn_dim: int, hidden_dim: int, bac
     return 2 * pairs * heads * (3 * attn_dim + 2 * hidden_dim if backward else attn_dim + hidden_dim)
 
 
-@_counts(attention)
-@_counts(attention_backward)
+@counts(attention)
+@counts(attention_backward)
 def _attention(a: attention_meta.Forward) -> int:
     backward = isinstance(a, attention_meta.Backward)
     queries, heads, attn_dim = a.q.shape
     return _attention_flops(_pairs(a, queries), heads, attn_dim, a.v.shape[2], backward)
 
 
-@_counts(paged_attention)
+@counts(paged_attention)
 def _paged_attention(a: paged.Attend) -> int:
     """Where the offsets have no values, a bound from the page table."""
     queries, heads, attn_dim = a.q.shape
     if a.seq_offsets.is_meta or internals.is_traced(a.seq_offsets):
         pairs = queries * (a.page_table.shape[1] * a.k_cache.shape[1] + queries)
     else:
-        counts = zip(a.seq_offsets.diff().tolist(), a.cache_lengths.tolist(), strict=True)
-        pairs = sum(new * (cached + new) for new, cached in counts)
+        lengths = zip(a.seq_offsets.diff().tolist(), a.cache_lengths.tolist(), strict=True)
+        pairs = sum(new * (cached + new) for new, cached in lengths)
     return _attention_flops(pairs, heads, attn_dim, a.v.shape[2], backward=False)
 
 
-@_counts(project_and_attend)
-@_counts(project_and_attend_backward)
+@counts(project_and_attend)
+@counts(project_and_attend_backward)
 def _layer_input(a: Forward) -> int:
     products, backward = 1, False
     if isinstance(a, Backward):
@@ -86,22 +72,22 @@ def _layer_input(a: Forward) -> int:
     )
 
 
-@_counts(recomputed_output)
-@_counts(recomputed_output_backward)
+@counts(recomputed_output)
+@counts(recomputed_output_backward)
 def _layer_output(a: layer_output.Forward) -> int:
     products = 1 + a.needs.output_weight if isinstance(a, layer_output.Backward) else 1
     return products * 2 * a.attn.shape[0] * a.output_weight.numel()
 
 
-@_counts(layer)
-@_counts(layer_backward)
+@counts(layer)
+@counts(layer_backward)
 def _layer(a: layer_meta.Forward) -> int:
     products = 1 + a.needs.output_weight if isinstance(a, layer_meta.Backward) else 1
     return _layer_input(a) + products * 2 * a.x.shape[0] * a.output_weight.numel()
 
 
-@_counts(last_rows)
-@_counts(last_rows_backward)
+@counts(last_rows)
+@counts(last_rows_backward)
 def _last_rows(a: last_rows_meta.Forward) -> int:
     projections, outputs, backward = 1, 1, False
     if isinstance(a, last_rows_meta.Backward):

@@ -9,7 +9,8 @@ from torch import Tensor
 from ....meta.common import Empty, Launch
 from ....meta.hstu.attention import Backward, Forward
 from ...runtime.device import device_of
-from ...runtime.launcher import Grid, Launcher, building, check_written
+from ...runtime.fallback import FallibleLauncher
+from ...runtime.launcher import check_written
 from ..portable.launch import mean_length
 from ..tile.mask import rule_sizes
 from ..tile.projection import NO_PROJECTION, add_up, prepare_finish_dq, projection_arguments
@@ -21,15 +22,6 @@ from .ragged import aligned, describe
 
 _ROLES = {"out": setting.OUT, "dk": setting.DK, "dv": setting.DV, "dq": setting.DQ}
 _INPUTS = ("q", "k", "v", "dout")
-
-
-class _FallibleLauncher(Launcher):
-    """Tells a failed build, which falls back to the portable kernels, from a failed launch."""
-
-    def launch_through_triton(self, grid: Grid, *values: Any, **keywords: Any) -> None:
-        with building():
-            self.compile(**keywords)
-        super().launch_through_triton(grid, **keywords)
 
 
 class HopperKernel:
@@ -62,7 +54,7 @@ class HopperKernel:
             self._finish_dq = prepare_finish_dq(self.device, results["dq"], a.v.shape[2], setting.ROWS)
         else:
             constants |= dict(counters_ptr=None, cells_ptr=None)
-        self._launcher = _FallibleLauncher(hopper_attention, self.device, constants=constants, warps=4)
+        self._launcher = FallibleLauncher(hopper_attention, self.device, constants=constants, warps=4)
 
     def _describe(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
         qk, v = self._setting.qk_columns, self._setting.v_columns
