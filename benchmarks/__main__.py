@@ -33,6 +33,7 @@ def parse_flags() -> argparse.Namespace:
         [
             "rows",
             "transformer",
+            "mlp",
             "attention",
             "bias",
             "ranges",

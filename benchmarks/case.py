@@ -16,6 +16,7 @@ from examples import plain
 
 from . import liger, measure
 
+BARE = "matmuls alone"  # the contender that runs a workload's `bare` in its place
 CLOCKS: dict[str, Callable[[measure.Work], float]] = {
     "graph": measure.graph_time,
     "short graph": functools.partial(measure.graph_time, calls=20),
@@ -36,6 +37,7 @@ class Workload:
     tolerance: float | None = 1.0  # on the error against float64, in units of the dtype's epsilon
     precision: str = "highest"  # of float32 matrix products
     row_counts: Sequence[int] = ()  # if any, calls cycle through these as their number of rows
+    bare: "Workload | None" = None  # the same matmuls in cuBLAS, with nothing between them
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ def _tensors(results: Any) -> list[Tensor]:
 
 def prepare(workload: Workload, contender: str) -> tuple[measure.Work, measure.Work]:
     """The forward, and the forward with its backward. Both have run once."""
+    if contender == BARE and workload.bare:
+        workload = workload.bare
     torch.set_float32_matmul_precision(workload.precision)
     ops = torch.ops.normops if contender.startswith("normops") else liger if contender == "Liger" else plain
 

@@ -14,6 +14,7 @@ from . import (
     gather_cases,
     hstu_cases,
     layer_cases,
+    mlp_cases,
     model_cases,
     row_cases,
     serving_cases,
@@ -25,6 +26,7 @@ SUITES: dict[str, list[case.Case]] = {}
 for module in (
     row_cases,
     transformer_cases,
+    mlp_cases,
     hstu_cases,
     serving_cases,
     layer_cases,

@@ -55,12 +55,14 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
+        self.plain = config.plain
         self.gate = nn.Linear(config.width, config.mlp_width, bias=False)
         self.up = nn.Linear(config.width, config.mlp_width, bias=False)
         self.down = nn.Linear(config.mlp_width, config.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.gelu(self.gate(x), approximate="tanh") * self.up(x))
+        weights = self.gate.weight, self.up.weight, self.down.weight
+        return training.ops(self.plain).gated_mlp(x, *weights, activation="gelu_tanh")
 
 
 class Block(nn.Module):

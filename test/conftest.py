@@ -1,8 +1,10 @@
+import faulthandler
 import functools
 import gc
 import itertools
 import os
 import shutil
+import sys
 import tempfile
 from dataclasses import dataclass
 
@@ -195,3 +197,11 @@ def poisoned(fill_new_memory):
     torch.use_deterministic_algorithms(True, warn_only=True)  # does the same for `torch.empty`
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def ends_if_it_hangs():
+    """A kernel that waits on a barrier forever would block the process out of Python's reach."""
+    faulthandler.dump_traceback_later(240, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()

@@ -6,6 +6,7 @@ Passed to a model in place of `torch.ops.normops`, this module makes its plain-P
 from .hstu import hstu_compute_output, hstu_layer, hstu_mha, hstu_preprocess_and_attention
 from .jagged import concat_2D_jagged, slice_2D_jagged, split_2D_jagged
 from .losses import sampled_softmax_loss
+from .mlp import gated_mlp, rms_norm_mlp
 from .positions import add_position_embeddings
 from .rows import (
     dropout_add_layer_norm,
@@ -35,6 +36,7 @@ __all__ = [
     "dropout_add_layer_norm",
     "dropout_add_layer_norm_parallel_residual",
     "dropout_add_layer_norm_subset",
+    "gated_mlp",
     "gated_rms_norm",
     "group_norm_mul_dropout",
     "hstu_compute_output",
@@ -46,6 +48,7 @@ __all__ = [
     "modulated_layer_norm",
     "modulated_rms_norm",
     "rms_norm",
+    "rms_norm_mlp",
     "rms_norm_rope",
     "sampled_softmax_loss",
     "sandwich_rms_norm",

@@ -1,6 +1,3 @@
-import faulthandler
-import sys
-
 import pytest
 import torch
 
@@ -19,11 +16,3 @@ def tile(request, monkeypatch):
     monkeypatch.setattr(tiling, "forward", lambda *_: chosen)
     monkeypatch.setattr(tiling, "backward", lambda *_: chosen)
     return request.param
-
-
-@pytest.fixture
-def ends_if_it_hangs():
-    """A kernel that waits on a barrier forever would block the process out of Python's reach."""
-    faulthandler.dump_traceback_later(240, exit=True, file=sys.__stderr__)
-    yield
-    faulthandler.cancel_dump_traceback_later()

@@ -185,7 +185,7 @@ def test_a_budget_of_zero_is_refused_where_only_a_later_op_has_a_gradient(device
 
 
 @pytest.mark.crossing
-@each_rich(one_per_private_op(table.HSTU_OPS))
+@each_rich(one_per_private_op(table.MLP_OPS + table.HSTU_OPS))
 def test_a_budget_changes_no_gradient(sample, device):
     arguments = resolve(sample(device=device))
     with torch._functorch.config.patch(activation_memory_budget=0.3):

@@ -95,6 +95,14 @@ BAD_ARGUMENTS = {
         dict(sin=ones(5, 12)),
     ],
     "sandwich_rms_norm": [dict(residual=None), dict(residual=ones(24)), dict(weight1=ones(3, 24))],
+    "gated_mlp": [
+        dict(gate_weight=ones(24)),
+        dict(gate_weight=ones(24, 40)),
+        dict(up_weight=ones(39, 24)),
+        dict(down_weight=ones(40, 24)),
+        dict(activation="gelu"),
+    ],
+    "rms_norm_mlp": [dict(down_weight=ones(8, 40)), dict(norm_weight=ones(40)), dict(eps=-1.0)],
     "hstu_mha": [
         dict(q=ones(15, 16)),
         dict(q=ones(15, 2, 257)),

@@ -8,7 +8,7 @@ import torch
 from compare import Wrapped, assert_accurate, assert_same, call, compile_backend, resolve, run
 from errors import message
 from jagged import OFFSETS, ROWS, for_each_row, from_jagged, nest, on_jagged, row_operands, shared_operands
-from table import HSTU_OPS, ROW_OPS, each, each_rich, one_per_private_op
+from table import HSTU_OPS, MLP_OPS, ROW_OPS, each, each_rich, one_per_private_op
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors is in prototype|support is in beta)")
 
@@ -19,14 +19,14 @@ def compile_for(device):
     return torch.compile(fullgraph=True, backend=compile_backend(device))
 
 
-@each_rich(ROW_OPS)
+@each_rich(ROW_OPS + MLP_OPS)
 def test_results_and_gradients(sample, backend):
     arguments = for_each_row(sample, (ROWS,), device=backend.device)
     jagged = on_jagged(sample.op, torch.tensor(OFFSETS, device=backend.device))
     assert_accurate(sample, arguments, run(sample, arguments, jagged))
 
 
-@each_rich(one_per_private_op(ROW_OPS))
+@each_rich(one_per_private_op(ROW_OPS + MLP_OPS))
 @pytest.mark.parametrize(
     ("lead", "offsets", "dim"),
     [((ROWS, 2), OFFSETS, 1), ((2, ROWS), OFFSETS, 2), ((0,), [0, 0], 1)],
@@ -58,7 +58,7 @@ def test_a_block_trains_as_with_pytorchs_norm(compiled, device):
 
 
 @pytest.mark.crossing
-@each_rich(one_per_private_op(ROW_OPS))
+@each_rich(one_per_private_op(ROW_OPS + MLP_OPS))
 def test_one_graph_serves_every_batch(sample, device):
     module = Wrapped(sample.op, sample())
     backend = "inductor" if sample.private_op == "_norm" else compile_backend(device)
@@ -70,7 +70,7 @@ def test_one_graph_serves_every_batch(sample, device):
             assert_accurate(sample, arguments, run(sample, arguments, jagged))
 
 
-@each_rich(one_per_private_op(ROW_OPS))
+@each_rich(one_per_private_op(ROW_OPS + MLP_OPS))
 def test_inference_mode(sample, device):
     arguments, offsets = for_each_row(sample, (ROWS,), device=device), torch.tensor(OFFSETS, device=device)
     want, made_outside = call(sample.op, arguments), nest(arguments, offsets)
@@ -79,7 +79,7 @@ def test_inference_mode(sample, device):
             assert_same([result.values() for result in call(sample.op, inputs)], want)
 
 
-@each(one_per_private_op(ROW_OPS))
+@each(one_per_private_op(ROW_OPS + MLP_OPS))
 @pytest.mark.parametrize("dim", [1, 2])
 def test_what_lies_in_holes_reaches_nothing(sample, dim, device):
     check_holes(sample, dim, device)
@@ -232,7 +232,7 @@ def two_parts(tensor):
     return torch.nested.nested_tensor([tensor, tensor])
 
 
-@each_rich(ROW_OPS)
+@each_rich(ROW_OPS + MLP_OPS)
 def test_an_operand_that_does_not_fit_is_named(sample):
     dense, offsets = for_each_row(sample, (ROWS,)), torch.tensor(OFFSETS)
     jagged, (first, *others) = nest(dense, offsets), row_operands(dense)

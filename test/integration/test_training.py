@@ -17,7 +17,17 @@ from compare import (
     trained,
 )
 from dropouts import assert_backward_uses_the_forwards_masks, two_dropouts
-from table import DIFFERENTIABLE, HSTU_OPS, ROW_OPS, each, each_rich, entry, forms, one_per_private_op
+from table import (
+    DIFFERENTIABLE,
+    HSTU_OPS,
+    MLP_OPS,
+    ROW_OPS,
+    each,
+    each_rich,
+    entry,
+    forms,
+    one_per_private_op,
+)
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -36,7 +46,7 @@ def test_autocast_leaves_the_norms_alone(sample, dtype, device):
 
 
 @pytest.mark.crossing
-@each(HSTU_OPS)
+@each(MLP_OPS + HSTU_OPS)
 @HALVES
 @pytest.mark.parametrize("compiled", [False, True])
 def test_autocast_runs_products_in_its_dtype(sample, dtype, compiled, device):
@@ -49,7 +59,8 @@ def test_autocast_runs_products_in_its_dtype(sample, dtype, compiled, device):
     )
     got = run(sample, arguments, under_autocast(function, device, dtype))
     results = {value.dtype for name, value in got.items() if name.startswith("result") and value is not None}
-    assert results == {torch.float32 if sample.name in ("hstu_compute_output", "hstu_layer") else dtype}
+    has_a_skip = sample.name in ("rms_norm_mlp", "hstu_compute_output", "hstu_layer")
+    assert results == {torch.float32 if has_a_skip else dtype}
     assert {value.dtype for name, value in got.items() if name.startswith("d")} <= {torch.float32}
     assert_accurate(sample, halved, map_floats(lambda t: t.to(dtype), got))
 

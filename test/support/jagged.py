@@ -26,13 +26,8 @@ def for_each_row(sample, lead, **options):
 
 
 def shared_operands(arguments):
-    vectors = [name for name, v in arguments.items() if torch.is_tensor(v) and v.dim() == 1]
-    return [
-        name
-        for name in arguments
-        if name == "weight" or (name in vectors and name != "rowscale")
-        if arguments[name] is not None
-    ]
+    tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+    return [name for name, t in tensors.items() if "weight" in name or (t.dim() == 1 and name != "rowscale")]
 
 
 def row_operands(arguments):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchnorm_ops import internals
 from torchnorm_ops.kernels.attention.hopper import setting
 from torchnorm_ops.kernels.attention.work import tiling
+from torchnorm_ops.kernels.matmul import choice as matmul_choice
 from torchnorm_ops.kernels.runtime.launcher import Launcher
 from torchnorm_ops.library import kernel_op
 
@@ -60,6 +61,11 @@ def attention_kernel(hopper):
         mock.patch.object(tiling, "is_small_batch", lambda *_: False),
     ):
         yield
+
+
+def matmul_kernel(hopper):
+    """In the block, the Hopper matmul serves all the numbers of rows that it can, or none."""
+    return mock.patch.object(matmul_choice, "is_faster", lambda step, setting, rows, sms: hopper and rows > 0)
 
 
 def five_products(taken=True):

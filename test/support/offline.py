@@ -25,8 +25,10 @@ from launches import (
     each_launch_through,
     five_products,
     float32_precision,
+    matmul_kernel,
     recorded_launches,
 )
+from mlp_inputs import BLOCK, sized_block
 from pages import paged
 from triton.runtime.jit import JITFunction
 
@@ -166,6 +168,41 @@ def the_hopper_kernel_compiles_and_fits(gpu):
     launches = [launch for launch in launches if launch.name == "hopper_attention"]
     assert len(launches) == 13
     assert_the_products_overlap(launches, gpu)
+
+
+def the_hopper_matmul_compiles_and_fits(gpu):
+    with recorded_launches(start=False) as launches, matmul_kernel(hopper=True):
+        for dtype, activation in ((torch.bfloat16, "silu"), (torch.float16, "gelu_tanh")):
+            run(BLOCK, sized_block(9, 1024, 328, dtype=dtype) | dict(activation=activation))
+    launches = [launch for launch in launches if launch.name == "hopper_matmul"]
+    assert len(launches) == 6
+    compile_and_fit(launches, gpu)
+    sass.assert_sound(launches)
+    for launch in launches:
+        code = launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid).asm["sass"]
+        assert (code.count("HGMMA"), code.count("WARPGROUP.DEPBAR")) == (8, 4)  # each consumer waits twice
+        assert "STL" not in code
+
+
+def the_hopper_matmul_gives_way_to_cublas(gpu):
+    from torchnorm_ops.kernels.matmul import kernel
+
+    def served(rows, width=256, dtype=torch.bfloat16):
+        with recorded_launches() as launches:
+            BLOCK.op(**sized_block(rows, width, 128, dtype=dtype))
+        return [launch.name for launch in launches[1:]]
+
+    absent_gpu.install(gpu)
+    many, separately = 264 * 128, ["activation_forward"]
+    assert served(many) == ["hopper_matmul"] * 2
+    assert served(0) == served(9) == served(many, 252) == served(many, dtype=torch.float32) == separately
+    absent_gpu.install(gpu)
+    with (
+        mock.patch.object(kernel.hopper_matmul, "run", side_effect=RuntimeError("a compiler pass failed")),
+        pytest.warns(UserWarning, match="slower matmul kernels, because Gluon failed"),
+    ):
+        assert "activation_forward" in served(many)
+    assert served(many) == separately
 
 
 def assert_the_products_overlap(launches, gpu):
@@ -352,6 +389,8 @@ def direct_launches_are_tritons_own(gpu):
                 torch.empty(64, 128, dtype=torch.float16),
             )
             expect(is_direct, product_and_silu, ProductAndSilu(x, weight, bias=None, plain_columns=64))
+            with matmul_kernel(hopper=True):
+                expect(is_direct, run, BLOCK, sized_block(tokens, 64, 128, dtype=torch.bfloat16))
         # Each is direct if Triton gives it the kernel of the one before. The gap is the stride less 16.
         for offset, stride, is_direct in (
             (0, 32, False),

@@ -557,3 +557,15 @@ def sampled_softmax_loss(queries, table, positives, negatives, temperature=1.0, 
     logits = logits.masked_fill(F.pad(rows[:, 1:] == rows[:, :1], (1, 0)), -torch.inf)
     losses = F.cross_entropy(logits, torch.zeros_like(real), reduction="none")
     return losses.new_zeros(len(queries)).index_put([real], losses)
+
+
+def gated_mlp(x, gate_weight, up_weight, down_weight, activation="silu"):
+    gate, up = F.linear(x, gate_weight.to(x.dtype)), F.linear(x, up_weight.to(x.dtype))
+    activated = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
+    return F.linear(activated * up, down_weight.to(x.dtype))
+
+
+def rms_norm_mlp(x, residual, norm_weight, eps=1e-6, weight_offset=0.0, **mlp):
+    total = x if residual is None else (x + residual).to(residual.dtype)
+    normed = _affine(_norm(total, eps, rms=True), norm_weight, None, weight_offset)
+    return (total + gated_mlp(normed.to(x.dtype), **mlp)).to(total.dtype)

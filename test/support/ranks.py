@@ -1,6 +1,7 @@
 """Checks that every rank runs under torchrun, for test_distributed.py. Each that passes prints its name."""
 
 import copy
+import itertools
 import math
 import random
 import sys
@@ -224,6 +225,49 @@ def a_paged_cache_shards_by_head(world):
     assert torch.equal(whole(given["cache"]), want["cache"])
     with pytest.raises(RuntimeError, match="cache must have the placements"):
         append.op(**given | dict(cache=distribute_tensor(want["cache"], line(world), [Shard(0)])))
+
+
+def compare_tensor_parallel(sample, mesh, rows, incoming, compiled=False):
+    """On the mesh's last dimension. An odd hidden size splits unevenly. Returns the traffic."""
+    arguments = sample((4, 6), device=mesh.device_type)
+    arguments |= table.mlp(table.Data((4, 6), device=mesh.device_type), hidden_size=41)
+    sharded = distribute(arguments, mesh, rows, ("x", "residual"))
+    for name, dim in dict(gate_weight=0, up_weight=0, down_weight=1).items():
+        placements = [*[Replicate()] * (mesh.ndim - 1), Shard(dim)]
+        sharded[name] = distribute_tensor(arguments[name], mesh, placements, src_data_rank=None)
+
+    def placed_cotangent(result, index):
+        values = dict(x=cotangent(arguments["x"], index))
+        return distribute(values, mesh, incoming, ("x",))["x"]
+
+    module = Wrapped(sample.op, arguments)
+    function = (
+        module.through(torch.compile(module, fullgraph=True, backend="aot_eager")) if compiled else None
+    )
+    with torch.enable_grad() if compiled else CommDebugMode() as traffic:
+        got = run(sample, sharded, function, cotangent=placed_cotangent)
+    assert list(got["result 0"].placements) == rows
+    assert [got[f"d{name}_weight"].placements[-1] for name in ("gate", "down")] == [Shard(0), Shard(1)]
+    got = {name: whole(value) for name, value in got.items()}
+    torch.testing.assert_close(got, run(sample, arguments), rtol=1e-4, atol=1e-4)
+    return traffic
+
+
+@check
+def an_mlp_runs_on_tensor_parallel_weights(world):
+    for sample in table.samples(table.MLP_OPS):
+        traffic = compare_tensor_parallel(sample, line(world), [Replicate()], [Replicate()])
+        assert all("all_reduce" in str(op) for op in traffic.get_comm_counts())  # no weight is gathered
+        assert traffic.get_total_counts() <= 2
+        for rows, incoming in itertools.product([Replicate(), Shard(1)], [Shard(0), Shard(2), Partial()]):
+            compare_tensor_parallel(sample, line(world), [rows], [incoming])
+        for shape in ((1, world.size), (world.size, 1)):
+            placements = [Shard(0), Replicate()]
+            compare_tensor_parallel(
+                sample, init_device_mesh(world.device.type, shape), placements, placements
+            )
+        torch.compiler.reset()
+        compare_tensor_parallel(sample, line(world), [Shard(1)], [Shard(1)], compiled=True)
 
 
 @check

@@ -22,14 +22,16 @@ from attention_inputs import (
 )
 from compare import call, run
 from gather_inputs import EMBED, SOFTMAX, embedded, moves, sampled
-from launches import attention_kernel, five_products, without_assertions
+from launches import attention_kernel, five_products, matmul_kernel, without_assertions
 from pages import CACHES, paged
 
 from torchnorm_ops.kernels.attention.work import tiling as attention_tiling
 from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
 from torchnorm_ops.meta.hstu.paged import Append, Place
+from torchnorm_ops.meta.mlp.matmuls import Gated, GateGradients, WithSkip
 from torchnorm_ops.ops.hstu import layer_steps
 from torchnorm_ops.ops.hstu.paged import place_tokens
+from torchnorm_ops.ops.mlp import matmuls
 
 MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
 LENGTHS = ([100, 0, 151], [701, 333], [2501, 2100])
@@ -151,6 +153,16 @@ def product(depth, width):
         layer_steps.product_and_silu(arguments)
 
 
+def mlp(depth, width):
+    """Only the Hopper matmul's ops, so that the race check meets no kernel of cuBLAS."""
+    data = table.Data(dtype=torch.bfloat16, device="cuda")
+    x, weight, rows = data.randn(5001, depth), data.randn(width, depth), data.randn(5001, width)
+    with matmul_kernel(hopper=True):
+        matmuls.gated(Gated(x, weight, weight, "silu", keeps_projections=True))
+        matmuls.gate_gradients(GateGradients(x, weight.T.contiguous(), rows, rows, "gelu_tanh", True))
+        matmuls.with_skip(WithSkip(x, weight, rows))
+
+
 def rows(sample, width):
     run(sample, sample((3001 if width < 1024 else 301,), width, dtype=torch.bfloat16, device="cuda"))
 
@@ -239,6 +251,9 @@ def jobs():
         yield gather, *setting
     for depth, width in ((8, 72), (304, 328), (512, 2048)):
         yield product, depth, width
+        yield mlp, depth, width
+    for sample in table.samples(table.MLP_OPS):
+        yield rows, sample, 50
     for sample, width in itertools.product(table.samples(table.forms(table.ROW_OPS), ("rich",)), WIDTHS):
         yield rows, sample, width
     for width in (3, 768, 16384, 40001):

@@ -203,6 +203,15 @@ def sandwich(d):
     return dict(x=d.rows(), residual=d.rows(), weight0=d.vector(), weight1=d.vector())
 
 
+def mlp(d, hidden_size=40):
+    return dict(
+        x=d.rows(),
+        gate_weight=d.randn(hidden_size, d.width, std=d.width**-0.5),
+        up_weight=d.randn(hidden_size, d.width, std=d.width**-0.5),
+        down_weight=d.randn(d.width, hidden_size, std=max(hidden_size, 1) ** -0.5),
+    )
+
+
 def longest(arguments):
     return arguments["seq_offsets"].diff().max().item() + 1
 
@@ -686,7 +695,24 @@ GATHER_OPS = [
         private_op="_sampled_softmax",
     ),
 ]
-OPS = ROW_OPS + HSTU_OPS + GATHER_OPS
+MLP_OPS = [
+    Entry(
+        "gated_mlp",
+        mlp,
+        on(activation="gelu_tanh") | {"narrower": lambda d: dict(down_weight=d.randn(8, 40, std=0.15))},
+        ("activation", "narrower"),
+        rounds_inside=everywhere,
+    ),
+    Entry(
+        "rms_norm_mlp",
+        lambda d: mlp(d) | dict(residual=d.rows(), norm_weight=d.vector()),
+        on(residual=None, norm_weight=None, eps=0.5, activation="gelu_tanh", weight_offset=1.0),
+        ("residual", "eps", "activation", "weight_offset"),
+        private_op="_gated_mlp",
+        rounds_inside=everywhere,
+    ),
+]
+OPS = ROW_OPS + MLP_OPS + HSTU_OPS + GATHER_OPS
 # It returns nothing and takes any dtype, so it has tests of its own: test_append.py.
 APPEND = Sample(
     Entry(
@@ -739,6 +765,7 @@ def each_rich(entries=OPS):
 
 # No saved program names these. The first two decompose further, and only private ops call the others.
 PIECES = ("_append_to_cache", "_append_to_cache_view", "_norm_and_skip", "_product_and_silu", "_silu")
+PIECES += ("_mlp_activation", "_mlp_gated", "_mlp_with_skip")
 PRIVATE_FORWARDS = sorted(
     n for n in registered_names() if n.startswith("_") and not n.endswith("_backward") and n not in PIECES
 )

@@ -90,7 +90,9 @@ def register_gradient(
                 if frees_saved:
                     internals.let_go_of_saved(ctx)
                 found = backward_op(a)[: len(served)]
-            return (None, *found, *grads) if skip_connection else (None, *found)
+            if skip_connection:
+                return (None, *found, grads[0] if ctx.needs_input_grad[-1] else None)
+            return (None, *found)
 
     internals.name_function(Formula, forward_op.name.title().replace("_", ""))
     apply = internals.bare_apply(Formula)

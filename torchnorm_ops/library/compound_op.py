@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from .. import internals
-from ..meta.common import allocate_gradients, empty_on
+from ..meta.common import Empty, allocate_gradients, empty_on
 from . import sharding
 from .lowering import INLINED, RECOMPUTING, Lowering
 from .private import Arguments, PrivateOp, Results
@@ -47,12 +47,13 @@ class CompoundBackward(PrivateOp[Arguments, Results]):
         compose: Callable[[Arguments], Results],
         formula: Callable[[Arguments], Results],
         traced_as: Callable[[Arguments], Callable[[Arguments], Results] | None] = lambda a: None,
+        allocate: Callable[[Arguments, Empty], Results] = allocate_gradients,
     ) -> None:
         super().__init__(name, arguments, results, RECOMPUTING, shard=None)
-        self._compose, self._formula, self._traced_as = compose, formula, traced_as
+        self._compose, self._formula, self._traced_as, self._allocate = compose, formula, traced_as, allocate
 
     def fake(self, a: Arguments) -> Results:
-        return allocate_gradients(a, empty_on(self.first_input(a).device))
+        return self._allocate(a, empty_on(self.first_input(a).device))
 
     def execute(self, a: Arguments) -> Results:
         with internals.without_autocast():

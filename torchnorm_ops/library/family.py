@@ -13,11 +13,11 @@ from .lowering import EMBEDDED, Lowering
 from .sharding import Rule
 
 
-def from_kernels(path: str) -> Callable[[Any], Any]:
+def from_kernels(path: str) -> Callable[..., Any]:
     """The function at that path in `kernels`, imported on first use: Triton is optional, and slow to load."""
     module, _, name = path.rpartition(".")
     load = functools.cache(lambda: importlib.import_module(f"..kernels.{module}", __package__))
-    return lambda a: getattr(load(), name)(a)
+    return lambda *arguments: getattr(load(), name)(*arguments)
 
 
 def family(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..meta.common import ByHead, Mutated, Needs, PerRow, Probability, Seed, SymInt
+from ..meta.common import ByHead, Matrix, Mutated, Needs, PerRow, Probability, Seed, SymInt
 
 NAMESPACE = "normops"
 LIBRARY = torch.library.Library(NAMESPACE, "DEF")
@@ -18,6 +18,7 @@ SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     ByHead: "Tensor",
+    Matrix: "Tensor",
     PerRow: "Tensor",
     PerRow | None: "Tensor?",
     Seed | None: "Tensor?",
@@ -75,7 +76,7 @@ def is_symbolic(parameter: inspect.Parameter) -> bool:
 
 def fixed_dimensions(parameter: inspect.Parameter) -> int:
     """How many of a tensor's last sizes are part of a call's key."""
-    return {Tensor: 1, Tensor | None: 1, ByHead: 2}.get(parameter.annotation, 0)
+    return {Tensor: 1, Tensor | None: 1, ByHead: 2, Matrix: 2}.get(parameter.annotation, 0)
 
 
 def returns_of(results: type) -> str:

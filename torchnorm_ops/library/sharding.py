@@ -6,7 +6,7 @@ PyTorch's own sharding rules cannot tell an op where its shard lies, which dropo
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,13 +29,25 @@ class Rule:
     # Given the op's arguments, another one's name and a dimension: which of its own is split alike, if any.
     matching: Callable[[Any, str, int], int | None] = lambda a, name, dim: None
     written: str | None = None  # the one that the op writes, and that must therefore be split already
+    # Weights, and the dimension of each that the op sums over. Split there, they give each rank one term.
+    inner: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def names(self) -> set[str]:
-        return {*self.arguments, *self.statistics}
+        return {*self.arguments, *self.statistics, *self.inner}
 
-    def dimension_of(self, a: Any, name: str, dim: int) -> int | None:
-        return dim if name in self.arguments else self.matching(a, name, dim)
+    def is_split_inside(self, a: Any, mesh: Any, mesh_dim: int) -> bool:
+        weights = [(getattr(a, name), dim) for name, dim in self.inner.items()]
+        return bool(weights) and all(
+            getattr(weight, "device_mesh", None) == mesh and weight.placements[mesh_dim].is_shard(dim)
+            for weight, dim in weights
+        )
+
+    def dimension_of(self, a: Any, name: str, work: Any) -> int | None:
+        """Along which that argument is split, given the placement of each rank's own results."""
+        if not work.is_shard():
+            return self.inner.get(name) if work.is_partial() else None
+        return work.dim if name in self.arguments else self.matching(a, name, work.dim)
 
 
 def by_rows(rows: Rows) -> Rule:
@@ -53,6 +65,15 @@ def any_dtensor(tensors: Iterable[Tensor | None]) -> bool:
     # Nobody has a DTensor without having imported its module, which is slow to load.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and any(isinstance(tensor, module.DTensor) for tensor in tensors)
+
+
+def on_mesh(tensor: Any, mesh: Any) -> Any:
+    """A plain tensor is taken to be the same on every rank."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    if isinstance(tensor, DTensor):
+        return tensor
+    return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
 
 def splits_evenly(dtensor: Any, dim: int) -> bool:
@@ -135,14 +156,14 @@ def run_on_shards(op: Any, a: Any) -> Any:
         placement if rule and type(placement) is Shard and rule.allows(a, placement.dim) else Replicate()
         for placement in getattr(first_input, "placements", replicated)
     ]
+    work = [Partial() if rule and rule.is_split_inside(a, mesh, n) else p for n, p in enumerate(split)]
     unwrapped = []
     for name, tensor in tensors.items():
-        dims = [rule.dimension_of(a, name, p.dim) if rule and isinstance(p, Shard) else None for p in split]
+        dims = [rule.dimension_of(a, name, p) if rule else None for p in work]
         wanted = [Replicate() if dim is None else Shard(dim) for dim in dims]
-        if not isinstance(tensor, DTensor):  # a plain tensor is taken to be the same on every rank
-            if wanted == replicated and not tensor.requires_grad:
-                continue
-            tensor = DTensor.from_local(tensor, mesh, replicated, run_check=False)
+        if not isinstance(tensor, DTensor) and wanted == replicated and not tensor.requires_grad:
+            continue
+        tensor = on_mesh(tensor, mesh)
         if tensor.device_mesh != mesh:
             raise RuntimeError(f"{name} must be on {mesh} like the other inputs, got {tensor.device_mesh}")
         if list(tensor.placements) != wanted:  # even a no-op would all-reduce a parameter's gradient
@@ -151,8 +172,8 @@ def run_on_shards(op: Any, a: Any) -> Any:
             tensor = tensor.redistribute(mesh, wanted)
         # What all shards use gets a part of its gradient from each.
         summed = [
-            Partial() if p.is_shard() and not own.is_shard() else own
-            for p, own in zip(split, wanted, strict=True)
+            own if p.is_replicate() or own.is_shard() else Partial()
+            for p, own in zip(work, wanted, strict=True)
         ]
         local[name] = tensor.to_local(grad_placements=summed)
         unwrapped.append((tensor, local[name]))
@@ -163,9 +184,10 @@ def run_on_shards(op: Any, a: Any) -> Any:
         if shard is None or (rule is not None and name in rule.statistics):
             return None
         whole = getattr(wholes, name)
-        return DTensor.from_local(
-            shard, mesh, split, run_check=False, shape=whole.shape, stride=whole.stride()
+        result = DTensor.from_local(
+            shard, mesh, work, run_check=False, shape=whole.shape, stride=whole.stride()
         )
+        return result if work == split else result.redistribute(placements=split)
 
     shards = op(dataclasses.replace(a, **local))
     results = shards._make(map(wrap, shards._fields, shards))

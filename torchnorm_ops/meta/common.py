@@ -14,6 +14,7 @@ PerRow = Annotated[Tensor, "PerRow"]  # has a value for each row or sequence, so
 Mutated = Annotated[Tensor, "Mutated"]  # is written in place, and has no width either
 
 ByHead = Annotated[Tensor, "ByHead"]  # its number of heads is part of the key, like its width
+Matrix = Annotated[Tensor, "Matrix"]  # a weight, both of whose sizes are part of the key
 Seed = Annotated[Tensor, "Seed"]  # of a dropout mask. Its op also takes `row_ids`, if it can be sharded.
 Probability = Annotated[float, "Probability"]  # of dropout
 

@@ -8,6 +8,7 @@ from . import (  # noqa: F401
     gated_rms,
     hstu,
     jagged,
+    mlp,
     modulated,
     mul_dropout,
     norm,
