@@ -227,14 +227,20 @@ def a_paged_cache_shards_by_head(world):
         append.op(**given | dict(cache=distribute_tensor(want["cache"], line(world), [Shard(0)])))
 
 
-def compare_tensor_parallel(sample, mesh, rows, incoming, compiled=False):
-    """On the mesh's last dimension. An odd hidden size splits unevenly. Returns the traffic."""
+def tensor_parallel(sample, mesh, rows):
+    """Arguments, and the same with the weights split on the mesh's last dimension, unevenly."""
     arguments = sample((4, 6), device=mesh.device_type)
     arguments |= table.mlp(table.Data((4, 6), device=mesh.device_type), hidden_size=41)
     sharded = distribute(arguments, mesh, rows, ("x", "residual"))
     for name, dim in dict(gate_weight=0, up_weight=0, down_weight=1).items():
         placements = [*[Replicate()] * (mesh.ndim - 1), Shard(dim)]
         sharded[name] = distribute_tensor(arguments[name], mesh, placements, src_data_rank=None)
+    return arguments, sharded
+
+
+def compare_tensor_parallel(sample, mesh, rows, incoming, compiled=False):
+    """Returns the traffic."""
+    arguments, sharded = tensor_parallel(sample, mesh, rows)
 
     def placed_cotangent(result, index):
         values = dict(x=cotangent(arguments["x"], index))
@@ -268,6 +274,26 @@ def an_mlp_runs_on_tensor_parallel_weights(world):
             )
         torch.compiler.reset()
         compare_tensor_parallel(sample, line(world), [Shard(1)], [Shard(1)], compiled=True)
+
+
+@check
+def tensor_parallel_weights_refuse_plain_rows(world):
+    sample = table.Sample(table.entry("rms_norm_mlp"))
+    arguments, sharded = tensor_parallel(sample, line(world), [Shard(1)])
+    for name in ("x", "residual"):
+        with pytest.raises(RuntimeError, match=f"^{name} must be a DTensor like the weights"):
+            sample.op(**sharded | {name: arguments[name]})
+    with pytest.raises(RuntimeError, match=r"^x must be a DTensor like the weights"):
+        torch.ops.normops.gated_mlp(arguments["x"], *[sharded[f"{n}_weight"] for n in ("gate", "up", "down")])
+
+
+@check
+def tensor_parallel_weights_refuse_double_backward(world):
+    for sample in table.samples(table.MLP_OPS):
+        _, sharded = tensor_parallel(sample, line(world), [Replicate()])
+        x = sharded["x"].requires_grad_()
+        with pytest.raises(RuntimeError, match="create_graph must be False"):
+            torch.autograd.grad(whole(sample.op(**sharded)).sum(), x, create_graph=True)
 
 
 @check

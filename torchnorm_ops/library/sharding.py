@@ -67,15 +67,6 @@ def any_dtensor(tensors: Iterable[Tensor | None]) -> bool:
     return module is not None and any(isinstance(tensor, module.DTensor) for tensor in tensors)
 
 
-def on_mesh(tensor: Any, mesh: Any) -> Any:
-    """A plain tensor is taken to be the same on every rank."""
-    from torch.distributed.tensor import DTensor, Replicate
-
-    if isinstance(tensor, DTensor):
-        return tensor
-    return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
-
-
 def splits_evenly(dtensor: Any, dim: int) -> bool:
     parts = [
         size for size, p in zip(dtensor.device_mesh.shape, dtensor.placements, strict=True) if p.is_shard(dim)
@@ -111,6 +102,17 @@ def _row_ids(shape: Sequence[int], mesh: Any, placements: Sequence[Any], device:
     for index, size in zip(indices, shape, strict=False):
         row_ids = row_ids[..., None] * size + index
     return row_ids.flatten()
+
+
+def _refuse_double_backward(term: Tensor) -> None:
+    """DTensor would take one rank's term of the second derivative for the whole sum."""
+
+    def check_grad_mode(_: Any) -> None:
+        if torch.is_grad_enabled():
+            raise RuntimeError("create_graph must be False with tensor-parallel weights, got True")
+
+    if term.grad_fn is not None and not internals.is_traced(term):
+        term.grad_fn.register_prehook(check_grad_mode)
 
 
 def _watch_saved(shards: Iterable[Tensor | None], wrapped: Iterable[tuple[Any, Tensor | None]]) -> None:
@@ -161,9 +163,10 @@ def run_on_shards(op: Any, a: Any) -> Any:
     for name, tensor in tensors.items():
         dims = [rule.dimension_of(a, name, p) if rule else None for p in work]
         wanted = [Replicate() if dim is None else Shard(dim) for dim in dims]
-        if not isinstance(tensor, DTensor) and wanted == replicated and not tensor.requires_grad:
-            continue
-        tensor = on_mesh(tensor, mesh)
+        if not isinstance(tensor, DTensor):  # a plain tensor is taken to be the same on every rank
+            if wanted == replicated and not tensor.requires_grad:
+                continue
+            tensor = DTensor.from_local(tensor, mesh, replicated, run_check=False)
         if tensor.device_mesh != mesh:
             raise RuntimeError(f"{name} must be on {mesh} like the other inputs, got {tensor.device_mesh}")
         if list(tensor.placements) != wanted:  # even a no-op would all-reduce a parameter's gradient
@@ -187,7 +190,10 @@ def run_on_shards(op: Any, a: Any) -> Any:
         result = DTensor.from_local(
             shard, mesh, work, run_check=False, shape=whole.shape, stride=whole.stride()
         )
-        return result if work == split else result.redistribute(placements=split)
+        if work == split:
+            return result
+        _refuse_double_backward(shard)
+        return result.redistribute(placements=split)
 
     shards = op(dataclasses.replace(a, **local))
     results = shards._make(map(wrap, shards._fields, shards))

@@ -6,7 +6,15 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .. import common
-from ..checks import check_at_least, check_operand, check_rank, check_rows, check_shape, check_vectors
+from ..checks import (
+    check_at_least,
+    check_operand,
+    check_rank,
+    check_rows,
+    check_shape,
+    check_vectors,
+    require,
+)
 from ..common import Empty, Needs, ShapeAndDtype
 from .activation import check_activation
 
@@ -71,7 +79,14 @@ def check(a: Forward, keeps_width: bool) -> None:
     hidden_size = a.gate_weight.shape[0]
     check_shape("gate_weight", a.gate_weight, (hidden_size, width))
     check_shape("up_weight", a.up_weight, (hidden_size, width))
-    check_shape("down_weight", a.down_weight, (width if keeps_width else a.down_weight.shape[0], hidden_size))
+    if keeps_width:
+        check_shape("down_weight", a.down_weight, (width, hidden_size))
+    require(
+        a.down_weight.shape[1] == hidden_size,
+        lambda: (
+            f"down_weight must have {hidden_size} columns, the hidden size, got {list(a.down_weight.shape)}"
+        ),
+    )
     check_activation(a.activation)
 
 

@@ -119,6 +119,17 @@ def _flops(a: meta.Forward) -> int:
     return 2 * rows * (projections * a.gate_weight.numel() + outputs * a.down_weight.numel())
 
 
+def _has_dtensor_weights(a: meta.Forward) -> bool:
+    return sharding.any_dtensor((a.gate_weight, a.up_weight, a.down_weight))
+
+
+def _check_distributed(**inputs: Tensor | None) -> None:
+    """Under `parallelize_module`, a plain input may be the whole tensor or only this rank's rows."""
+    for name, rows in inputs.items():
+        if rows is not None and not sharding.any_dtensor([rows]):
+            raise RuntimeError(f"{name} must be a DTensor like the weights, got a plain tensor")
+
+
 def _run(a: meta.Forward, dtype: torch.dtype) -> Tensor:
     for name in ("x", *TENSOR_PARALLEL):
         setattr(a, name, cast(name, getattr(a, name), dtype))
@@ -134,6 +145,8 @@ def gated_mlp(
     """(act(x @ gate_weight.T)·(x @ up_weight.T)) @ down_weight.T, where act is "silu" or "gelu_tanh"."""
     a = meta.Forward(x, gate_weight, up_weight, down_weight, activation)
     meta.check(a, keeps_width=False)
+    if _has_dtensor_weights(a):
+        _check_distributed(x=x)
     return _run(a, matmul_dtype(x))
 
 
@@ -154,15 +167,16 @@ def rms_norm_mlp(
     a, dtype = meta.Forward(x, gate_weight, up_weight, down_weight, activation), matmul_dtype(x)
     meta.check(a, keeps_width=True)
     meta.check_norm(x, norm_weight, eps)
+    if is_distributed := _has_dtensor_weights(a):
+        _check_distributed(x=x, residual=residual)
     added = residual_meta.Forward(
         x, residual=residual, weight=norm_weight, eps=eps, weight_offset=weight_offset
     )
     added.center, added.prenorm, added.round_sum, added.out_dtype = False, True, True, dtype
     normed = dropout_add_norm(added)
     a.x = normed.out
-    if sharding.any_dtensor([gate_weight]):  # each rank may have only a term of the result
-        out = _run(a, dtype)
-        return (out + sharding.on_mesh(normed.total, out.device_mesh)).to(normed.total.dtype)  # type: ignore[attr-defined]
+    if is_distributed:  # each rank may have only a term of the result
+        return (normed.total + _run(a, dtype)).to(normed.total.dtype)
     a.skip = a.unnormed = normed.total
     a.norm_weight, a.eps, a.weight_offset = norm_weight, eps, weight_offset
     return _run(a, dtype)
