@@ -46,13 +46,14 @@ GATED, RMS, ROPE, MHA = table.samples(
 
 
 def every_kernel():
-    """The jit functions that no other one calls, but for Gluon's."""
+    """The jit functions that no other one calls, but for Gluon's and the epilogues that it is given."""
     modules = [
         importlib.import_module(m.name)
         for m in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")
     ]
     functions = {f.fn for module in modules for f in vars(module).values() if type(f) is JITFunction}
     callers = {f.fn for module in modules for f in vars(module).values() if isinstance(f, JITFunction)}
+    functions = {f for f in functions if not f.__module__.endswith(".epilogues")}
     return {f.__name__ for f in functions} - {name for f in callers for name in f.__code__.co_names}
 
 

@@ -149,12 +149,12 @@ def main():
     absent_gpu.install("sm_90")
     # The subset form's stores depend on what it loads, which is the hard case for Inductor's analysis.
     samples = [s for s in SAMPLES if s.private_op or s.entry not in table.ROW_OPS or "subset" in s.name]
-    layers = [s for s in samples if s.entry in table.HSTU_OPS and "mha" not in s.name]
+    layers = [s for s in samples if s.entry in table.MLP_OPS + table.HSTU_OPS and "mha" not in s.name]
     samples = [s for s in samples if s not in layers]
     launches = [
         launch for sample in samples for launch in traced_launches(sample, 40000 if sample == RMS else 300)
     ]
-    # Inductor calls the layer's backward ops, and traces all of their forward only for a package.
+    # Inductor calls these ops' backward, and traces all of their forward only for a package.
     with mock.patch.object(internals, "building_aot_package", lambda: True):
         # These sizes suit the product with a silu, which a package must do without.
         heads = table.Heads(2, 32, 32)
