@@ -77,10 +77,12 @@ def test_backward_keeps_only_the_stream_and_the_two_projections(sample, backend)
 def test_its_matmuls_are_pytorchs_whatever_is_frozen(sample, device):
     def flops(function, names):
         arguments = sample(device=device)
-        leaves = [arguments[name].requires_grad_() for name in names]
+        for name in names:
+            arguments[name].requires_grad_()
         with FlopCounterMode(display=False) as counter:
             (out,) = call(function, arguments)
-            out.sum().backward() if leaves else None
+            if names:
+                out.sum().backward()
         return counter.get_total_flops()
 
     for names in ((), ("x",), ("down_weight",), WEIGHTS, ("x", *WEIGHTS)):

@@ -7,8 +7,9 @@ from unittest import mock
 import pytest
 import torch
 from programs import ROOT, python
+from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import case, report, sweep, transformer_cases
+from benchmarks import case, mlp_cases, report, sweep, transformer_cases
 from benchmarks.__main__ import main
 
 
@@ -62,6 +63,20 @@ def test_the_transformer_families_at_an_odd_multiple_of_32(family, device):
     workload = transformer_cases.FAMILIES[family](randn, 32, 96)
     assert workload.inputs[0].numel() == 32 * 96
     assert_it_can_be_timed(workload)
+
+
+def test_the_mlps_bare_baseline_does_the_same_matmuls(device):
+    randn = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    with mock.patch.object(mlp_cases, "randn", lambda *shape: randn(shape)):
+        workload = mlp_cases.block(32, 64, trains=True)
+    assert_it_can_be_timed(workload)
+    flops = set()
+    for contender in ("normops", "eager", case.BARE):
+        _, both = case.prepare(workload, contender)
+        with FlopCounterMode(display=False) as counter:
+            both()
+        flops.add(counter.get_total_flops())
+    assert flops == {3 * 2 * 32 * 3 * 64 * 192}
 
 
 def test_the_floors_of_the_main_transformer_cases():
