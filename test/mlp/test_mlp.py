@@ -1,7 +1,5 @@
 """What the op table's generic tests do not cover for `gated_mlp` and `rms_norm_mlp`."""
 
-import itertools
-
 import pytest
 import table
 import torch
@@ -10,6 +8,7 @@ from compare import Wrapped, assert_accurate, assert_same, call, cotangent, run,
 from exports import decomposed
 from mlp_inputs import BLOCK, GATED, LAYOUTS, WEIGHTS, laid_out, sized_block
 from table import MLP_OPS, each
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch.utils.flop_counter import FlopCounterMode
 
 ACTIVATIONS = {"silu": F.silu, "gelu_tanh": lambda z: F.gelu(z, approximate="tanh")}
@@ -116,12 +115,13 @@ def test_a_nan_stays_in_its_row(backend):
         assert found[name].isnan().any(1).nonzero().flatten().tolist() == [4]
 
 
-@pytest.mark.parametrize(("dynamic", "flags"), list(itertools.product((False, True), ((), ("residual",)))))
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("flags", [(), ("residual",)], ids=["with a residual", "without"])
 def test_a_graph_holds_the_kernels_where_no_epilogue_serves(dynamic, flags, traced_kernels):
     sample = table.Sample(BLOCK.entry, flags)
     arguments = sample(device=traced_kernels.device)
     module = Wrapped(sample.op, arguments)
-    backend = torch._dynamo.testing.AotEagerAndRecordGraphs()
+    backend = AotEagerAndRecordGraphs()
     compiled = module.through(torch.compile(module, fullgraph=True, dynamic=dynamic, backend=backend))
     assert_accurate(sample, arguments, run(sample, arguments, compiled))
     (forward,) = backend.fw_graphs
