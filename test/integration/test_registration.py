@@ -69,7 +69,8 @@ def test_an_entry_stands_for_each_private_op():
         sample = table.Sample(entry, entry.rich)
         with PrivateCalls() as recorder:
             call(sample.op, sample())
-        assert [op.name() for op, _ in recorder.calls] == [f"normops::{entry.private_op}"]
+        its_norm = ["normops::_dropout_add_norm"] if entry.name == "rms_norm_mlp" else []
+        assert [op.name() for op, _ in recorder.calls] == [*its_norm, f"normops::{entry.private_op}"]
 
 
 @pytest.mark.crossing
