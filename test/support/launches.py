@@ -11,7 +11,6 @@ from torch import Tensor
 from torchnorm_ops import internals
 from torchnorm_ops.kernels.attention.hopper import setting
 from torchnorm_ops.kernels.attention.work import tiling
-from torchnorm_ops.kernels.matmul import choice as matmul_choice
 from torchnorm_ops.kernels.runtime.launcher import Launcher
 from torchnorm_ops.library import kernel_op
 
@@ -65,7 +64,9 @@ def attention_kernel(hopper):
 
 def matmul_kernel(hopper):
     """In the block, the Hopper matmul serves all the numbers of rows that it can, or none."""
-    return mock.patch.object(matmul_choice, "is_faster", lambda step, setting, rows, sms: hopper and rows > 0)
+    # By name, since a kernel's module notes the GPU's maker when it is imported.
+    rule = "torchnorm_ops.kernels.matmul.choice.is_faster"
+    return mock.patch(rule, lambda step, setting, rows, sms: hopper and rows > 0)
 
 
 def five_products(taken=True):
