@@ -6,6 +6,7 @@ import pytest
 import torch
 from compare import Wrapped, assert_accurate, assert_same, call, ones, run
 from cuda_graphs import capture
+from hopper_inputs import needs_hopper
 from launches import matmul_kernel, recorded_launches
 from mlp_inputs import BLOCK, LAYOUTS, laid_out, sized_block
 
@@ -13,11 +14,7 @@ from torchnorm_ops.meta.mlp.matmuls import Gated, GateGradients, WithSkip
 from torchnorm_ops.ops.mlp.matmuls import gate_gradients, gated, with_skip
 
 BF16, FP16 = torch.bfloat16, torch.float16
-IS_HOPPER = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability()[0] == 9
-pytestmark = [
-    pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU"),
-    pytest.mark.usefixtures("ends_if_it_hangs"),
-]
+pytestmark = [needs_hopper, pytest.mark.usefixtures("ends_if_it_hangs")]
 
 
 def integers(*shape, dtype=BF16):

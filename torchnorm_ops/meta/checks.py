@@ -144,6 +144,11 @@ def check_int32(name: str, size: int) -> None:
     check_at_most(name, size, "what an int32 holds", 2**31 - 2)
 
 
+def check_choice(name: str, value: str, allowed: Sequence[str]) -> None:
+    if value not in allowed:
+        raise RuntimeError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}")
+
+
 def check_probability(name: str, p: float) -> None:
     if not 0 <= p <= 1:
         raise RuntimeError(f"{name} must be from 0 to 1, got {p}")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .checks import (
     check_at_least,
+    check_choice,
     check_dtype,
     check_operand,
     check_rows,
@@ -65,8 +66,7 @@ def check(a: Forward) -> None:
         a.group_size == WHOLE_ROW or (a.group_size > 0 and width % a.group_size == 0),
         lambda: f"group_size must be -1 or divide the width of x, {width}, got {a.group_size}",
     )
-    if a.activation not in ("silu", "sigmoid"):
-        raise RuntimeError(f"activation must be 'silu' or 'sigmoid', got {a.activation!r}")
+    check_choice("activation", a.activation, ("silu", "sigmoid"))
     if a.out_dtype is not None:
         check_dtype("out_dtype", a.out_dtype)
 

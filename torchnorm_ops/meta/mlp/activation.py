@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..checks import check_choice
 from ..common import Empty, Needs
 
 ACTIVATIONS = ("silu", "gelu_tanh")
@@ -37,13 +38,8 @@ class Gradients(NamedTuple):
     recomputed: Tensor | None = None  # hidden, which the down projection's gradient needs
 
 
-def check_activation(activation: str) -> None:
-    if activation not in ACTIVATIONS:
-        raise RuntimeError(f"activation must be {' or '.join(map(repr, ACTIVATIONS))}, got {activation!r}")
-
-
 def check(a: Forward) -> None:
-    check_activation(a.activation)
+    check_choice("activation", a.activation, ACTIVATIONS)
 
 
 def allocate(a: Forward, empty: Empty) -> Results:

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import common
 from ..checks import (
     check_at_least,
+    check_choice,
     check_operand,
     check_rank,
     check_rows,
@@ -16,7 +17,7 @@ from ..checks import (
     require,
 )
 from ..common import Empty, Needs, ShapeAndDtype
-from .activation import check_activation
+from .activation import ACTIVATIONS
 
 
 @dataclass(slots=True)
@@ -87,7 +88,7 @@ def check(a: Forward, keeps_width: bool) -> None:
             f"down_weight must have {hidden_size} columns, the hidden size, got {list(a.down_weight.shape)}"
         ),
     )
-    check_activation(a.activation)
+    check_choice("activation", a.activation, ACTIVATIONS)
 
 
 def check_norm(x: Tensor, norm_weight: Tensor | None, eps: float) -> None:
