@@ -19,11 +19,9 @@ from attention_inputs import (
 from compare import assert_accurate, assert_same, call, ones, resolve, run
 from cuda_graphs import capture
 from hopper_inputs import needs_hopper, noise, ordinary, random_batch
-from launches import attention_kernel, recorded_launches
+from launches import attention_kernel, matmul_kernel, recorded_launches
 
 from torchnorm_ops.kernels.attention.work import tiling
-from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
-from torchnorm_ops.ops.hstu.layer_steps import product_and_silu
 
 pytestmark = [needs_hopper, pytest.mark.usefixtures("ends_if_it_hangs")]
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -260,13 +258,11 @@ def test_streams_do_not_share_a_queue():
 
 def test_descriptors_can_be_the_first_work_of_a_thread():
     """Such a thread has no CUDA context yet."""
-    attention, x = ordinary(), torch.randn(128, 128, dtype=BF16, device="cuda")
-    product = ProductAndSilu(x, x, bias=None, plain_columns=64)
-    for compute in (lambda: call(MHA.op, attention), lambda: product_and_silu(product)):
-        want, _ = compute(), compute()
-        del _  # which leaves memory that takes no call to the driver
-        with ThreadPoolExecutor(1) as thread:
-            assert_same(thread.submit(compute).result(), want)
+    arguments = ordinary()
+    want, _ = call(MHA.op, arguments), call(MHA.op, arguments)
+    del _  # which leaves memory that takes no call to the driver
+    with ThreadPoolExecutor(1) as thread:
+        assert_same(thread.submit(call, MHA.op, arguments).result(), want)
 
 
 def test_a_green_context_is_left_in_place():
@@ -279,12 +275,12 @@ def test_a_green_context_is_left_in_place():
     torch.cuda.synchronize()
     context.set_context()
     try:
-        with recorded_launches() as launches:
+        with recorded_launches() as launches, matmul_kernel(hopper=True):
             found = call(sample.op, arguments)
         torch.cuda.current_stream().synchronize()
     finally:
         context.pop_context()
-    assert {"product_and_silu", "hopper_attention"} <= {launch.name for launch in launches}
+    assert {"hopper_matmul", "hopper_attention"} <= {launch.name for launch in launches}
     torch.testing.assert_close(found, want, rtol=0.02, atol=0.02)  # cuBLAS suits its kernels to the SMs
 
 

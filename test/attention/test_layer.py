@@ -20,18 +20,20 @@ from compare import (
     run,
     trained,
 )
-from launches import recorded_launches
+from launches import matmul_kernel, recorded_launches
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from torchnorm_ops.kernels.runtime.device import device_of
-from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
+from torchnorm_ops.meta import mul_dropout as gate_meta
 from torchnorm_ops.ops.hstu import layer_gradients, layer_steps, uvqk_views
 from torchnorm_ops.ops.hstu.attention import attention
 from torchnorm_ops.ops.hstu.layer import layer
+from torchnorm_ops.ops.mul_dropout import mul_dropout, mul_dropout_backward
 
 INPUT, OUTPUT = table.entry("hstu_preprocess_and_attention"), table.entry("hstu_compute_output")
 TOKENS, WIDTH, COLUMNS = 40, 24, 28
+FP16 = torch.float16
 RECOMPUTED = [
     (INPUT, "recompute_uvqk_in_backward", COLUMNS),
     (INPUT, "recompute_normed_x_in_backward", WIDTH),
@@ -85,6 +87,39 @@ def test_overwriting_a_recomputed_u_changes_no_value(group_norm, kernels):
         (gate,) = [launch.arguments for launch in launches if launch.name == "mul_dropout_backward"]
         assert (gate["dx_ptr"] is gate["u_ptr"]) == bool(flags)
     assert_same(*found)
+
+
+@pytest.mark.parametrize(
+    ("hidden_dim", "flags"), [(32, ()), (10, ("group_norm",)), (32, ("concat_ux",)), (9, ())]
+)
+def test_a_recomputed_y_takes_no_second_forward_if_aligned(hidden_dim, flags, kernels):
+    found = []
+    for more in ((), ("recompute_y",)):
+        arguments = sized(4, 8, hidden_dim, *flags, *more, tokens=150, dtype=FP16, device=kernels.device)
+        with recorded_launches() as launches:
+            found.append(run(table.Sample(LAYER), arguments))
+    assert sum(launch.name == "mul_dropout_forward" for launch in launches) == 1 + hidden_dim % 2
+    assert_same(*found)
+
+
+@pytest.mark.crossing(width=[8, 320])
+@pytest.mark.parametrize("heads", [None, 4])
+@pytest.mark.parametrize("width", [8, 72, 160, 256, 320, 512, 768, 1536, 3072, 4096, 6144, 8192, 8200])
+def test_the_gates_backward_writes_y_over_dy_in_every_tiling(width, heads, kernels):
+    data = table.Data(dtype=torch.bfloat16 if kernels.device == "cuda" else FP16, device=kernels.device)
+    rows = 2001 if kernels.device == "cuda" else 9  # several tiles for each program
+    (x, u), (weight, bias) = data.randn(2, rows, width), data.randn(2, heads or width)
+    gate = dict(x=x, u=u, weight=weight, bias=bias, seed=torch.tensor(5, device=x.device), p=0.1, heads=heads)
+    gate |= dict(concat_u=True, concat_x=True, silu_u=True, activation="silu")
+    y, stats = mul_dropout(gate_meta.Forward(**gate))
+    dy, found = data.randn(rows, 4 * width)[:, width:], []
+    for needs_y in (False, True):
+        needs = gate_meta.Gradients(True, True, True, True, True, needs_y)
+        into = [*map(torch.empty_like, (x, u, weight, bias, u[0])), dy if needs_y else None]
+        arguments = gate_meta.Backward(**gate, stats=stats, dy=dy, needs=needs, writes_slices=True)
+        found.append(mul_dropout_backward.execute(arguments, gate_meta.Gradients(*into))[:-1])
+    assert_same(*found)
+    assert_same(dy, y)
 
 
 @pytest.mark.parametrize("entry", [INPUT, LAYER], ids=lambda entry: entry.name)
@@ -244,38 +279,15 @@ def test_the_gradient_through_a_saturated_silu_is_accurate(kernels):
     torch.testing.assert_close(found["duvqk_bias"][8:12], want["duvqk_bias"][8:12].float(), rtol=1e-4, atol=0)
 
 
-def misaligned(tensor):
-    return torch.cat([tensor.flatten()] * 2)[1 : 1 + tensor.numel()].view_as(tensor).copy_(tensor)
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("lay_out", [torch.clone, misaligned, lambda t: t.t().contiguous().t()])
-@pytest.mark.parametrize(
-    ("rows", "depth", "width", "has_bias"), [(0, 8, 72, True), (1, 8, 72, False), (300, 72, 328, True)]
-)
-def test_the_product_with_a_silu(rows, depth, width, has_bias, lay_out, dtype, kernels, poisoned):
-    """Small integers make every sum exact."""
-    x, weight, bias = [
-        lay_out(torch.randint(-1, 2, shape, device=kernels.device).to(dtype))
-        for shape in ((rows, depth), (depth, width), (width,))
-    ]
-    product = ProductAndSilu(x, weight, bias if has_bias else None, plain_columns=64)
-    if not layer_steps.product_takes_silu(product):
-        pytest.skip("needs a Hopper GPU")
-    found, want = layer_steps.product_and_silu(product), x.double() @ weight.double() + has_bias * bias
-    assert_same(found.y, want.to(dtype))
-    torch.testing.assert_close(found.silu_y, torch.nn.functional.silu(want[:, 64:]).to(dtype))
-
-
 @pytest.mark.parametrize("flags", [(), ("recompute_uvqk",)], ids=["saved", "recomputed"])
 def test_on_hopper_the_silu_of_v_q_and_k_needs_no_pass(flags, kernels):
     arguments = sized(16, 8, 8, "silu_qkv", *flags, width=64, dtype=torch.float16, device=kernels.device)
-    with recorded_launches() as launches:
+    with recorded_launches() as launches, matmul_kernel(hopper=True):
         found = run(table.Sample(LAYER), arguments)
     assert_accurate(table.Sample(LAYER), arguments, found)
-    names = [launch.name for launch in launches if "silu" in launch.name]
-    is_hopper = device_of(arguments["x"]).hopper
-    assert names == ["product_and_silu" if is_hopper else "silu_forward"] * (1 + len(flags))
+    names = [launch.name for launch in launches if launch.name in ("hopper_matmul", "silu_forward")]
+    is_hopper = kernels.device == "cuda" and device_of(arguments["x"]).hopper
+    assert names == ["hopper_matmul" if is_hopper else "silu_forward"] * (1 + len(flags))
 
 
 @pytest.mark.release
@@ -285,10 +297,11 @@ def test_compiled_code_takes_that_product_too(entry, kernels):
     arguments = sample((15,), 64, layer_heads=heads, dtype=torch.float16, device=kernels.device)
     module, found, names = Wrapped(entry.op, arguments), [], []
     for function in (module, torch.compile(module, fullgraph=True, dynamic=True)):
-        run(sample, arguments, module.through(function))
-        with recorded_launches() as launches:
-            found.append(run(sample, arguments, module.through(function)))
-        names.append([launch.name for launch in launches if "product" in launch.name])
+        with matmul_kernel(hopper=True):
+            run(sample, arguments, module.through(function))
+            with recorded_launches() as launches:
+                found.append(run(sample, arguments, module.through(function)))
+        names.append([launch.name for launch in launches if launch.name == "hopper_matmul"])
     assert names[0] == names[1]
     assert_accurate(sample, arguments, found[1])
 

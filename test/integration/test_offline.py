@@ -54,6 +54,7 @@ def test_the_hopper_kernel_compiles_or_gives_way():
         "a_failed_launch_raises_and_turns_nothing_off",
         "the_log_says_why_the_hopper_kernel_declines",
         "the_hopper_matmul_compiles_and_fits",
+        "the_matmul_for_few_rows_compiles_and_fits",
         "the_hopper_matmul_gives_way_to_cublas",
     ]
     assert python("test/support/offline.py", "sm_90", *checks, CUDA_VISIBLE_DEVICES="").splitlines() == [

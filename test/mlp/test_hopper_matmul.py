@@ -10,7 +10,9 @@ from hopper_inputs import needs_hopper
 from launches import matmul_kernel, recorded_launches
 from mlp_inputs import BLOCK, LAYOUTS, laid_out, sized_block
 
+from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu, Silu
 from torchnorm_ops.meta.mlp.matmuls import Gated, GateGradients, WithSkip
+from torchnorm_ops.ops.hstu.layer_steps import product_and_silu, silu
 from torchnorm_ops.ops.mlp.matmuls import gate_gradients, gated, with_skip
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -55,6 +57,37 @@ def test_every_setting_gives_the_bits_of_the_separate_steps(depth, width, activa
             assert_both_ways_agree(gate_gradients, gradients)
         assert_both_ways_agree(with_skip, WithSkip(x, first, gate.float() if activation == "silu" else gate))
         assert_both_ways_agree(with_skip, WithSkip(x, first, gate))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize(
+    ("depth", "width", "plain_columns"), [(8, 8, 0), (72, 328, 80), (136, 1160, 72), (1024, 2048, 512)]
+)
+def test_the_projection_rounds_once(depth, width, plain_columns, dtype, poisoned):
+    """The sums are exact in float32 alone, so the bias must be added before the rounding."""
+    weight, bias = integers(depth, width, dtype=dtype) * 37, integers(width, dtype=dtype) * 3
+    for rows in (1, 64, 200, 17 * 128 + 5, 50_001):
+        x = integers(rows, depth, dtype=dtype) * 11
+        for given in (bias, None):
+            arguments = ProductAndSilu(x / 512, weight, None if given is None else given / 512, plain_columns)
+            with matmul_kernel(hopper=True), recorded_launches() as launches:
+                y, silu_y = product_and_silu(arguments)
+            want = (x.float() @ weight.float() + (0 if given is None else given)) / 512
+            assert matmuls_in(launches) == 1
+            assert_same((y, silu_y), (want.to(dtype), silu(Silu(y[:, plain_columns:])).y))
+
+
+@pytest.mark.parametrize("name", ["x", "weight", "bias"])
+@pytest.mark.parametrize("is_shifted", [True, False], ids=["shifted", "with gaps"])
+def test_a_projection_that_it_cannot_read_is_left_to_cublas(name, is_shifted):
+    arguments = ProductAndSilu(integers(300, 72), integers(72, 328), integers(328), plain_columns=64)
+    dense = getattr(arguments, name)
+    room = dense.new_empty(2 * dense.numel())
+    view = room[1 : 1 + dense.numel()] if is_shifted else room[::2]
+    with matmul_kernel(hopper=True):
+        want = product_and_silu(arguments)
+        setattr(arguments, name, view.view_as(dense).copy_(dense))
+        assert_same(product_and_silu(arguments), want)
 
 
 @pytest.mark.release

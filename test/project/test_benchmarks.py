@@ -9,7 +9,7 @@ import torch
 from programs import ROOT, python
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import case, mlp_cases, report, sweep, transformer_cases
+from benchmarks import case, hstu_cases, mlp_cases, report, sweep, transformer_cases
 from benchmarks.__main__ import main
 
 
@@ -67,7 +67,7 @@ def test_the_transformer_families_at_an_odd_multiple_of_32(family, device):
 
 def test_the_mlps_bare_baseline_does_the_same_matmuls(device):
     randn = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
-    with mock.patch.object(mlp_cases, "randn", lambda *shape: randn(shape)):
+    with mock.patch.object(hstu_cases, "randn", randn):
         workload = mlp_cases.block(32, 64, trains=True)
     assert_it_can_be_timed(workload)
     flops = set()

@@ -63,10 +63,13 @@ def attention_kernel(hopper):
 
 
 def matmul_kernel(hopper):
-    """In the block, the Hopper matmul serves all the numbers of rows that it can, or none."""
+    """In the block, the matmul for many rows serves all the numbers of rows that it can, or cuBLAS does."""
     # By name, since a kernel's module notes the GPU's maker when it is imported.
-    rule = "torchnorm_ops.kernels.matmul.choice.is_faster"
-    return mock.patch(rule, lambda step, setting, rows, sms: hopper and rows > 0)
+    return mock.patch.multiple(
+        "torchnorm_ops.kernels.matmul.choice",
+        is_faster=lambda step, setting, rows, sms: hopper and rows > 0,
+        is_faster_on_few_rows=lambda *_: False,
+    )
 
 
 def five_products(taken=True):

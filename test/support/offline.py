@@ -33,9 +33,7 @@ from pages import paged
 from triton.runtime.jit import JITFunction
 
 from torchnorm_ops import backends, kernels
-from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
 from torchnorm_ops.meta.hstu.paged import Append, Place
-from torchnorm_ops.ops.hstu.layer_steps import product_and_silu
 from torchnorm_ops.ops.hstu.paged import place_tokens
 
 # These two launch no kernel of their own.
@@ -74,7 +72,7 @@ def every_kernel_compiles(gpu):
         with mock.patch("compare.FROZEN", ()):
             run(ROPE, ROPE(dtype=torch.bfloat16))
         run(RMS, RMS((2,), 40000, dtype=torch.float16))
-    only_for_hopper = {"product_and_silu", "attention_finish_dq"}
+    only_for_hopper = {"few_rows_matmul", "attention_finish_dq"}
     assert {launch.name for launch in launches} == every_kernel() - only_for_hopper
     compile_and_fit(launches, gpu)
 
@@ -164,8 +162,6 @@ def the_hopper_kernel_compiles_and_fits(gpu):
         train_attention(256, 512, torch.bfloat16)
         train_attention(128, 512, torch.bfloat16, key_ranges=torch.zeros(512, 2, 2, dtype=torch.int32))
         run(table.Sample(LAYER), sized(2, 128, 128, "silu_qkv", dtype=torch.bfloat16))
-    (product,) = [launch for launch in launches if launch.name == "product_and_silu"]
-    compile_and_fit([product], gpu)
     launches = [launch for launch in launches if launch.name == "hopper_attention"]
     assert len(launches) == 13
     assert_the_products_overlap(launches, gpu)
@@ -175,14 +171,25 @@ def the_hopper_matmul_compiles_and_fits(gpu):
     with recorded_launches(start=False) as launches, matmul_kernel(hopper=True):
         for dtype, activation in ((torch.bfloat16, "silu"), (torch.float16, "gelu_tanh")):
             run(BLOCK, sized_block(9, 1024, 328, dtype=dtype) | dict(activation=activation))
+            run(table.Sample(LAYER), sized(2, 128, 128, "silu_qkv", width=512, dtype=dtype))
     launches = [launch for launch in launches if launch.name == "hopper_matmul"]
-    assert len(launches) == 6
+    assert len(launches) == 8
     compile_and_fit(launches, gpu)
     sass.assert_sound(launches)
     for launch in launches:
         code = launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid).asm["sass"]
         assert (code.count("HGMMA"), code.count("WARPGROUP.DEPBAR")) == (8, 4)  # each consumer waits twice
         assert "STL" not in code
+
+
+def the_matmul_for_few_rows_compiles_and_fits(gpu):
+    with recorded_launches(start=False) as launches:
+        for dtype, width in ((torch.bfloat16, 1024), (torch.float16, 72)):
+            BLOCK.op(**sized_block(9, width, 328, dtype=dtype))
+    launches = [launch for launch in launches if launch.name == "few_rows_matmul"]
+    assert len(launches) == 4
+    compile_and_fit(launches, gpu)
+    sass.assert_sound(launches)
 
 
 def the_hopper_matmul_gives_way_to_cublas(gpu):
@@ -196,7 +203,8 @@ def the_hopper_matmul_gives_way_to_cublas(gpu):
     absent_gpu.install(gpu)
     many, separately = 264 * 128, ["activation_forward"]
     assert served(many) == ["hopper_matmul"] * 2
-    assert served(0) == served(9) == served(many, 252) == served(many, dtype=torch.float32) == separately
+    assert served(1) == served(32) == ["few_rows_matmul"] * 2
+    assert served(0) == served(33) == served(many, 252) == served(many, dtype=torch.float32) == separately
     absent_gpu.install(gpu)
     with (
         mock.patch.object(kernel.hopper_matmul, "run", side_effect=RuntimeError("a compiler pass failed")),
@@ -381,17 +389,16 @@ def direct_launches_are_tritons_own(gpu):
             with attention_kernel(hopper=True):
                 expect(is_direct, train_attention, 64, tokens, torch.bfloat16)
         for tokens, is_direct in ((20, False), (33, True)) if gpu == "sm_90" else ():
-            with attention_kernel(hopper=True):
+            with attention_kernel(hopper=True), matmul_kernel(hopper=True):
                 layer = sized(2, 64, 64, "silu_qkv", "output_bias", tokens=tokens, dtype=torch.bfloat16)
                 expect(is_direct, run, table.Sample(LAYER), layer)
-            # Without a bias, the product takes nothing but descriptors.
-            x, weight = (
-                torch.empty(tokens, 64, dtype=torch.float16),
-                torch.empty(64, 128, dtype=torch.float16),
-            )
-            expect(is_direct, product_and_silu, ProductAndSilu(x, weight, bias=None, plain_columns=64))
-            with matmul_kernel(hopper=True):
                 expect(is_direct, run, BLOCK, sized_block(tokens, 64, 128, dtype=torch.bfloat16))
+        for rows, is_direct in ((1, False), (16, True)) if gpu == "sm_90" else ():
+            expect(
+                is_direct,
+                lambda arguments: BLOCK.op(**arguments),
+                sized_block(rows, 72, 136, dtype=torch.float16),
+            )
         # Each is direct if Triton gives it the kernel of the one before. The gap is the stride less 16.
         for offset, stride, is_direct in (
             (0, 32, False),

@@ -166,7 +166,7 @@ def main():
     launches += launches_with_a_dynamic_stride()
     one_of_each = {launch.kernel: launch for launch in launches}
     copies = {kernel: inductors_copy(kernel, kernel.do_not_specialize) for kernel in one_of_each}
-    never_traced = {"append_kernel", "silu_backward", "activation_backward", "product_and_silu"}
+    never_traced = {"append_kernel", "silu_backward", "activation_backward", "few_rows_matmul"}
     never_traced |= {"attention_table_gradients", "attention_finish_dq"}
     assert {kernel.fn.__name__ for kernel in copies} == every_kernel() - never_traced
     assert not set(CPP_KEYWORDS.split()) & {name for kernel in copies for name in kernel.arg_names}

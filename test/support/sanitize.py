@@ -146,21 +146,20 @@ def layer(size, is_hopper, flags):
         run(table.Sample(LAYER), arguments)
 
 
-def product(depth, width):
-    data = table.Data(dtype=torch.bfloat16, device="cuda")
-    x, weight, bias = data.randn(1000, depth), data.randn(depth, width), data.randn(width)
-    if layer_steps.product_takes_silu(arguments := ProductAndSilu(x, weight, bias, plain_columns=64)):
-        layer_steps.product_and_silu(arguments)
-
-
-def mlp(depth, width):
-    """Only the Hopper matmul's ops, so that the race check meets no kernel of cuBLAS."""
+def matmul(depth, width):
+    """Only the ops of our own matmuls, so that the race check meets no kernel of cuBLAS."""
     data = table.Data(dtype=torch.bfloat16, device="cuda")
     x, weight, rows = data.randn(5001, depth), data.randn(width, depth), data.randn(5001, width)
     with matmul_kernel(hopper=True):
         matmuls.gated(Gated(x, weight, weight, "silu", keeps_projections=True))
         matmuls.gate_gradients(GateGradients(x, weight.T.contiguous(), rows, rows, "gelu_tanh", True))
         matmuls.with_skip(WithSkip(x, weight, rows))
+        layer_steps.product_and_silu(
+            ProductAndSilu(x, weight.T.contiguous(), rows[0].clone(), plain_columns=64)
+        )
+    few = x[:9].clone()
+    matmuls.gated(Gated(few, weight, weight, "silu", keeps_projections=True))
+    matmuls.with_skip(WithSkip(few, weight, rows[:9].clone()))
 
 
 def rows(sample, width):
@@ -250,8 +249,7 @@ def jobs():
     for setting in itertools.product((1, 50, 512, 2500), (torch.bfloat16, torch.float32)):
         yield gather, *setting
     for depth, width in ((8, 72), (304, 328), (512, 2048)):
-        yield product, depth, width
-        yield mlp, depth, width
+        yield matmul, depth, width
     for sample in table.samples(table.MLP_OPS):
         yield rows, sample, 50
     for sample, width in itertools.product(table.samples(table.forms(table.ROW_OPS), ("rich",)), WIDTHS):

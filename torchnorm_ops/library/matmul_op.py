@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from .. import internals
 from ..meta.common import Empty, Launch
 from .family import from_kernels
@@ -10,6 +12,11 @@ from .kernel_op import KernelOp
 from .private import Arguments, Results
 
 _prepare = from_kernels("matmul.choice.prepare")
+
+
+def run_into(op: KernelOp[Any, Any], arguments: Any, *into: Tensor | None) -> Any:
+    """One of the separate steps, in either form."""
+    return op(arguments) if into[0] is None else op.execute(arguments, op.results(*into))
 
 
 class MatmulOp(KernelOp[Arguments, Results]):

@@ -46,6 +46,10 @@ class Backward(Forward):
     def du_sums(self) -> ShapeAndDtype:
         return column_sums(self.u.shape[-1], self.u.dtype)
 
+    @property
+    def y(self) -> Tensor:
+        return self.dy
+
 
 class Gradients(NamedTuple):
     x: Tensor | None
@@ -53,6 +57,7 @@ class Gradients(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     du_sums: Tensor | None
+    y: Tensor | None  # computed again
 
 
 def check_heads(name: str, x: Tensor, num_heads: int, linear_dim: int) -> None:

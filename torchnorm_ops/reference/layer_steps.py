@@ -1,12 +1,8 @@
 """Ops that only the HSTU layer's own ops call."""
 
-import torch.nn.functional as F
-
 from ..meta.hstu.layer_steps import (
     NormAndSkip,
     NormAndSkipResults,
-    ProductAndSilu,
-    ProductAndSiluResults,
     Silu,
     SiluBackward,
     SiluGradients,
@@ -23,11 +19,6 @@ def silu(a: Silu) -> SiluResults:
 def silu_gradients(a: SiluBackward) -> SiluGradients:
     dx = activate_grad(a.dy, a.x.to(arithmetic_dtype(a.x.dtype)), "silu")
     return SiluGradients(x=dx, dx_sums=sum_rows(dx) if a.needs.dx_sums else None)
-
-
-def product_and_silu(a: ProductAndSilu) -> ProductAndSiluResults:
-    y = F.linear(a.x, a.weight.T, a.bias)
-    return ProductAndSiluResults(y, activate(y[:, a.plain_columns :], "silu"))
 
 
 def norm_and_skip(a: NormAndSkip) -> NormAndSkipResults:

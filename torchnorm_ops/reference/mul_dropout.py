@@ -69,5 +69,10 @@ def gradients(a: Backward) -> Gradients:
     if a.concat_u:
         du = du + activate_grad(_drop(a, blocks[0], U_STREAM), u, "silu" if a.silu_u else "none")
     return Gradients(
-        x=dx, u=du, weight=dweight, bias=dbias, du_sums=sum_rows(du) if a.needs.du_sums else None
+        x=dx,
+        u=du,
+        weight=dweight,
+        bias=dbias,
+        du_sums=sum_rows(du) if a.needs.du_sums else None,
+        y=results(a).y if a.needs.y else None,
     )

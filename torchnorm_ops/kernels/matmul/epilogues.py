@@ -7,7 +7,7 @@ those that it writes, and its options. A place is the row, column, mask and widt
 import triton
 import triton.language as tl
 
-from ..common.activations import sigmoid, sigmoid_and_rest
+from ..common.activations import activate, sigmoid, sigmoid_and_rest
 from ..common.tile import load, store
 
 
@@ -51,3 +51,19 @@ def gate_gradients(
 def add_skip(product, place, skip_ptr, out_ptr):
     """out = skip + product"""
     store(out_ptr, *place, load(skip_ptr, *place) + product)
+
+
+@triton.jit
+def also_silu(product, place, y_ptr, silu_y_ptr, PLAIN: tl.constexpr):
+    """y = product        silu_y = silu(y[:, PLAIN:])"""
+    row, column, mask, width = place
+    store(y_ptr, *place, product)
+    if tl.max(column) >= PLAIN:
+        store(
+            silu_y_ptr,
+            row,
+            column - PLAIN,
+            mask & (column >= PLAIN),
+            width - PLAIN,
+            activate(product, "silu"),
+        )

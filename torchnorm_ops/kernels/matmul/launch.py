@@ -6,9 +6,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...meta.common import Empty, Launch
+from ..gluon.tma import Descriptor
 from ..runtime.device import device_of
 from ..runtime.fallback import FallibleLauncher
 from .kernel import hopper_matmul
@@ -18,14 +18,14 @@ from .tiles import ROWS, STEP
 _LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
 
-def _describe(matrix: Tensor, block: list[int]) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(matrix, block, _LAYOUT)
+def _describe(matrix: Tensor, block: list[int]) -> Descriptor:
+    return Descriptor(matrix, list(matrix.shape), list(matrix.stride()), block, _LAYOUT)
 
 
 def prepare(step: Step, a: Any) -> Launch:
     setting, device = step.setting(a), device_of(a.x)
     block = [setting.columns, STEP] if setting.transposed else [STEP, setting.columns]
-    options = tuple(tl.constexpr(getattr(a, name)) for name in step.options)
+    options = tuple(map(tl.constexpr, step.options_of(a)))
     constants = dict(EPILOGUE=step.epilogue, SETTING=setting)
     launcher = FallibleLauncher(hopper_matmul, device, constants=constants, warps=4)
 
@@ -34,13 +34,14 @@ def prepare(step: Step, a: Any) -> Launch:
         # gives it one, and this one leaves a green context in place and is allowed during a capture.
         if device.gpu is not None:
             torch.cuda.is_current_stream_capturing()
-        weight, *others = [_describe(getattr(a, name), block) for name in step.weights]
+        weight, *others = [_describe(weight, block) for weight in step.weights_of(a)]
         launcher.launch(
             (min(setting.tiles(a.x.shape[0]), device.sms), 1),
             x=_describe(a.x, [ROWS, STEP]),
             weight=weight,
             other_weight=others[0] if others else None,
-            reads=tuple(getattr(a, name) for name in step.reads),
+            bias_ptrs=step.bias_of(a),
+            reads=step.reads_of(a),
             others=(*results, *options),
             rows=a.x.shape[0],
         )

@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ...internals import size_hint
+from ...meta.hstu.layer_steps import ProductAndSilu
 from ...meta.mlp import matmuls
 from . import epilogues
 from .tiles import Setting
@@ -15,7 +18,21 @@ class Step(NamedTuple):
     weights: tuple[str, ...]
     transposed: bool
     reads: tuple[str, ...] = ()
-    options: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()  # an integer among them counts columns
+    takes_bias: bool = False
+
+    def weights_of(self, a: Any) -> list[Tensor]:
+        return [getattr(a, name) for name in self.weights]
+
+    def reads_of(self, a: Any) -> tuple[Tensor, ...]:
+        return tuple(getattr(a, name) for name in self.reads)
+
+    def options_of(self, a: Any) -> list[str | int]:
+        return [getattr(a, name) for name in self.options]
+
+    def bias_of(self, a: Any) -> tuple[Tensor, ...]:
+        """One or none, since Triton 3.6 cannot pass None to a warp group."""
+        return (a.bias,) if self.takes_bias and a.bias is not None else ()
 
     def setting(self, a: Any) -> Setting:
         width = getattr(a, self.weights[0]).shape[0 if self.transposed else 1]
@@ -34,4 +51,11 @@ STEPS = {
         options=("activation",),
     ),
     matmuls.WithSkip: Step(epilogues.add_skip, weights=("weight",), transposed=True, reads=("skip",)),
+    ProductAndSilu: Step(
+        epilogues.also_silu,
+        weights=("weight",),
+        transposed=False,
+        options=("plain_columns",),
+        takes_bias=True,
+    ),
 }

@@ -22,5 +22,11 @@ class Setting:
     def tiles_across(self) -> int:
         return -(-self.width // self.columns)
 
+    @property
+    def band(self) -> int:
+        """Rows of tiles that take the same columns together, so that a large weight is read less often."""
+        fits_the_l2_cache = 2 * self.weights * self.depth * self.width <= 2**23
+        return 1 if fits_the_l2_cache else 16
+
     def tiles(self, rows: int) -> int:
         return -(-rows // ROWS) * self.tiles_across

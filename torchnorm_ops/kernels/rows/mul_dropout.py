@@ -208,6 +208,7 @@ def mul_dropout_backward(
     dweight_ptr,
     dbias_ptr,
     du_sums_ptr,
+    y_ptr,
     sums_out_ptr,
     sums_in_ptr,
     rows,
@@ -216,6 +217,7 @@ def mul_dropout_backward(
     dy_gap,
     dx_gap,
     du_gap,
+    y_gap,
     threshold,
     scale,
     HEADS: tl.constexpr,
@@ -239,7 +241,8 @@ def mul_dropout_backward(
     du      = dproduct·(xhat·weight + bias)·ACTIVATION'(u) + du_block·U_BLOCK'(u)
     dweight = Σ dnormed·xhat        dbias = Σ dnormed        du_sums = Σ du
 
-    dx may overwrite u, as each of its elements depends on u's.
+    It can also write y again, which spares the HSTU layer a second forward. dx may overwrite u, and y may
+    overwrite dy, since each element is stored after its own load.
     """
     let_next_kernel_start(OVERLAP)
     first_row, first = tile_rows(tl.program_id(0), ROWS), own_chunk(WIDTH, BLOCK)
@@ -265,15 +268,20 @@ def mul_dropout_backward(
 
         keep = keep_mask(seed, mask_row, mask_start, threshold, PRODUCT_STREAM, BLOCK, RUN)
         dproduct = drop(load(dy_ptr, token, Y_WIDTH - X_WIDTH + x_column, mask, Y_WIDTH, dy_gap), keep, scale)
-        du = activate_grad(dproduct * (xhat * weight + bias), u, ACTIVATION)
+        normed, gate = xhat * weight + bias, activate(u, ACTIVATION)
+        du = activate_grad(dproduct * normed, u, ACTIVATION)
+        product = drop(normed * gate, keep, scale)
+        store(y_ptr, token, Y_WIDTH - X_WIDTH + x_column, mask, Y_WIDTH, product, y_gap)
         if U_BLOCK is not None:
             keep = keep_mask(seed, mask_row, mask_start, threshold, U_STREAM, BLOCK, RUN)
             du_block = drop(load(dy_ptr, token, x_column, mask, Y_WIDTH, dy_gap), keep, scale)
             du += activate_grad(du_block, u, U_BLOCK)
+            u_block = drop(activate(u, U_BLOCK), keep, scale)
+            store(y_ptr, token, x_column, mask, Y_WIDTH, u_block, y_gap)
         store(du_ptr, token, x_column, mask, X_WIDTH, du, du_gap)
         du_sums += du
 
-        dnormed = dproduct * activate(u, ACTIVATION)
+        dnormed = dproduct * gate
         dweight += dnormed * xhat
         dbias += dnormed
         dxhat, xhat = trim(dnormed * weight, column, REACH), trim(xhat, column, REACH)
@@ -281,9 +289,9 @@ def mul_dropout_backward(
         dx = standardize_grad(dxhat, xhat, rstd, sums, CENTER=True, WIDTH=WIDTH)
         if X_BLOCK:
             keep = keep_mask(seed, mask_row, mask_start, threshold, X_STREAM, BLOCK, RUN)
-            dx += drop(
-                load(dy_ptr, token, Y_WIDTH - 2 * X_WIDTH + x_column, mask, Y_WIDTH, dy_gap), keep, scale
-            )
+            y_column = Y_WIDTH - 2 * X_WIDTH + x_column
+            dx += drop(load(dy_ptr, token, y_column, mask, Y_WIDTH, dy_gap), keep, scale)
+            store(y_ptr, token, y_column, mask, Y_WIDTH, drop(x, keep, scale), y_gap)
         store(dx_ptr, token, x_column, mask, X_WIDTH, dx, dx_gap)
     store_affine_partial(dweight_ptr, dweight, first_row, column, HEADS, WIDTH)
     store_affine_partial(dbias_ptr, dbias, first_row, column, HEADS, WIDTH)
@@ -324,7 +332,14 @@ def prepare_backward(a: meta.Backward) -> Launch:
         mul_dropout_backward,
         match_inputs(mul_dropout_backward, a, dropout_numbers(a)),
         a,
-        gradients=dict(x=stored, u=stored, weight=Made.SUMMED, bias=Made.SUMMED, du_sums=Made.COLUMN_SUMS),
+        gradients=dict(
+            x=stored,
+            u=stored,
+            weight=Made.SUMMED,
+            bias=Made.SUMMED,
+            du_sums=Made.COLUMN_SUMS,
+            y=Made.RECOMPUTED,
+        ),
         work=Work.HEAVY if a.needs.du_sums else _work(a),
         constants=_constants(a),
         pipelined=Pipelined(reloaded=() if a.heads else (a.weight, a.bias)),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .. import norm
-from ..common import Empty, Needs, ShapeAndDtype, column_sums
+from ..common import Empty, Matrix, Needs, ShapeAndDtype, column_sums
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ def allocate_silu(a: Silu, empty: Empty) -> SiluResults:
 @dataclass(slots=True)
 class ProductAndSilu:
     x: Tensor
-    weight: Tensor
+    weight: Matrix
     bias: Tensor | None
     plain_columns: int  # the first of the product's, whose silu is not wanted
 

@@ -25,7 +25,6 @@ from .last_rows_forward import (
     forward,
     halves,
     last_of,
-    project,
     projections,
     without_padding,
 )
@@ -33,7 +32,7 @@ from .layer_forward import gate_arguments
 from .layer_gradients import through_gate
 from .layer_output import dout_for_matmuls
 from .layer_steps import silu_backward
-from .projection import norm_arguments, norm_gradients
+from .projection import norm_arguments, norm_gradients, project
 from .uvqk_views import by_head, side_by_side
 
 

@@ -23,7 +23,7 @@ from . import projection
 from .attention import attention
 from .layer_forward import gate_arguments
 from .layer_steps import norm_and_skip
-from .projection import norm_arguments
+from .projection import norm_arguments, project
 from .steps import AS_OPS
 from .uvqk_views import by_head, side_by_side
 
@@ -73,14 +73,6 @@ def projections(a: meta.Forward) -> tuple[Projection, Projection]:
         Projection(_of_queries(a, a.x), a.norm_weight, a.norm_bias, uq_weight, uq_bias, *sizes),
         _KeysProjection(a.x, a.norm_weight, a.norm_bias, vk_weight, vk_bias, *sizes),
     )
-
-
-def project(side: Projection, normed: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The projection, and with `silu_qkv` the silu of what attention takes from it."""
-    pair, activated = projection.project_for_attention(side, normed)
-    if side.silu_qkv:
-        activated = projection.activated(side, pair[:, side.plain_columns :], activated)
-    return pair, activated
 
 
 def attention_arguments(a: meta.Forward, found: Projected, kind: Any, **more: Any) -> Any:

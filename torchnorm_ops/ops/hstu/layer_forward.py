@@ -40,13 +40,12 @@ def forward(a: meta.Forward, steps: Steps = AS_OPS, into: Any = _NO_BUFFERS) -> 
     """`steps` says how they run: as ordinary ops, or straight `into` the layer's results."""
     norm_arguments = projection.norm_arguments(a, NormAndSkip, skip_bias=a.output_bias)
     normed_x, stats, skip = steps.run(norm_and_skip, norm_arguments, into.normed_x, into.stats, into.out)
-    uvqk, silu_vqk = projection.project_for_attention(a, normed_x, steps, (into.uvqk, into.silu_vqk))
+    uvqk, silu_vqk = projection.project(a, normed_x, steps, (into.uvqk, into.silu_vqk))
     u, vqk = u_and_vqk(a, uvqk)
-    vqk = projection.activated(a, vqk, silu_vqk, steps, into.silu_vqk)
-    attn = projection.attend(a, vqk, steps, into.attn)
+    attn = projection.attend(a, projection.activated(a, vqk, silu_vqk), steps, into.attn)
     y, gate_stats = steps.run(mul_dropout, gate_arguments(a, attn, u), into.y, into.gate_stats)
     out = steps.add_matmul(skip, y, a.output_weight)
-    return meta.Results(out, normed_x, stats, uvqk, vqk if a.silu_qkv else None, attn, y, gate_stats)
+    return meta.Results(out, normed_x, stats, uvqk, silu_vqk, attn, y, gate_stats)
 
 
 def prepare(a: meta.Forward) -> Launch:

@@ -27,9 +27,11 @@ def _room_for_dattn(a: meta.Backward, u: Tensor) -> Tensor:
     return u if a.uvqk is None and has_even_gap else u.new_empty(u.shape)
 
 
-def through_gate(a: meta.Backward, u: Tensor, dy: Tensor, room: projection.Room) -> Any:
+def through_gate(
+    a: meta.Backward, u: Tensor, dy: Tensor, room: projection.Room, needs_y: bool = False
+) -> Any:
     of_weight, of_bias, has_room = a.needs.output_norm_weight, a.needs.output_norm_bias, room.du is not None
-    needs = mul_dropout_backward.results(True, True, of_weight, of_bias, du_sums=room.sums is not None)
+    needs = mul_dropout_backward.results(True, True, of_weight, of_bias, room.sums is not None, needs_y)
     arguments = gate_arguments(
         a, a.attn, u, gate_meta.Backward, stats=a.gate_stats, dy=dy, needs=needs, writes_slices=has_room
     )
@@ -39,7 +41,9 @@ def through_gate(a: meta.Backward, u: Tensor, dy: Tensor, room: projection.Room)
         _empty_like_if(of_weight, a.output_norm_weight),
         _empty_like_if(of_bias, a.output_norm_bias),
     )
-    into = gate_meta.Gradients(_room_for_dattn(a, u), room.du, dweight, dbias, room.du_sums)
+    into = gate_meta.Gradients(
+        _room_for_dattn(a, u), room.du, dweight, dbias, room.du_sums, dy if needs_y else None
+    )
     return mul_dropout_backward.execute(arguments, into)
 
 
@@ -51,6 +55,11 @@ def _room_for_duvqk_and_dy(a: meta.Backward) -> tuple[Tensor, Tensor]:
     return room.narrow(1, 0, uvqk_width), room.narrow(1, u_width, y_width)
 
 
+def _y_can_replace_dy(a: meta.Backward) -> bool:
+    """If its rows are not aligned there, cuBLAS adds in another order than for a saved y."""
+    return a.num_heads * a.hidden_dim % 8 == 0 and a.uvqk_weight.shape[1] % 8 == 0
+
+
 def _gradients(a: meta.Backward, in_place: bool = True) -> meta.Gradients:
     dout = dout_for_matmuls(a) if a.rounded_dout is None else a.rounded_dout
     if a.uvqk is None:
@@ -58,13 +67,16 @@ def _gradients(a: meta.Backward, in_place: bool = True) -> meta.Gradients:
     uvqk, a.silu_vqk = projection.projection_of(a, a.silu_vqk)
     u, vqk = u_and_vqk(a, uvqk)
     doutput_weight = None
-    if a.needs.output_weight:
+    needs_y = a.needs.output_weight and a.y is None and _y_can_replace_dy(a)
+    if a.needs.output_weight and not needs_y:
         doutput_weight = (mul_dropout(gate_arguments(a, a.attn, u)).y if a.y is None else a.y).T @ dout
     a.y = None
 
     duvqk, dy = _room_for_duvqk_and_dy(a) if in_place else (None, None)
     room = projection.Room() if duvqk is None else projection.room_in(a, duvqk)
-    of_gate = through_gate(a, u, torch.mm(dout, a.output_weight.T, out=dy), room)
+    of_gate = through_gate(a, u, torch.mm(dout, a.output_weight.T, out=dy), room, needs_y)
+    if needs_y:
+        doutput_weight = of_gate.y.T @ dout
     a.attn = None
     duvqk, tables = projection.through_attention(a, vqk, a.silu_vqk, of_gate.u, of_gate.x, room)
     duvqk_bias = duvqk.sum(0) if a.needs.uvqk_bias and not in_place else room.sums

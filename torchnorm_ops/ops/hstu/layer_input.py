@@ -20,8 +20,8 @@ from ...meta.hstu.attention import ExtraKeywords
 from ...meta.hstu.layer_steps import Silu, SiluBackward, SiluGradients
 from ..norm import norm
 from . import projection
-from .layer_steps import silu, silu_backward
-from .projection import norm_arguments, project
+from .layer_steps import product, silu, silu_backward
+from .projection import norm_arguments
 from .uvqk_views import u_and_vqk
 
 
@@ -31,7 +31,7 @@ def _activate(a: meta.Projection, qkv: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def _results(a: meta.Forward) -> meta.Results:
     normed_x, stats = norm(norm_arguments(a))
-    uvqk, silu_vqk = projection.project_for_attention(a, normed_x)
+    uvqk, silu_vqk = projection.project(a, normed_x)
     u, vqk = u_and_vqk(a, uvqk)
     attn = projection.attend(a, projection.activated(a, vqk, silu_vqk))
     return meta.Results(u=silu(Silu(u)).y, attn=attn, uvqk=uvqk, normed_x=normed_x, stats=stats)
@@ -128,7 +128,7 @@ def hstu_compute_uqvk(
     meta.check(a)
     projection.cast_weights(a)
     widths = [num_heads * size for size in (hidden_dim, hidden_dim, attn_dim, attn_dim)]
-    u, v, q, k = project(a, norm(norm_arguments(a)).y).split(widths, 1)
+    u, v, q, k = product(norm(norm_arguments(a)).y, a.uvqk_weight, a.uvqk_bias).split(widths, 1)
     # Autograd forbids writing in place to a split's views. Here it is safe: nothing saves their columns.
     qkv = [internals.unsafe_view(t, (t.shape[0], num_heads, t.shape[1] // num_heads)) for t in (q, k, v)]
     return F.silu(u), *_activate(a, qkv)

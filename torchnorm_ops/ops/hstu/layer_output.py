@@ -53,7 +53,12 @@ def _gradients(a: meta.Backward) -> meta.Gradients:
     del y  # dy takes its place
     dy = dout @ a.output_weight.T
     needs = mul_dropout_backward.results(
-        x=a.needs.attn, u=a.needs.u, weight=a.needs.norm_weight, bias=a.needs.norm_bias, du_sums=False
+        x=a.needs.attn,
+        u=a.needs.u,
+        weight=a.needs.norm_weight,
+        bias=a.needs.norm_bias,
+        du_sums=False,
+        y=False,
     )
     of_gate = mul_dropout_backward(
         gate_meta.Backward(**fields.by_name(gate), stats=stats, dy=dy, needs=needs)

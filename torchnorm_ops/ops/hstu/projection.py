@@ -15,7 +15,7 @@ from ...meta.hstu.layer_input import Projection
 from ...meta.hstu.layer_steps import ProductAndSilu, Silu
 from ..norm import norm, norm_backward
 from .attention import attention, attention_backward
-from .layer_steps import product_and_silu, silu
+from .layer_steps import product, product_and_silu, silu
 from .steps import AS_OPS, Steps
 from .uvqk_views import by_head, q_k_v, side_by_side, u_and_vqk
 
@@ -56,30 +56,22 @@ def norm_arguments(a: Projection, kind: Any = norm_meta.Forward, **more: Any) ->
     return kind(a.x, a.norm_weight, a.norm_bias, eps=a.norm_eps, out_dtype=a.uvqk_weight.dtype, **more)
 
 
-def project(a: Projection, normed_x: Any, out: Tensor | None = None) -> Tensor:
-    if a.uvqk_bias is None:
-        return torch.mm(normed_x, a.uvqk_weight, out=out)
-    return torch.addmm(a.uvqk_bias, normed_x, a.uvqk_weight, out=out)
-
-
-def project_for_attention(
+def project(
     a: Projection, normed_x: Tensor, steps: Steps = AS_OPS, into: tuple[Any, Any] = (None, None)
 ) -> tuple[Tensor, Tensor | None]:
-    """uvqk, and the silu of v, q and k if that is needed and the matmul's epilogue gives it."""
-    if a.silu_qkv:
-        product = ProductAndSilu(normed_x, a.uvqk_weight, a.uvqk_bias, a.plain_columns)
-        if steps.fuses_silu(product):
-            return steps.run(product_and_silu, product, *into)
-    return project(a, normed_x, out=into[0]), None
+    """uvqk, and with `silu_qkv` the silu of v, q and k."""
+    if not a.silu_qkv:
+        return product(normed_x, a.uvqk_weight, a.uvqk_bias, out=into[0]), None
+    # A transposed weight costs less to copy than the epilogue saves.
+    arguments = ProductAndSilu(normed_x, a.uvqk_weight.contiguous(), a.uvqk_bias, a.plain_columns)
+    return steps.run(product_and_silu, arguments, *into)
 
 
-def activated(
-    a: Projection, vqk: Tensor, silu_vqk: Tensor | None, steps: Steps = AS_OPS, into: Tensor | None = None
-) -> Tensor:
-    """What attention takes. `silu_vqk` is computed if it is needed and None."""
+def activated(a: Projection, vqk: Tensor, silu_vqk: Tensor | None) -> Tensor:
+    """What attention takes. `silu_vqk` is computed if it is needed and was not saved."""
     if not a.silu_qkv:
         return vqk
-    return steps.run(silu, Silu(vqk), into).y if silu_vqk is None else silu_vqk
+    return silu(Silu(vqk)).y if silu_vqk is None else silu_vqk
 
 
 def attention_arguments(a: Forward, vqk: Tensor, kind: Any = attention_meta.Forward, **more: Any) -> Any:
@@ -98,9 +90,9 @@ def normed_x_of(a: Backward) -> Tensor:
 
 
 def projection_of(a: Backward, silu_vqk: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    """As `project_for_attention` gave it. uvqk is contiguous however a hook on saved tensors returns it."""
+    """As `project` gave it. uvqk is contiguous however a hook on saved tensors returns it."""
     if a.uvqk is None:
-        return project_for_attention(a, normed_x_of(a))
+        return project(a, normed_x_of(a))
     return a.uvqk.contiguous(), silu_vqk
 
 

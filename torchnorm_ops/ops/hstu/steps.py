@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from ...library.kernel_op import KernelOp
-from ...meta.hstu.layer_steps import ProductAndSilu
-from .layer_steps import product_takes_silu
 
 
 class Steps:
@@ -16,9 +14,6 @@ class Steps:
 
     def run(self, op: KernelOp[Any, Any], arguments: Any, *into: Tensor | None) -> Any:
         return op(arguments)
-
-    def fuses_silu(self, product: ProductAndSilu) -> bool:
-        return product_takes_silu(product)
 
     def add_matmul(self, skip: Tensor, y: Tensor, weight: Tensor) -> Tensor:
         """skip + y @ weight, in the dtype of the skip."""
@@ -36,18 +31,12 @@ class PreparedSteps(Steps):
 
     def __init__(self) -> None:
         self._runs: dict[KernelOp[Any, Any], Callable[..., Any]] = {}
-        self._fuses_silu: bool | None = None
         self._adds_in_float32: bool | None = None
 
     def run(self, op: KernelOp[Any, Any], arguments: Any, *into: Tensor | None) -> Any:
         if op not in self._runs:
             self._runs[op] = op.prepared_for(arguments)
         return self._runs[op](arguments, op.results(*into))
-
-    def fuses_silu(self, product: ProductAndSilu) -> bool:
-        if self._fuses_silu is None:
-            self._fuses_silu = product_takes_silu(product)
-        return self._fuses_silu
 
     def add_matmul(self, skip: Tensor, y: Tensor, weight: Tensor) -> Tensor:
         """In place."""

@@ -1,13 +1,10 @@
 """The MLP's matmuls with epilogues, each written as the separate steps that it stands for."""
 
-from typing import Any
-
 import torch
 
 from ...library.family import family
 from ...library.flops import counts
-from ...library.kernel_op import KernelOp
-from ...library.matmul_op import MatmulOp
+from ...library.matmul_op import MatmulOp, run_into
 from ...meta.mlp import activation as activation_meta
 from ...meta.mlp import matmuls as meta
 from ...reference import activation as reference
@@ -17,14 +14,10 @@ activation, activation_backward = family(
 )
 
 
-def _run(op: KernelOp[Any, Any], arguments: Any, *into: torch.Tensor | None) -> Any:
-    return op(arguments) if into[0] is None else op.execute(arguments, op.results(*into))
-
-
 def _gated(a: meta.Gated, into: meta.GatedResults) -> meta.GatedResults:
     gate = torch.mm(a.x, a.gate_weight.T, out=into.gate if a.keeps_projections else into.hidden)
     up = torch.mm(a.x, a.up_weight.T, out=into.up)
-    (hidden,) = _run(activation, activation_meta.Forward(gate, up, a.activation), into.hidden)
+    (hidden,) = run_into(activation, activation_meta.Forward(gate, up, a.activation), into.hidden)
     return meta.GatedResults(hidden, gate, up)
 
 
@@ -32,7 +25,7 @@ def _gate_gradients(a: meta.GateGradients, into: meta.GateGradientsResults) -> m
     dhidden = torch.mm(a.x, a.down_weight, out=into.dup)
     needs = activation_backward.results(gate=True, up=True, recomputed=a.recomputes_hidden)
     arguments = activation_meta.Backward(a.gate, a.up, a.activation, dhidden=dhidden, needs=needs)
-    return meta.GateGradientsResults(*_run(activation_backward, arguments, *into))
+    return meta.GateGradientsResults(*run_into(activation_backward, arguments, *into))
 
 
 def _with_skip(a: meta.WithSkip, into: meta.WithSkipResults) -> meta.WithSkipResults:

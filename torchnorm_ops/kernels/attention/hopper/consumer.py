@@ -6,14 +6,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from ...gluon.ring import release, slot_at, wait_until_full
 from ..tile.mask import rule_type
 from ..tile.overflow import SHRINK, overflowed
 from ..tile.ranges import HIGH, LOW, step_count
 from ..tile.schedule import index_at, steps_before
 from .dq import sum_with_dq
 from .queue import ROWS, first_of_group, item_of, ranges_for, role_at, schedule_of
-from .ring import read_number, release, slot_at, wait_until_full, write_number
 from .rows import in_vectors, load_rotated, store_result
+from .slots import read_number, write_number
 from .stream import pass_over
 from .sums import Feed, Place, Silu, Sums, add_context, add_run, own_tile, zeros
 

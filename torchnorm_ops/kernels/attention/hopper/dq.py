@@ -12,11 +12,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from ...gluon.ring import release, wait_until_empty, wait_until_full
 from ..tile.mask import rule_type
 from ..tile.schedule import index_at
 from .queue import ROWS, schedule_of
 from .ragged import matrix
-from .ring import release, wait_until_empty, wait_until_full
 from .rows import own_rows, vector_layout
 from .stream import EXCHANGES
 from .sums import Feed, Silu, Sums, add_step, cells_in, own_tile, product_layout, zeros

@@ -4,14 +4,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from ...gluon.ring import allocate_ring
 from ..tile.projection import projection_type
 from ..tile.weights import output_scale
 from .consumer import ConsumerArguments, consume
 from .producer import ProducerArguments, Sources, produce
 from .queue import Queue
 from .ragged import HEAD, TOKEN, allocate_tiles, stride_in
-from .ring import Notes, Owned, allocate_numbers, allocate_ring
 from .rows import Heads, Tensors
+from .slots import Notes, Owned, allocate_numbers
 from .stream import Stream, allocate_exchange
 from .turns import admit, allocate_turns, pass_on
 

@@ -6,11 +6,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ...gluon.ring import wait_until_empty, warp_barrier
 from ..tile.mask import rule_type
 from ..tile.ranges import step_count, streamed_at
 from .queue import ROWS, first_of_group, item_of, ranges_for, role_at, schedule_of, take_ticket
 from .ragged import copy_tile
-from .ring import read_number, wait_until_empty, warp_barrier, write_number
+from .slots import read_number, write_number
 
 
 class Sources(NamedTuple):

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ...gluon.tma import Descriptor, async_load
 from .setting import ROWS
 
 _FAR = 2**30
@@ -21,12 +20,6 @@ _LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank
 
 FAR = gl.constexpr(_FAR)
 HEAD, TOKEN = gl.constexpr(2), gl.constexpr(3)  # a descriptor's dimensions
-async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # the name in Triton 3.6
-
-
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """Triton's checks take longer than a launch, and `aligned` has made those that depend on the call."""
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
@@ -43,9 +36,9 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def describe(tensor: Tensor, columns: int) -> TensorDescriptor:
+def describe(tensor: Tensor, columns: int) -> Descriptor:
     (_, heads, size), (stride, head_stride, _) = tensor.shape, _strides(tensor)
-    return _Descriptor(
+    return Descriptor(
         base=tensor,
         shape=[_ANY, _ANY, heads, _FAR, size],
         strides=[_WRAP - stride, stride, head_stride, stride, 1],

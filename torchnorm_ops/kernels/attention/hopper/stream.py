@@ -6,10 +6,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+from ...gluon.ring import (
+    Ring,
+    allocate_barriers,
+    release,
+    slot_at,
+    wait_until_empty,
+    wait_until_full,
+    warp_barrier,
+)
 from . import setting
 from .queue import ROWS
 from .ragged import matrix
-from .ring import Ring, allocate_barriers, release, slot_at, wait_until_empty, wait_until_full, warp_barrier
 
 EXCHANGES = gl.constexpr(setting.EXCHANGES)
 

@@ -13,13 +13,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from ...gluon.ring import release
 from ..tile.ranges import streamed_at
 from ..tile.schedule import index_at
 from ..tile.weights import masked_silu
 from . import setting
 from .queue import ROWS
 from .ragged import matrix
-from .ring import release
 from .stream import release_v, share, take_qk, take_v
 
 FEW = gl.constexpr(setting.FEW_CONTEXT_TOKENS)

@@ -15,23 +15,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..tile.mask import rule_type
-from ..tile.schedule import index_at
-from .order import turn_at
-from .queue import ROWS, item_of, role_at, schedule_of
-from .ring import (
+from ...gluon.ring import (
     allocate_barriers,
-    allocate_numbers,
     allocate_ring,
     phase_at,
-    read_number,
     release,
     slot_at,
     wait_until_empty,
     wait_until_full,
     warp_barrier,
-    write_number,
 )
+from ..tile.mask import rule_type
+from ..tile.schedule import index_at
+from .order import turn_at
+from .queue import ROWS, item_of, role_at, schedule_of
+from .slots import allocate_numbers, read_number, write_number
 
 AHEAD = gl.constexpr(4)  # the most turns that a program holds
 USE = gl.constexpr(2**24)  # what a counter gains with each head that has used its cell: more than any block

@@ -39,8 +39,10 @@ class Made(Enum):
     SUMMED = auto()  # over all rows, as for a parameter
     SUMMED_BY_GROUP = auto()  # see `group_sums.py`
     SUMMED_BY_ROW = auto()  # for an input with one value a row. Each chunk has a partial sum.
-    COLUMN_SUMS = auto()  # no input's gradient, but a sum for each column. Its pointer has no leading "d".
     ELSEWHERE = auto()  # by another kernel
+    # These two are no input's gradient, so their parameters have no leading "d".
+    COLUMN_SUMS = auto()
+    RECOMPUTED = auto()  # a result of forward, stored with a gap
 
 
 class Pipelined(NamedTuple):
@@ -94,13 +96,15 @@ def prepare_row_forward(
     return launch
 
 
+def _parameter(name: str, made: Made, suffix: str) -> str:
+    return f"{'' if made in (Made.COLUMN_SUMS, Made.RECOMPUTED) else 'd'}{name}_{suffix}"
+
+
 def _output_parameters(kernel: Any, gradients: Mapping[str, Made]) -> list[str]:
     """Whether or not this call needs them."""
-    own = {name: made for name, made in gradients.items() if made is not Made.ELSEWHERE}
-    pointers = [f"{name}_ptr" if made is Made.COLUMN_SUMS else f"d{name}_ptr" for name, made in own.items()]
-    return pointers + [
-        f"d{name}_gap" for name in own if f"d{name}_gap" in triton_internals.parameter_names(kernel)
-    ]
+    own = [(name, made) for name, made in gradients.items() if made is not Made.ELSEWHERE]
+    pointers, gaps = [[_parameter(*one, suffix) for one in own] for suffix in ("ptr", "gap")]
+    return pointers + [gap for gap in gaps if gap in triton_internals.parameter_names(kernel)]
 
 
 def prepare_row_backward(
@@ -125,14 +129,16 @@ def prepare_row_backward(
     def needed(*ways: Made) -> list[str]:
         return [name for name, made in gradients.items() if made in ways and getattr(a.needs, name)]
 
-    stored, gapped = needed(Made.STORED, Made.STORED_WITH_GAP), needed(Made.STORED_WITH_GAP)
+    gapped = needed(Made.STORED_WITH_GAP, Made.RECOMPUTED)
+    stored = needed(Made.STORED) + gapped
     summed, by_group = needed(Made.SUMMED), needed(Made.SUMMED_BY_GROUP)
     by_row, by_column = needed(Made.SUMMED_BY_ROW), needed(Made.COLUMN_SUMS)
     stored_of, gapped_of, totals_of, group_totals_of, row_totals_of, column_totals_of = map(
         fields.attributes, (stored, gapped, summed, by_group, by_row, by_column)
     )
-    outputs = [f"d{name}_ptr" for name in (*stored, *summed, *by_group, *by_row)]
-    outputs += [f"{name}_ptr" for name in by_column] + [f"d{name}_gap" for name in gapped]
+    written = (*stored, *summed, *by_group, *by_row, *by_column)
+    outputs = [_parameter(name, gradients[name], "ptr") for name in written]
+    outputs += [_parameter(name, gradients[name], "gap") for name in gapped]
 
     input_names, inputs_of, absent, streamed = inputs
     device, width = device_of(streamed[0]), width or int(streamed[0].shape[-1]) // (heads or 1)
@@ -196,7 +202,7 @@ def prepare_row_backward(
         of_columns = (
             [empty((teams * kept_rows, input_width), torch.float32) for _ in by_column] if by_column else ()
         )
-        gaps = [grad.stride(0) - input_width for grad in gapped_of(grads)] if gapped else ()
+        gaps = [grad.stride(0) - grad.shape[1] for grad in gapped_of(grads)] if gapped else ()
         main_pass.launch(
             grid, *inputs, rows, sums, *stored_of(grads), *partials, *of_groups, *of_rows, *of_columns, *gaps
         )

@@ -1,4 +1,4 @@
-"""Rings of shared-memory slots that the producer fills and every consumer reads.
+"""Rings of shared-memory slots that one warp group fills and others read.
 
 Each side counts the slots that it has been through. That count gives a slot's place and its barriers' phase.
 """
@@ -15,21 +15,6 @@ warp_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # the name in 
 class Ring(NamedTuple):
     full: Any  # a barrier for each slot
     empty: Any
-
-
-class Owned(NamedTuple):
-    """Items' own tiles. A slot has a place for each group."""
-
-    ring: Any
-    qk: Any  # tiles of q or k
-    v: Any  # tiles of v or dout
-
-
-class Notes(NamedTuple):
-    """Numbers that go with the slots of own tiles."""
-
-    tickets: Any  # from the producer: a slot's ticket, or ~ticket for a second attempt
-    overflows: Any  # from each consumer: whether it needs a second attempt
 
 
 @gluon.jit
@@ -70,18 +55,3 @@ def wait_until_full(ring, count):
 @gluon.jit
 def release(ring, count):
     mbarrier.arrive(ring.empty.index(slot_at(ring, count)))
-
-
-@gluon.jit
-def allocate_numbers(COUNT: gl.constexpr):
-    return gl.allocate_shared_memory(gl.int32, [COUNT, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-@gluon.jit
-def write_number(cell, number):
-    cell.store(gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
-
-
-@gluon.jit
-def read_number(cell):
-    return gl.max(cell.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)

@@ -1,0 +1,1 @@
+"""What the Hopper attention and matmul kernels share. Importing any of it imports Gluon."""
