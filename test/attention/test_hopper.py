@@ -268,10 +268,9 @@ def test_descriptors_can_be_the_first_work_of_a_thread():
 def test_a_green_context_is_left_in_place():
     sample = table.Sample(table.entry("hstu_layer"))
     arguments = sized(2, 64, 64, "silu_qkv", tokens=900, width=128, dtype=BF16, device="cuda")
-    want, context = (
-        call(sample.op, arguments),
-        torch.cuda.green_contexts.GreenContext.create(num_sms=64, device_id=0),
-    )
+    with matmul_kernel(hopper=True):
+        want = call(sample.op, arguments)
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=64, device_id=0)
     torch.cuda.synchronize()
     context.set_context()
     try:

@@ -103,13 +103,15 @@ def test_a_recomputed_y_takes_no_second_forward_if_aligned(hidden_dim, flags, ke
 
 
 @pytest.mark.crossing(width=[8, 320])
-@pytest.mark.parametrize("heads", [None, 4])
-@pytest.mark.parametrize("width", [8, 72, 160, 256, 320, 512, 768, 1536, 3072, 4096, 6144, 8192, 8200])
-def test_the_gates_backward_writes_y_over_dy_in_every_tiling(width, heads, kernels):
+@pytest.mark.parametrize(("heads", "p"), [(None, 0.1), (4, 0.1), (None, 0.0)])
+@pytest.mark.parametrize("width", [8, 72, 160, 200, 256, 320, 512, 768, 1536, 3072, 4096])
+def test_the_gates_backward_writes_y_over_dy_in_every_tiling(width, heads, p, kernels):
+    """At a gap that 16 does not divide, the loads and the stores of an element are in different warps."""
     data = table.Data(dtype=torch.bfloat16 if kernels.device == "cuda" else FP16, device=kernels.device)
-    rows = 2001 if kernels.device == "cuda" else 9  # several tiles for each program
+    rows = 2**22 // width + 1001 if kernels.device == "cuda" else 9  # several tiles for each program
     (x, u), (weight, bias) = data.randn(2, rows, width), data.randn(2, heads or width)
-    gate = dict(x=x, u=u, weight=weight, bias=bias, seed=torch.tensor(5, device=x.device), p=0.1, heads=heads)
+    seed = torch.tensor(5, device=x.device) if p else None
+    gate = dict(x=x, u=u, weight=weight, bias=bias, seed=seed, p=p, heads=heads)
     gate |= dict(concat_u=True, concat_x=True, silu_u=True, activation="silu")
     y, stats = mul_dropout(gate_meta.Forward(**gate))
     dy, found = data.randn(rows, 4 * width)[:, width:], []

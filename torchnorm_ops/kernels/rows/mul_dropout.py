@@ -193,6 +193,12 @@ def mul_dropout_forward(
     )
 
 
+@triton.jit
+def once_loaded(dy, y, rows):
+    """y, made to depend on dy. Otherwise one warp could store it over a dy that another has yet to load."""
+    return tl.where(rows < 0, dy, y)
+
+
 @triton.jit(do_not_specialize=["rows", "threshold"])
 def mul_dropout_backward(
     x_ptr,
@@ -242,7 +248,7 @@ def mul_dropout_backward(
     dweight = Σ dnormed·xhat        dbias = Σ dnormed        du_sums = Σ du
 
     It can also write y again, which spares the HSTU layer a second forward. dx may overwrite u, and y may
-    overwrite dy, since each element is stored after its own load.
+    overwrite dy, as each element depends on the one that it replaces.
     """
     let_next_kernel_start(OVERLAP)
     first_row, first = tile_rows(tl.program_id(0), ROWS), own_chunk(WIDTH, BLOCK)
@@ -270,13 +276,13 @@ def mul_dropout_backward(
         dproduct = drop(load(dy_ptr, token, Y_WIDTH - X_WIDTH + x_column, mask, Y_WIDTH, dy_gap), keep, scale)
         normed, gate = xhat * weight + bias, activate(u, ACTIVATION)
         du = activate_grad(dproduct * normed, u, ACTIVATION)
-        product = drop(normed * gate, keep, scale)
+        product = once_loaded(dproduct, drop(normed * gate, keep, scale), rows)
         store(y_ptr, token, Y_WIDTH - X_WIDTH + x_column, mask, Y_WIDTH, product, y_gap)
         if U_BLOCK is not None:
             keep = keep_mask(seed, mask_row, mask_start, threshold, U_STREAM, BLOCK, RUN)
             du_block = drop(load(dy_ptr, token, x_column, mask, Y_WIDTH, dy_gap), keep, scale)
             du += activate_grad(du_block, u, U_BLOCK)
-            u_block = drop(activate(u, U_BLOCK), keep, scale)
+            u_block = once_loaded(du_block, drop(activate(u, U_BLOCK), keep, scale), rows)
             store(y_ptr, token, x_column, mask, Y_WIDTH, u_block, y_gap)
         store(du_ptr, token, x_column, mask, X_WIDTH, du, du_gap)
         du_sums += du
@@ -290,8 +296,10 @@ def mul_dropout_backward(
         if X_BLOCK:
             keep = keep_mask(seed, mask_row, mask_start, threshold, X_STREAM, BLOCK, RUN)
             y_column = Y_WIDTH - 2 * X_WIDTH + x_column
-            dx += drop(load(dy_ptr, token, y_column, mask, Y_WIDTH, dy_gap), keep, scale)
-            store(y_ptr, token, y_column, mask, Y_WIDTH, drop(x, keep, scale), y_gap)
+            dx_block = drop(load(dy_ptr, token, y_column, mask, Y_WIDTH, dy_gap), keep, scale)
+            dx += dx_block
+            x_block = once_loaded(dx_block, drop(x, keep, scale), rows)
+            store(y_ptr, token, y_column, mask, Y_WIDTH, x_block, y_gap)
         store(dx_ptr, token, x_column, mask, X_WIDTH, dx, dx_gap)
     store_affine_partial(dweight_ptr, dweight, first_row, column, HEADS, WIDTH)
     store_affine_partial(dbias_ptr, dbias, first_row, column, HEADS, WIDTH)

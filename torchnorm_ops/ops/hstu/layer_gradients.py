@@ -16,6 +16,8 @@ from .layer_forward import forward, gate_arguments
 from .layer_output import dout_for_matmuls
 from .uvqk_views import u_and_vqk
 
+_WIDEST_WITH_Y = 4096  # of u. A wider gate's backward spills registers if it also writes y.
+
 
 def _empty_like_if(needed: bool, like: Any) -> Tensor | None:
     return like.new_empty(like.shape) if needed else None
@@ -57,7 +59,8 @@ def _room_for_duvqk_and_dy(a: meta.Backward) -> tuple[Tensor, Tensor]:
 
 def _y_can_replace_dy(a: meta.Backward) -> bool:
     """If its rows are not aligned there, cuBLAS adds in another order than for a saved y."""
-    return a.num_heads * a.hidden_dim % 8 == 0 and a.uvqk_weight.shape[1] % 8 == 0
+    u_width = a.num_heads * a.hidden_dim
+    return u_width <= _WIDEST_WITH_Y and u_width % 8 == 0 and a.uvqk_weight.shape[1] % 8 == 0
 
 
 def _gradients(a: meta.Backward, in_place: bool = True) -> meta.Gradients:
