@@ -296,8 +296,9 @@ def mul_dropout_backward(
         if X_BLOCK:
             keep = keep_mask(seed, mask_row, mask_start, threshold, X_STREAM, BLOCK, RUN)
             y_column = Y_WIDTH - 2 * X_WIDTH + x_column
-            dx_block = drop(load(dy_ptr, token, y_column, mask, Y_WIDTH, dy_gap), keep, scale)
-            dx += dx_block
+            dx_block = load(dy_ptr, token, y_column, mask, Y_WIDTH, dy_gap)
+            dx += drop(dx_block, keep, scale)
+            # Not after its dropout: a second use of that product would change how dx's sum is rounded.
             x_block = once_loaded(dx_block, drop(x, keep, scale), rows)
             store(y_ptr, token, y_column, mask, Y_WIDTH, x_block, y_gap)
         store(dx_ptr, token, x_column, mask, X_WIDTH, dx, dx_gap)
