@@ -20,7 +20,7 @@ from .shared.forward_loop import normalize_rows
 from .shared.inputs import EPS, dropout_numbers, match_inputs
 from .shared.launch import Made, Pipelined, prepare_row_backward, prepare_row_forward
 from .shared.partial_sums import store_partial, store_partial_by_head
-from .shared.standardize import gradient_sums, restandardize, standardize_grad
+from .shared.standardize import pair_of_sums, restandardize, standardize_grad
 from .shared.wide import in_pass_order, own_chunk
 from .tiling.work import Work
 
@@ -194,6 +194,15 @@ def mul_dropout_forward(
 
 
 @triton.jit
+def term(first, second, dx_gap):
+    """A product for a row's sum. The compiler may fuse either of two such products with their addition.
+
+    The HSTU layer, which gives dx a gap, must get the same bits with and without y. So there neither fuses.
+    """
+    return first * second if dx_gap is None else tl.fma(first, second, 0.0)
+
+
+@triton.jit
 def once_loaded(dy, y, rows):
     """y, made to depend on dy. Otherwise one warp could store it over a dy that another has yet to load."""
     return tl.where(rows < 0, dy, y)
@@ -290,8 +299,8 @@ def mul_dropout_backward(
         dnormed = dproduct * gate
         dweight += dnormed * xhat
         dbias += dnormed
-        dxhat, xhat = trim(dnormed * weight, column, REACH), trim(xhat, column, REACH)
-        sums = gradient_sums(dxhat, xhat, row, row_mask, sums_out_ptr, sums_in_ptr, True, WIDTH)
+        dxhat, xhat = trim(term(dnormed, weight, dx_gap), column, REACH), trim(xhat, column, REACH)
+        sums = pair_of_sums(term(dxhat, xhat, dx_gap), dxhat, row, row_mask, sums_out_ptr, sums_in_ptr, WIDTH)
         dx = standardize_grad(dxhat, xhat, rstd, sums, CENTER=True, WIDTH=WIDTH)
         if X_BLOCK:
             keep = keep_mask(seed, mask_row, mask_start, threshold, X_STREAM, BLOCK, RUN)
