@@ -34,9 +34,9 @@ def is_faster(step: Step, setting: Setting, rows: int, sms: int) -> bool:
 
 def is_faster_on_few_rows(step: Step, setting: Setting, rows: int) -> bool:
     """A narrow weight gives it few programs. If that is also deep, cuBLAS wins by splitting the depth."""
-    is_forward = step.transposed  # only decoding has so few rows
+    can_serve = step.transposed and not step.takes_bias
     idle_columns = _COLUMNS_AT_FULL_SPEED - setting.width
-    return is_forward and 0 < rows <= few_rows.MOST_ROWS and setting.depth * idle_columns < _SPARED_LAUNCH
+    return can_serve and 0 < rows <= few_rows.MOST_ROWS and setting.depth * idle_columns < _SPARED_LAUNCH
 
 
 def _why_never(a: Any) -> str | None:

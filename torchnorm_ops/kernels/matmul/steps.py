@@ -31,7 +31,6 @@ class Step(NamedTuple):
         return [getattr(a, name) for name in self.options]
 
     def bias_of(self, a: Any) -> tuple[Tensor, ...]:
-        """One or none, since Triton 3.6 cannot pass None to a warp group."""
         return (a.bias,) if self.takes_bias and a.bias is not None else ()
 
     def setting(self, a: Any) -> Setting:
