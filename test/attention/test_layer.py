@@ -20,7 +20,7 @@ from compare import (
     run,
     trained,
 )
-from launches import matmul_kernel, recorded_launches
+from launches import count_of, matmul_kernel, recorded_launches
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -98,7 +98,7 @@ def test_a_recomputed_y_takes_no_second_forward_if_aligned(hidden_dim, flags, ke
         arguments = sized(4, 8, hidden_dim, *flags, *more, tokens=150, dtype=FP16, device=kernels.device)
         with recorded_launches() as launches:
             found.append(run(table.Sample(LAYER), arguments))
-    assert sum(launch.name == "mul_dropout_forward" for launch in launches) == 1 + hidden_dim % 2
+    assert count_of("mul_dropout_forward", launches) == 1 + hidden_dim % 2
     assert_same(*found)
 
 

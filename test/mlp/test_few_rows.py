@@ -3,7 +3,7 @@
 import pytest
 import torch
 from compare import Wrapped, assert_accurate, assert_same, call, run
-from launches import matmul_kernel, recorded_launches
+from launches import count_of, matmul_kernel, recorded_launches
 from mlp_inputs import BLOCK, LAYOUTS, laid_out, sized_block
 
 from torchnorm_ops.kernels.runtime.device import device_of
@@ -18,10 +18,6 @@ def device(kernels):
     if not device_of(torch.empty(0, device=kernels.device)).hopper:
         pytest.skip("needs a Hopper GPU or the interpreter")
     return kernels.device
-
-
-def matmuls_in(launches):
-    return sum(launch.name == "few_rows_matmul" for launch in launches)
 
 
 @pytest.mark.crossing(depth=[8, 328])
@@ -41,7 +37,7 @@ def test_every_setting_gives_the_bits_of_the_separate_steps(depth, width, dtype,
         ):
             with recorded_launches() as launches:
                 found = op(arguments)
-            assert matmuls_in(launches) == 1
+            assert count_of("few_rows_matmul", launches) == 1
             with matmul_kernel(hopper=False):
                 assert_same(found, op(arguments))
 
@@ -53,7 +49,7 @@ def test_weights_that_are_not_dense_are_left_to_cublas(layout, device):
     arguments = laid_out(dense, layout)
     with recorded_launches() as launches:
         found = run(BLOCK, arguments)
-    assert matmuls_in(launches) == (2 if layout == "stacked" else 1)
+    assert count_of("few_rows_matmul", launches) == (2 if layout == "stacked" else 1)
     assert_accurate(BLOCK, arguments, found)
 
 
@@ -61,7 +57,7 @@ def test_weights_that_are_not_dense_are_left_to_cublas(layout, device):
 def test_it_leaves_more_rows_and_a_deep_narrow_weight_to_others(rows, hidden_size, count, device):
     with recorded_launches(start=False) as launches:
         BLOCK.op(**sized_block(rows, 8, hidden_size, dtype=FP16, device=device))
-    assert matmuls_in(launches) == count
+    assert count_of("few_rows_matmul", launches) == count
 
 
 def test_a_compiled_decoding_step_takes_it(device):
@@ -71,5 +67,5 @@ def test_a_compiled_decoding_step_takes_it(device):
     call(compiled, arguments)
     with recorded_launches() as launches:
         found = call(compiled, arguments)
-    assert matmuls_in(launches) == 2
+    assert count_of("few_rows_matmul", launches) == 2
     torch.testing.assert_close(found, call(BLOCK.op, arguments))

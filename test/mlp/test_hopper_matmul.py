@@ -7,7 +7,7 @@ import torch
 from compare import Wrapped, assert_accurate, assert_same, call, ones, run
 from cuda_graphs import capture
 from hopper_inputs import needs_hopper
-from launches import matmul_kernel, recorded_launches
+from launches import count_of, matmul_kernel, recorded_launches
 from mlp_inputs import BLOCK, LAYOUTS, laid_out, sized_block
 
 from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu, Silu
@@ -24,14 +24,10 @@ def integers(*shape, dtype=BF16):
     return torch.randint(-1, 2, shape, device="cuda", dtype=dtype)
 
 
-def matmuls_in(launches):
-    return sum(launch.name == "hopper_matmul" for launch in launches)
-
-
 def assert_both_ways_agree(op, arguments):
     with matmul_kernel(hopper=True), recorded_launches() as launches:
         found = op(arguments)
-    assert matmuls_in(launches) == 1
+    assert count_of("hopper_matmul", launches) == 1
     with matmul_kernel(hopper=False):
         assert_same(found, op(arguments))
 
@@ -73,8 +69,14 @@ def test_the_projection_rounds_once(depth, width, plain_columns, dtype, poisoned
             with matmul_kernel(hopper=True), recorded_launches() as launches:
                 y, silu_y = product_and_silu(arguments)
             want = (x.float() @ weight.float() + (0 if given is None else given)) / 512
-            assert matmuls_in(launches) == 1
+            assert count_of("hopper_matmul", launches) == 1
             assert_same((y, silu_y), (want.to(dtype), silu(Silu(y[:, plain_columns:])).y))
+
+
+def test_a_projection_of_no_rows():
+    with matmul_kernel(hopper=True):
+        y, silu_y = product_and_silu(ProductAndSilu(integers(0, 72), integers(72, 328), integers(328), 64))
+    assert (y.shape, silu_y.shape) == ((0, 328), (0, 264))
 
 
 @pytest.mark.parametrize("name", ["x", "weight", "bias"])
@@ -112,7 +114,7 @@ def test_views_of_one_weight_are_read_in_place_or_left_to_cublas(layout):
         run(BLOCK, block())  # a prepared launch must not take what it cannot read
         with recorded_launches() as launches:
             found = run(BLOCK, arguments)
-    assert matmuls_in(launches) == (3 if layout in ("stacked", "interleaved") else 2)
+    assert count_of("hopper_matmul", launches) == (3 if layout in ("stacked", "interleaved") else 2)
     assert_accurate(BLOCK, arguments, found)
 
 
@@ -145,5 +147,5 @@ def test_one_graph_takes_it_for_many_rows_and_cublas_for_few():
             call(compiled, arguments)
             with recorded_launches() as launches:
                 found = call(compiled, arguments)
-            assert matmuls_in(launches) == count
+            assert count_of("hopper_matmul", launches) == count
             torch.testing.assert_close(found, call(BLOCK.op, arguments), rtol=0.02, atol=0.02)

@@ -52,6 +52,10 @@ def recorded_launches(start=True):
         yield launches
 
 
+def count_of(kernel_name, launches):
+    return sum(launch.name == kernel_name for launch in launches)
+
+
 @contextlib.contextmanager
 def attention_kernel(hopper):
     """In the block, the Hopper kernel serves all the lengths that it can, or none. No full pass is split."""
