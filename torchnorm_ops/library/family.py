@@ -29,6 +29,7 @@ def family(
     shard: Rule | None = None,
     lowering: Lowering = EMBEDDED,
     allocate_gradients: Callable[..., Any] = allocate_gradients,
+    is_traceable: Callable[[Any], bool] = lambda a: True,
     no_gradient: Collection[str] = (),
     unsaved: Unsaved | None = None,
 ) -> tuple[KernelOp[Any, Any], KernelOp[Any, Any]]:
@@ -46,6 +47,7 @@ def family(
         allocate=meta.allocate,
         formula=reference.results,
         prepare=from_kernels(f"{kernels}.prepare_forward"),
+        is_traceable=is_traceable,
         lowering=lowering,
         shard=shard,
     )
@@ -56,6 +58,7 @@ def family(
         allocate=allocate_gradients,
         formula=reference.gradients,
         prepare=from_kernels(f"{kernels}.prepare_backward"),
+        is_traceable=is_traceable,
     )
     register_gradient(forward, backward, no_gradient=no_gradient, unsaved=unsaved)
     return forward, backward

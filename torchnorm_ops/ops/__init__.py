@@ -16,4 +16,5 @@ from . import (  # noqa: F401
     rotary,
     sampled_softmax,
     sandwich,
+    spatial,
 )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..library.family import family
+from ..library.family import family, from_kernels
 from ..library.public import public_op
 from ..library.rows import Rows
 from ..library.sharding import by_rows
@@ -11,7 +11,14 @@ from ..meta import norm as meta
 from ..reference import norm as reference
 
 ROWS = Rows(per_row=("x",))
-norm, norm_backward = family("_norm", meta, reference, kernels="rows.norm", shard=by_rows(ROWS))
+norm, norm_backward = family(
+    "_norm",
+    meta,
+    reference,
+    kernels="rows.norm",
+    shard=by_rows(ROWS),
+    is_traceable=from_kernels("rows.norm.is_traceable"),
+)
 
 
 @public_op("layer_norm", rows=ROWS)

@@ -5,29 +5,25 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ...internals import size_hint
 from ...meta.common import Launch
 from ...meta.hstu.layer_steps import NormAndSkip, NormAndSkipResults
 from ...meta.norm import Backward, Forward, Results
-from ..common.activations import activate, activate_grad, sigmoid, sigmoid_and_rest
-from ..common.tile import load, load_parameter, rounded, row_stride, store, tile_columns, tile_rows, trim
+from ..common.activations import activate, sigmoid
+from ..common.tile import load, load_parameter, rounded, store, tile_columns, tile_rows, trim
 from ..runtime import layout
+from ..runtime.device import device_of
 from ..runtime.overlap import let_next_kernel_start
+from .norm_steps import past_token_gaps, through_activation
 from .shared.forward_loop import normalize_rows
 from .shared.inputs import EPS, Numbers, match_inputs, offset_numbers
 from .shared.launch import Made, Pipelined, prepare_row_backward, prepare_row_forward, rounding_to
 from .shared.partial_sums import store_partial
 from .shared.standardize import gradient_sums, restandardize, standardize_grad
 from .shared.wide import in_pass_order, own_chunk, partners_chunk
+from .tiling import rules
 from .tiling.work import Work
-
-
-@triton.jit
-def past_token_gaps(x_ptr, row, heads, x_gap, x_2d_stride, WIDTH: tl.constexpr):
-    """In a view of a packed projection, another gap follows each token's heads."""
-    if x_2d_stride is not None:
-        token_gap = x_2d_stride - tl.cast(heads, tl.int64) * row_stride(WIDTH, x_gap)
-        x_ptr += row // tl.maximum(heads, 1) * token_gap
-    return x_ptr
+from .wide_norm import wide_norm_backward
 
 
 @triton.jit
@@ -188,14 +184,7 @@ def norm_backward(
             weight = load_parameter(weight_ptr, column, column < WIDTH, 1.0, weight_offset)
             bias = load_parameter(bias_ptr, column, column < WIDTH, 0.0)
         xhat, rstd = restandardize(x, row, row_mask, stats_ptr, CENTER)
-        weighted = rounded(xhat, ROUND_TO)
-        normed = weighted * weight + bias
-        if ACTIVATION == "swish":
-            sigma, rest = sigmoid_and_rest(normed)
-            direct = dy * sigma
-            dnormed = direct * (x * rest)
-        else:
-            dnormed = activate_grad(dy, normed, ACTIVATION)
+        dnormed, weighted, direct = through_activation(dy, x, xhat, weight, bias, ACTIVATION, ROUND_TO)
         dxhat, xhat = trim(dnormed * weight, column, REACH), trim(xhat, column, REACH)
         if ACTIVATION == "swish":  # ahead of the sums, so that one array fewer has to outlast them
             partial_dx = trim(tl.fma(dxhat, rstd, direct), column, REACH)
@@ -258,13 +247,24 @@ def prepare_with_skip(a: NormAndSkip) -> Launch:
     return _prepare_forward(a, NormAndSkipResults)
 
 
+def _team_tiling(a: Backward) -> rules.Tiling | None:
+    return rules.for_teams(size_hint(a.x.shape[-1]), _backward_work(a), device_of(a.x))
+
+
+def is_traceable(a: Forward) -> bool:
+    """Inductor cannot analyze a team's waits."""
+    return not isinstance(a, Backward) or _team_tiling(a) is None
+
+
 def prepare_backward(a: Backward) -> Launch:
+    for_teams = None if device_of(a.x).traced else _team_tiling(a)
+    kernel = wide_norm_backward if for_teams else norm_backward
     return prepare_row_backward(
-        norm_backward,
-        match_inputs(norm_backward, a, _numbers(a)),
+        kernel,
+        match_inputs(kernel, a, _numbers(a)),
         a,
         gradients=dict(x=Made.STORED, weight=Made.SUMMED, bias=Made.SUMMED, dskip_sums=Made.COLUMN_SUMS),
-        work=_backward_work(a),
-        constants=_constants(a),
+        work=for_teams or _backward_work(a),
+        constants=_constants(a) | (dict(DEFER=rules.DEFER) if for_teams else {}),
         pipelined=Pipelined(reloaded=(a.weight, None if a.activation == "none" else a.bias)),
     )

@@ -27,6 +27,7 @@ from ...runtime.launcher import Launcher, ceil_div, clamp
 from ...runtime.overlap import can_overlap
 from ..tiling import rules
 from ..tiling.work import Work, traffic_of
+from . import mailboxes
 from .group_sums import empty_partials, prepare_add_up_groups
 from .inputs import Inputs
 
@@ -63,21 +64,21 @@ def prepare_row_forward(
     inputs: Inputs,
     results: Any,
     *,
-    work: Work,
+    work: Work | rules.Tiling,
     constants: dict[str, Any],
     heads: int | None = None,
     width: int | None = None,
     scratch: Sequence[str] = (),
     asserts: bool = False,
 ) -> Launch:
-    """`results` is the op's class for them.
+    """`results` is the op's class for them. A kernel that the rules do not know gives a tiling as its `work`.
 
     A row is the input's last dimension, or one of its `heads` parts, unless `width` says otherwise.
     `scratch` names further parameters, whose values the launch takes last.
     """
     input_names, inputs_of, absent, streamed = inputs
     device, width = device_of(streamed[0]), width or int(streamed[0].shape[-1]) // (heads or 1)
-    tile = rules.forward(width, work, traffic_of(streamed), device)
+    tile = rules.forward(width, work, traffic_of(streamed), device) if isinstance(work, Work) else work
     launcher = Launcher(
         kernel,
         device,
@@ -113,7 +114,7 @@ def prepare_row_backward(
     a: Any,
     *,
     gradients: Mapping[str, Made],
-    work: Work,
+    work: Work | rules.Tiling,
     constants: dict[str, Any],
     pipelined: Pipelined,
     heads: int | None = None,
@@ -142,7 +143,11 @@ def prepare_row_backward(
 
     input_names, inputs_of, absent, streamed = inputs
     device, width = device_of(streamed[0]), width or int(streamed[0].shape[-1]) // (heads or 1)
-    tile = rules.backward(width, work, traffic_of(streamed, *pipelined), device)
+    tile = (
+        rules.backward(width, work, traffic_of(streamed, *pipelined), device)
+        if isinstance(work, Work)
+        else work
+    )
     # Programs come in teams of one for each head, so that a row of a tile keeps its head, and its sum.
     chunks, team_size = ceil_div(width, tile.block), heads or 1
     rows_a_team, most_teams = tile.rows * team_size, device.sms * tile.programs // (chunks * team_size)
@@ -190,7 +195,9 @@ def prepare_row_backward(
         # With fewer than 2, a compiled graph would guard on whether there are 0, 1 or more.
         teams = clamp(ceil_div(rows, rows_a_team), 2, most_teams)
         grid, partial_rows, sums = (teams * team_size, chunks), teams * partials_a_team, None
-        if chunks > 1 and not tile.paired:
+        if tile.in_teams:
+            grid, sums = (chunks, teams), empty((rows, chunks), torch.int64).fill_(mailboxes.EMPTY)
+        elif chunks > 1 and not tile.paired:
             sums = empty((rows, norms, chunks, 2), torch.float32)
             reduction_pass.launch(grid, *inputs, rows, sums)
         # Most calls need few kinds, and an empty comprehension still takes host time.

@@ -57,9 +57,11 @@ def store_chunk_sums(pointer, row, row_mask, first, second):
 
 @triton.jit
 def load_row_sums(pointer, row, row_mask, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """As scalars, since a tile of a wide row has only that row. Tensors would cost layout conversions."""
+    """As scalars if the tile has one row. Tensors would cost layout conversions."""
     CHUNKS: tl.constexpr = (WIDTH - 1) // BLOCK + 1
     chunk = tl.arange(0, triton.next_power_of_2(CHUNKS))[None, :]
     pointer += (row * CHUNKS + chunk) * 2
     mask = row_mask & (chunk < CHUNKS)
-    return tl.sum(tl.load(pointer, mask, other=0.0)), tl.sum(tl.load(pointer + 1, mask, other=0.0))
+    AXIS: tl.constexpr = None if row.shape[0] == 1 else 1
+    first = tl.sum(tl.load(pointer, mask, other=0.0), AXIS, keep_dims=AXIS is not None)
+    return first, tl.sum(tl.load(pointer + 1, mask, other=0.0), AXIS, keep_dims=AXIS is not None)

@@ -58,6 +58,7 @@ class Tiling(NamedTuple):
     programs: int = 1  # on each SM, all of which must fit it at once
     reload: bool = False  # whether to load the parameters at every step, which spares their registers
     paired: bool = False  # whether a row's two chunks each take the other's sums too, in one pass
+    in_teams: bool = False  # whether a row's chunks exchange their sums as they run, in one pass
     registers: int | None = None  # forward only: a cap for each thread, so that more programs fit an SM
 
 
@@ -127,6 +128,18 @@ def backward(width: int, work: Work, traffic: Traffic, device: Device) -> Tiling
     changes_layout = traffic.float32_rows or traffic.float32_parameters or width % 8 > 0
     room = device.shared_bytes - tiling.programs * 2048 - 4 * tiles * tiling.block * changes_layout
     return tiling._replace(stages=clamp(1 + room // (tiles * tiling.block * element_bytes), 1, stages))
+
+
+DEFER = True
+
+
+def for_teams(width: int, work: Work, device: Device) -> Tiling | None:
+    """For a backward kernel whose programs exchange their sums, if that is the fastest way."""
+    if not (device.nvidia and device.hopper and 16384 < width <= 65536):
+        return None
+    return Tiling(
+        rows=1, block=4096 if work is Work.LEAN else 2048, warps=8, stages=4, programs=2, in_teams=True
+    )
 
 
 def register_share(tiling: Tiling) -> int | None:
