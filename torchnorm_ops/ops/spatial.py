@@ -61,7 +61,8 @@ def group_norm(
     silu: bool = False,
 ) -> Tensor:
     """F.group_norm(x, num_groups, weight, bias, eps)·(1 + scale) + shift, and with `silu` its silu."""
-    channels, is_last = int(check_channels(x)), _is_channels_last(x)
+    channels = int(check_channels(x))
+    is_last = _is_channels_last(x)
     a = group_meta.Forward(
         x.movedim(1, -1) if is_last else x,
         channels,
