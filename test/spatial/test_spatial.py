@@ -225,8 +225,9 @@ def test_one_graph_serves_every_resolution(sample, last, device):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for shape in ((2, 8, 5, 7), (3, 8, 64, 40), (5, 8, 16, 16)):
             arguments = image(sample, shape, last, 4, device=device)
-            got = run(sample, arguments, compiled)
-            assert_same(got, run(sample, arguments))
+            options = dict(cotangent=lambda y, _: in_format(cotangent(y), last))
+            got = run(sample, arguments, compiled, **options)
+            assert_same(got, run(sample, arguments, **options))
             assert got["result 0"].stride() == arguments["x"].stride()
 
 

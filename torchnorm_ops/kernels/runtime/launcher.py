@@ -122,7 +122,7 @@ def at_least(value: Any, least: Any) -> int:
 
 def clamp(value: Any, least: int, most: int) -> int:
     """`least` wins over `most`. A symbolic value stays symbolic."""
-    if type(value) is int:
+    if type(value) is int and type(most) is int:
         value = most if value > most else value
         return least if value < least else value
     return torch.sym_max(torch.sym_min(value, most), least)
