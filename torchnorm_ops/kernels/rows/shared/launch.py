@@ -27,9 +27,9 @@ from ...runtime.launcher import Launcher, ceil_div, clamp
 from ...runtime.overlap import can_overlap
 from ..tiling import rules
 from ..tiling.work import Work, traffic_of
-from . import mailboxes
 from .group_sums import empty_partials, prepare_add_up_groups
 from .inputs import Inputs
+from .mailboxes import empty_mailboxes
 
 
 class Made(Enum):
@@ -79,6 +79,7 @@ def prepare_row_forward(
     input_names, inputs_of, absent, streamed = inputs
     device, width = device_of(streamed[0]), width or int(streamed[0].shape[-1]) // (heads or 1)
     tile = rules.forward(width, work, traffic_of(streamed), device) if isinstance(work, Work) else work
+    scratch = ("mailboxes_ptr",) if tile.in_teams else scratch
     launcher = Launcher(
         kernel,
         device,
@@ -94,7 +95,13 @@ def prepare_row_forward(
         rows = results.stats.shape[0]
         launcher.launch((ceil_div(rows, tile.rows), 1), *inputs_of(a), rows, *results, *more)
 
-    return launch
+    def launch_teams(a: Any, results: Any, empty: Empty) -> None:
+        rows, chunks = results.stats.shape[0], ceil_div(width, tile.block)
+        launcher.launch(
+            (rows * chunks, 1), *inputs_of(a), rows, *results, empty_mailboxes(empty, rows, chunks)
+        )
+
+    return launch_teams if tile.in_teams else launch
 
 
 def _parameter(name: str, made: Made, suffix: str) -> str:
@@ -196,7 +203,7 @@ def prepare_row_backward(
         teams = clamp(ceil_div(rows, rows_a_team), 2, most_teams)
         grid, partial_rows, sums = (teams * team_size, chunks), teams * partials_a_team, None
         if tile.in_teams:
-            grid, sums = (chunks, teams), empty((rows, chunks), torch.int64).fill_(mailboxes.EMPTY)
+            grid, sums = (chunks, teams), empty_mailboxes(empty, rows, chunks)
         elif chunks > 1 and not tile.paired:
             sums = empty((rows, norms, chunks, 2), torch.float32)
             reduction_pass.launch(grid, *inputs, rows, sums)

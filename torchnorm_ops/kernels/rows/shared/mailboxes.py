@@ -1,13 +1,19 @@
 """Programs that run at the same time, and share a wide row, exchange their chunks' sums through the L2 cache.
 
 A mailbox is 64 bits, which hold two sums and are written and read whole. So it needs no flag and no fence.
-It starts as EMPTY, which no sums can be, since a GPU's additions give one NaN only, and that has no sign.
+An empty one has every bit set. No sums do, since a GPU's arithmetic gives one NaN only, which has no sign.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-EMPTY = -1
+from ....meta.common import Empty
+
+
+def empty_mailboxes(empty: Empty, rows: int, chunks: int) -> Tensor:
+    return empty((rows, chunks), torch.int64).fill_(-1)
 
 
 @triton.jit
@@ -28,7 +34,7 @@ def post(mailbox_ptr, first, second):
 
 @triton.jit
 def collect(mailboxes_ptr, COUNT: tl.constexpr):
-    """Waits for that many mailboxes, and adds them up. A loop in Triton would end its pipelining."""
+    """Waits for that many mailboxes, and pads them with zeros. A loop in Triton would end its pipelining."""
     box = tl.arange(0, triton.next_power_of_2(COUNT))
     first, second = tl.inline_asm_elementwise(
         """{
@@ -42,4 +48,4 @@ def collect(mailboxes_ptr, COUNT: tl.constexpr):
         is_pure=False,
         pack=1,
     )
-    return tl.sum(tl.where(box < COUNT, first, 0.0)), tl.sum(tl.where(box < COUNT, second, 0.0))
+    return tl.where(box < COUNT, first, 0.0), tl.where(box < COUNT, second, 0.0)

@@ -142,6 +142,12 @@ def for_teams(width: int, work: Work, device: Device) -> Tiling | None:
     )
 
 
+def forward_teams(width: int, work: Work, device: Device) -> Tiling | None:
+    if not (device.nvidia and device.hopper and 40960 < width <= 65536):
+        return None
+    return Tiling(rows=1, block=4096, warps=4, in_teams=True)
+
+
 def register_share(tiling: Tiling) -> int | None:
     """A backward thread's cap, with which an SM holds all its programs, whichever Triton compiles them."""
     warps = tiling.warps * tiling.programs
