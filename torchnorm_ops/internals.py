@@ -398,6 +398,10 @@ def ragged_dim(jagged: Any) -> int:
     return jagged._ragged_idx
 
 
+def result_names(overload: Any) -> list[str]:
+    return [result.name for result in overload._schema.returns]
+
+
 def nest_like(jagged: Any, values: Tensor) -> Tensor:
     """A view of `values` with that tensor's structure. The public constructor refuses to be traced."""
     return torch._nested_view_from_jagged(

@@ -57,7 +57,7 @@ def test_a_row_does_not_depend_on_the_rest_of_its_batch(sample, width):
     arguments = sample((rows,), width, dtype=dtype, device="cuda")
     arguments |= {name: 0.0 for name in ("dropout_p", "dropout_ratio") if name in arguments}
 
-    by_row = {name for name, v in arguments.items() if is_float(v) and len(v) == rows}
+    by_row = {name for name, v in arguments.items() if torch.is_tensor(v) and len(v) == rows}
 
     def of_rows(part):
         def taken(tensor):

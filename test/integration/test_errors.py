@@ -93,6 +93,28 @@ BAD_ARGUMENTS = {
         dict(cos=ones(5, 23), sin=ones(5, 23)),
         dict(cos=ones(5, 26), sin=ones(5, 26)),
         dict(sin=ones(5, 12)),
+        dict(half_tables=True),
+        dict(positions=torch.arange(4)),
+    ],
+    "rope": [
+        dict(x=ones(24)),
+        dict(cos=ones(3, 24)),
+        dict(cos=ones(5, 23), sin=ones(5, 23)),
+        dict(cos=ones(5, 13), sin=ones(5, 13), half_tables=True),
+        dict(positions=ones(5)),
+        dict(positions=torch.arange(3)),
+        dict(positions=ones(3, 5, 1, dtype=torch.int32)),
+        dict(positions=torch.arange(5), cos=ones(1, 5, 24)),
+        dict(positions=torch.arange(5), sin=ones(())),
+        dict(positions=torch.arange(5), sin=ones(6, 24)),
+    ],
+    "rms_norm_fp8": [
+        dict(x=ones(3, 5, 24).to(torch.float8_e4m3fn)),
+        dict(residual=ones(15, 24)),
+        dict(bias=ones(3)),
+        dict(eps=-1.0),
+        dict(group_size=0),
+        dict(group_size=128),
     ],
     "sandwich_rms_norm": [dict(residual=None), dict(residual=ones(24)), dict(weight1=ones(3, 24))],
     "gated_mlp": [
@@ -218,6 +240,7 @@ BAD_ARGUMENTS = {
 }
 # Only the reference's messages can give these values. test_bad_values.py has the other paths.
 BAD_VALUES = {
+    "rope": [dict(positions=index([0, 1, 5, 2, 3])), dict(positions=index([[0], [-1], [0]]))],
     "dropout_add_layer_norm_subset": [
         dict(x0_subset=torch.arange(30)),
         dict(out_subset=index([*range(1, 15), 14, *[0] * 15])),
@@ -330,7 +353,7 @@ def test_a_sparse_input_is_refused(sample, backend):
     assert got == f"{name} must be dense, got a sparse tensor"
 
 
-@each([table.entry("paged_hstu_mha")], ("base",))
-def test_paged_attention_has_no_backward(sample, backend):
-    with pytest.raises(RuntimeError, match=f"{sample.name} serves inference and has no backward"):
+@each([entry for entry in table.OPS if not entry.differentiable], ("base",))
+def test_an_op_for_inference_has_no_backward(sample, backend):
+    with pytest.raises(RuntimeError, match=f"{sample.name}.* serves? inference and ha(s|ve) no backward"):
         run(table.Sample(table.entry("hstu_mha")), sample(device=backend.device), sample.op)

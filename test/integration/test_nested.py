@@ -79,7 +79,7 @@ def test_inference_mode(sample, device):
             assert_same([result.values() for result in call(sample.op, inputs)], want)
 
 
-@each(one_per_private_op(ROW_OPS + MLP_OPS))
+@each([entry for entry in one_per_private_op(ROW_OPS + MLP_OPS) if not entry.quantizes])  # see test_float8.py
 @pytest.mark.parametrize("dim", [1, 2])
 def test_what_lies_in_holes_reaches_nothing(sample, dim, device):
     check_holes(sample, dim, device)
@@ -208,7 +208,9 @@ def check_holes(sample, dim, device, wrap=lambda function: function):
 
     def spread(rows):
         shape = (*rows.shape[: dim - 1], ROWS, *rows.shape[dim:])
-        return rows.new_full(shape, torch.nan).index_copy(dim - 1, present, rows)
+        return rows.new_full(shape, torch.nan if rows.is_floating_point() else -1).index_copy(
+            dim - 1, present, rows
+        )
 
     op = sample.op
 

@@ -54,7 +54,7 @@ def test_other_operands_may_be_float32(sample, backend):
     got = run(sample, arguments)
     assert_accurate(sample, arguments, got)
     is_wider = sample.name in ("hstu_compute_output", "sampled_softmax_loss")
-    assert got["result 0"].dtype == (torch.float32 if is_wider else torch.float16)
+    assert got["result 0"].dtype == (torch.float32 if is_wider or sample.quantizes else torch.float16)
 
 
 @pytest.mark.crossing(entry=[*ROW_OPS, table.entry("hstu_mha")])
@@ -108,7 +108,7 @@ def test_any_shape(sample, lead, width, backend, poisoned):
 @pytest.mark.parametrize("width", [1, 2, 3])
 def test_narrow_rows(sample, width, backend):
     arguments = sample((4,), width, device=backend.device)
-    arguments |= {"epsilon" if "epsilon" in arguments else "eps": 0.01}
+    arguments |= {name: 0.01 for name in ("eps", "epsilon") if sample.takes(name)}
     # The input's gradient nearly cancels. Its terms are 1/σ <= 10 times values below 4.
     assert_accurate(sample, arguments, scale=40.0)
 

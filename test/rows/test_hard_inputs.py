@@ -15,7 +15,7 @@ from compare import (
     trained,
 )
 from launches import recorded_launches
-from table import DIFFERENTIABLE, ROW_OPS, each, each_rich, forms
+from table import DIFFERENTIABLE, ROW_OPS, TRAINED_NORMS, each, each_rich, forms
 
 from torchnorm_ops.kernels.runtime.device import device_of
 
@@ -48,7 +48,7 @@ def as_plain_norm(name, x, heads=1, eps=1e-5, weight=None):
     return (op(x, weight, eps) + bias if name == "rms_norm" else op(x, weight, bias, eps)), bias
 
 
-NORMS = [entry.name for entry in ROW_OPS if entry.name != "swish_layer_norm"]
+NORMS = [entry.name for entry in TRAINED_NORMS if entry.name != "swish_layer_norm"]
 CENTERED = [name for name in NORMS if "rms" not in name]
 
 
@@ -160,7 +160,7 @@ def test_saturated_activations(sample, backend):
 
 
 @pytest.mark.crossing(ops=["rms_norm"])
-@each(forms(ROW_OPS), ("base",))
+@each(forms(TRAINED_NORMS), ("base",))
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_sums_over_many_rows_are_float32(sample, dtype, backend):
     """The interpreter has few programs, so fewer rows give each the dozens of tiles that show 16 bits."""
@@ -279,8 +279,9 @@ def far_apart(tensor, buffer, offset):
 
 
 @pytest.mark.crossing
-@each_rich([entry for entry in forms(DIFFERENTIABLE) if entry not in table.GATHER_OPS])  # see test/gather/
+@each_rich([entry for entry in forms(DIFFERENTIABLE) if entry not in table.GATHER_OPS] + table.FLOAT8_OPS)
 def test_offsets_beyond_32_bits(sample, backend):
+    """test/gather/ has the gather ops' own."""
     arguments = sample((3,), 16, dtype=torch.float16, device=backend.device)
     if "seq_offsets" in arguments:
         arguments |= dict(seq_offsets=arguments["seq_offsets"] * 3)
@@ -356,7 +357,7 @@ def test_the_residual_never_aliases_an_input(norm, backend):
     assert total.data_ptr() != x.data_ptr()
 
 
-@each(ROW_OPS, ("base",))
+@each([entry for entry in ROW_OPS if entry.differentiable], ("base",))
 def test_the_result_can_be_written_in_place(sample, backend):
     def doubled(op):
         return lambda **arguments: call(op, arguments)[0].mul_(2)

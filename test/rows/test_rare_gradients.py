@@ -7,11 +7,15 @@ import torch
 from compare import Wrapped, assert_accurate, assert_same, call, compile_backend, resolve, run, trained
 from jagged import OFFSETS, ROWS, for_each_row, on_jagged
 from launches import recorded_launches
-from rope_inputs import EVERY_FORM, ROPE, heads_of
+from rope_inputs import ALONE, BY_POSITION, EVERY_FORM, ROPE, heads_of
 from torch.utils.checkpoint import checkpoint
 
 SCALED = [table.entry(f"dropout_add_{norm}_norm") for norm in ("layer", "rms")]
-ROPES = table.samples([ROPE.entry], ("base", "rich"))
+ROPES = [
+    *table.samples([ROPE.entry, ALONE.entry]),
+    *BY_POSITION,
+    table.Sample(ALONE.entry, ("half_tables", "interleaved")),
+]
 # With prenorm, backward keeps x0 only for the rowscale.
 ROWSCALES = [table.Sample(SCALED[0], ("rowscale",)), table.Sample(SCALED[1], ("rowscale", "prenorm"))]
 SAMPLES = [*ROPES, *table.samples(SCALED[:1], ("rich",)), *ROWSCALES]

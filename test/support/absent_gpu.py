@@ -70,6 +70,7 @@ def install(name):
         shared_memory_per_block_optin=shared_bytes,
         warp_size=target.warp_size,
         major=target.arch // 10 if is_nvidia else 9,
+        minor=target.arch % 10 if is_nvidia else 4,
     )
     internals.current_cuda_stream = driver.get_current_stream
     kernel_op.device_runs_kernels = lambda _: True

@@ -28,6 +28,8 @@ SAMPLES = {
         slice_2D_jagged=(),
         add_position_embeddings=("training", "targets", "times", "cache"),
         sampled_softmax_loss=(),
+        rope=("positions",),
+        rms_norm_rope=("half_tables_by_position",),
     ).items()
 } | dict(
     append_to_cache=table.APPEND,
@@ -46,6 +48,7 @@ PAGES = [
     ("page_table", [[0, 1, 2, 3], [4, -1, 6, 7], [8, 9, 10, 11]], "page_table must name one of the"),
     ("page_table", [[0, 1, 2, 3], [4, 12, 6, 7], [8, 9, 10, 11]], "page_table must name one of the"),
 ]
+POSITIONS = [("positions", [0, 1, bad, 2, 6], "positions must name a row of cos and sin") for bad in (7, -1)]
 SHARED_SLOT = ("page_table", [[0, 1, 2, 3], [4, 5, 6, 7], [8, 5, 10, 11]], "each new token a slot of its own")
 CASES = [
     (name, *case)
@@ -87,6 +90,8 @@ CASES = [
             ("positives", [*[0] * 14, 9], "positives must name a row of table"),
             ("negatives", [[0, 0, 0, -1]] * 15, "negatives must name a row of table"),
         ],
+        rope=POSITIONS,
+        rms_norm_rope=POSITIONS,
         append_to_cache=[*OFFSETS, *TARGETS, *PAGES, SHARED_SLOT],
     ).items()
     for case in cases

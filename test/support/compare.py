@@ -2,6 +2,7 @@
 
 from types import FunctionType
 
+import oracle
 import torch
 
 FLOAT32_EPS = torch.finfo(torch.float32).eps
@@ -70,12 +71,20 @@ class Wrapped(torch.nn.Module):
         return lambda **arguments: transformed(*self.inputs(arguments))
 
 
+def comparable(result):
+    """PyTorch has little arithmetic for float8, whose values float32 holds exactly."""
+    return result.float() if is_float(result) and result.element_size() == 1 else result
+
+
 def results_and_grads(function, arguments, differentiable=True, cotangent=cotangent):
     """By name. `cotangent` gives a result's incoming gradient, or None to leave it out of the loss."""
     names = differentiable_names(arguments) if differentiable else []
     arguments = arguments | {name: arguments[name].detach().requires_grad_() for name in names}
     results = call(function, arguments)
-    found = {f"result {i}": None if result is None else result.detach() for i, result in enumerate(results)}
+    found = {
+        f"result {i}": None if result is None else comparable(result.detach())
+        for i, result in enumerate(results)
+    }
     if differentiable:
         pairs = [(result, cotangent(result, i)) for i, result in enumerate(results) if is_float(result)]
         outputs, cotangents = zip(*[pair for pair in pairs if pair[1] is not None], strict=True)
@@ -101,6 +110,29 @@ def _oracle_in(dtype, sample, arguments, **options):
     return run(sample, map_floats(lambda tensor: tensor.to(dtype), arguments), sample.oracle, **options)
 
 
+def _assert_quantized(sample, arguments, got):
+    """Each step after y keeps its order, so y's least and greatest possible values bound each result."""
+    arguments, x = dict(arguments), arguments["x"]
+    group_size, power_of_two = arguments.pop("group_size", -1), arguments.pop("power_of_two", False)
+    (single, _), (exact, total) = [
+        oracle.before_float8("rms" in sample.name, dtype, **arguments)
+        for dtype in (torch.float32, torch.float64)
+    ]
+    q, scale, got_total = got.values()
+    assert q.dtype == torch.float32, f"result 0: has the dtype {q.dtype}"  # as `comparable` leaves it
+    assert (q.shape, scale.shape) == (x.shape, oracle.in_groups(x, group_size).shape[:2])
+    assert_same(got_total, total)
+    arithmetic = 2 * (single - exact).abs().max() + 64 * FLOAT32_EPS * exact.abs().max() if x.numel() else 0
+    low, high = [
+        oracle.in_groups(y.to(x.dtype), group_size) for y in (exact - arithmetic, exact + arithmetic)
+    ]
+    magnitudes = torch.maximum(low, -high).clamp(min=0), torch.maximum(-low, high)
+    least, most = [oracle.float8_scale(bound.amax(2), power_of_two) for bound in magnitudes]
+    assert_same(scale.clamp(least, most), scale)
+    least, most = [(y / scale[..., None]).clamp(-448, 448).to(torch.float8_e4m3fn) for y in (low, high)]
+    assert_same(q.clamp(least.float().view(q.shape), most.float().view(q.shape)), q)
+
+
 def assert_accurate(sample, arguments, got=None, scale=0.0, **options):
     """Against the float64 oracle, each result and gradient must have its dtype, and meet two bounds.
 
@@ -114,6 +146,8 @@ def assert_accurate(sample, arguments, got=None, scale=0.0, **options):
     `scale` stands in for the largest value where terms of that size cancel.
     """
     got = run(sample, arguments, **options) if got is None else got
+    if sample.quantizes:
+        return _assert_quantized(sample, arguments, got)
     eager = run(sample, arguments, sample.oracle, **options)
     single, exact = [
         _oracle_in(dtype, sample, arguments, **options) for dtype in (torch.float32, torch.float64)

@@ -20,6 +20,8 @@ def without_indices(arguments):
 def for_each_row(sample, lead, **options):
     """The sample, with nothing that only some rows share."""
     arguments = without_indices(sample(lead, **options))
+    if arguments.get("positions") is not None:
+        return arguments | dict(positions=arguments["positions"].expand(lead).contiguous())
     for name in arguments.keys() & {"gate", "scale", "shift", "cos", "sin"}:
         arguments[name] = arguments[name].expand(*lead, arguments[name].shape[-1]).contiguous()
     return arguments
@@ -27,6 +29,8 @@ def for_each_row(sample, lead, **options):
 
 def shared_operands(arguments):
     tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+    if "positions" in tensors:
+        return [name for name in tensors if name not in ("x", "positions")]
     return [name for name, t in tensors.items() if "weight" in name or (t.dim() == 1 and name != "rowscale")]
 
 
@@ -49,7 +53,10 @@ def on_jagged(function, offsets, lengths=None, dim=1):
     def wrapped(**arguments):
         arguments = nest(arguments, offsets, lengths, dim)
         results, first = call(function, arguments), next(iter(arguments.values()))
-        assert all(result is None or result.shape[:-1] == first.shape[:-1] for result in results)
-        return [None if result is None else result.values() for result in results]
+        jagged = [result for result in results if result is not None]
+        if results[0].dtype == torch.float8_e4m3fn:  # whose scales are a dense matrix
+            assert not jagged.pop(1).is_nested
+        assert all(result.shape[:-1] == first.shape[:-1] for result in jagged)
+        return [result.values() if result is not None and result.is_nested else result for result in results]
 
     return wrapped

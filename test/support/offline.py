@@ -7,6 +7,7 @@ import gc
 import importlib
 import itertools
 import pkgutil
+import re
 import sys
 import warnings
 import weakref
@@ -30,6 +31,7 @@ from launches import (
 )
 from mlp_inputs import BLOCK, sized_block
 from pages import paged
+from rope_inputs import BY_POSITION
 from triton.runtime.jit import JITFunction
 
 from torchnorm_ops import backends, kernels
@@ -70,11 +72,36 @@ def every_kernel_compiles(gpu):
         table.APPEND.op(**table.APPEND(dtype=torch.bfloat16))
         place_tokens(Place.of(Append(**table.APPEND())))
         with mock.patch("compare.FROZEN", ()):
-            run(ROPE, ROPE(dtype=torch.bfloat16))
+            for sample in (ROPE, *BY_POSITION):
+                run(sample, sample(dtype=torch.bfloat16))
         run(RMS, RMS((2,), 40000, dtype=torch.float16))
     only_for_hopper = {"few_rows_matmul", "attention_finish_dq"}
     assert {launch.name for launch in launches} == every_kernel() - only_for_hopper
     compile_and_fit(launches, gpu)
+
+
+def ptx_of(launch):
+    return launch.kernel.warmup(**launch.arguments, **launch.options, grid=launch.grid).asm["ptx"]
+
+
+def rope_moves_whole_vectors_at_any_usual_head_size(gpu):
+    for size, interleaved in itertools.product((64, 80, 96, 128, 160), (False, True)):
+        x, cos = torch.empty(2, 4, 40, size, dtype=torch.bfloat16)[:, :, :32], torch.empty(4, size).bfloat16()
+        with recorded_launches(start=False) as launches:
+            torch.ops.normops.rope(x, cos, cos, interleaved=interleaved)
+        (launch,) = launches
+        assert size % launch.arguments["BLOCK"] == 0  # or a lane would idle
+        accesses = re.findall(r"\b(?:ld|st)\.(?:global|shared|local)\S*", ptx_of(launch))
+        assert {access.split(".")[1] + access[-7:] for access in accesses} == {"global.v4.b32"}
+
+
+def float8_is_rounded_once(gpu):
+    """By the instruction that takes float32, or by arithmetic. Triton's own way on Ada takes float16."""
+    with recorded_launches(start=False) as launches:
+        torch.ops.normops.rms_norm_fp8(torch.empty(2, 4096, dtype=torch.bfloat16), group_size=128)
+    (launch,) = launches
+    sources = set(re.findall(r"cvt\.\S*e4m3x2\.(\w+)", ptx_of(launch)))
+    assert sources == ({"f32"} if absent_gpu.GPUS[gpu].target.arch >= 90 else set())
 
 
 def train_attention(size, tokens, dtype, **mask):
@@ -95,7 +122,8 @@ def a_sample_compiles_and_fits(gpu):
         train_attention(size, 512, dtype)
         if gpu in ("sm_89", "sm_100"):  # one splits float32, and the other has no room to
             train_attention(64, 512, torch.float32)
-        run(RMS, RMS((2,), 4096, dtype=torch.bfloat16))
+        for sample in (RMS, table.Sample(table.entry("rms_norm_fp8"))):
+            run(sample, sample((2,), 4096, dtype=torch.bfloat16))
     compile_and_fit([launch for launch in launches if launch.name.endswith(("forward", "backward"))], gpu)
 
 

@@ -14,6 +14,7 @@ from compare import Wrapped, results_and_grads
 from functorch.compile import make_boxed_func
 from launches import Launch
 from offline import MHA, RMS, ROPE, SAMPLES, compile_and_fit, every_kernel
+from rope_inputs import BY_POSITION
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code
 from torch._inductor.sizevars import SizeVarAllocator
@@ -148,7 +149,7 @@ def launches_that_place_tokens():
 def main():
     absent_gpu.install("sm_90")
     # The subset form's stores depend on what it loads, which is the hard case for Inductor's analysis.
-    samples = [s for s in SAMPLES if s.private_op or s.entry not in table.ROW_OPS or "subset" in s.name]
+    samples = [s for s in SAMPLES if s.private_op or s.entry not in table.TRAINED_NORMS or "subset" in s.name]
     layers = [s for s in samples if s.entry in table.MLP_OPS + table.HSTU_OPS and "mha" not in s.name]
     samples = [s for s in samples if s not in layers]
     launches = [
@@ -162,7 +163,8 @@ def main():
             launches += traced_launches(sample, 304, trains=False, layer_heads=heads)
     launches += launches_that_place_tokens()
     with mock.patch("compare.FROZEN", ()):
-        launches += traced_launches(ROPE, 300) + traced_launches(SCALED, 300)
+        for sample in (ROPE, *BY_POSITION, SCALED):
+            launches += traced_launches(sample, 300)
     launches += launches_with_a_dynamic_stride()
     one_of_each = {launch.kernel: launch for launch in launches}
     copies = {kernel: inductors_copy(kernel, kernel.do_not_specialize) for kernel in one_of_each}

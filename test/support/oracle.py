@@ -225,24 +225,71 @@ def gated_rms_norm(
     return (y * factor if norm_before_gate else y).to(out_dtype or x.dtype)
 
 
+def rope(x, cos, sin, interleaved=False, half_tables=False, positions=None):
+    size = cos.shape[-1] * (2 if half_tables else 1)
+    column = torch.arange(size, device=x.device)
+    partner = column ^ 1 if interleaved else column.roll(size // 2)
+    turned = torch.where(partner > column, -x[..., partner], x[..., partner])
+
+    def for_each_column(table):
+        table = table.to(x.dtype) if positions is None else table.to(x.dtype)[positions]
+        pair = column // 2 if interleaved else torch.minimum(column, partner)
+        return (table[..., pair] if half_tables else table)[..., None, :]
+
+    return torch.cat(
+        [x[..., :size] * for_each_column(cos) + turned * for_each_column(sin), x[..., size:]], -1
+    )
+
+
 def rms_norm_rope(
     x,
     weight,
     cos,
     sin,
     eps=1e-6,
-    interleaved=False,
     across_heads=False,
     weight_offset=0.0,
     round_before_weight=False,
+    **rotation,
 ):
     n = F.rms_norm(x, x.shape[-2 if across_heads else -1 :], eps=eps)
     n = _affine(n, weight if weight is None else weight.reshape(-1, x.shape[-1]), None, weight_offset)
-    size, column = cos.shape[-1], torch.arange(cos.shape[-1], device=x.device)
-    partner = column ^ 1 if interleaved else column.roll(size // 2)
-    turned = torch.where(partner > column, -n[..., partner], n[..., partner])
-    cos, sin = [table.to(x.dtype)[..., None, :] for table in (cos, sin)]
-    return torch.cat([n[..., :size] * cos + turned * sin, n[..., size:]], -1)
+    return rope(n, cos, sin, **rotation)
+
+
+def in_groups(y, group_size):
+    """[rows, groups, columns]"""
+    return y.reshape(-1, y.shape[-1]).unflatten(1, (-1, y.shape[-1] if group_size == -1 else group_size))
+
+
+def float8_scale(largest, power_of_two):
+    # On a GPU, PyTorch would multiply by the reciprocal of a Python number.
+    scale = (largest.double() / largest.new_tensor(448.0)).float().clamp(min=1 / (448 * 512))
+    if not power_of_two:
+        return scale
+    mantissa, _ = torch.frexp(scale)
+    return torch.where(scale.isfinite() & (mantissa > 0.5), scale / mantissa, scale)
+
+
+def quantize(y, group_size=-1, power_of_two=False):
+    groups = in_groups(y, group_size)
+    scale = float8_scale(groups.abs().amax(2), power_of_two)
+    return (groups / scale[..., None]).to(torch.float8_e4m3fn).reshape(y.shape), scale
+
+
+def before_float8(rms, dtype, x, residual=None, weight=None, bias=None, eps=1e-6, weight_offset=0.0):
+    """y, computed in that dtype and not yet rounded, and residual_out."""
+    total = None if residual is None else (x.double() + residual.double()).to(residual.dtype)
+    normed = _norm((x if total is None else total).to(dtype), eps, rms)
+    return _affine(normed, weight, bias, weight_offset), total
+
+
+def _norm_fp8(rms, x, group_size=-1, power_of_two=False, **others):
+    y, total = before_float8(rms, x.dtype, x, **others)
+    return *quantize(y, group_size, power_of_two), total
+
+
+layer_norm_fp8, rms_norm_fp8 = [functools.partial(_norm_fp8, rms) for rms in (False, True)]
 
 
 def sandwich_rms_norm(x, residual, weight0, weight1, eps=1e-6, weight_offset=0.0, round_before_weight=False):

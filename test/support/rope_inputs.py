@@ -1,4 +1,4 @@
-"""Arguments for `rms_norm_rope`."""
+"""Arguments for `rope` and `rms_norm_rope`."""
 
 import itertools
 
@@ -6,6 +6,11 @@ import pytest
 import table
 
 ROPE = table.Sample(table.entry("rms_norm_rope"))
+ALONE = table.Sample(table.ROPE_ALONE)
+BY_POSITION = [
+    table.Sample(ALONE.entry, ("positions",)),
+    table.Sample(ROPE.entry, ("half_tables_by_position",)),
+]
 EVERY_FORM = pytest.mark.parametrize(
     ("interleaved", "across_heads"), [*itertools.product((False, True), repeat=2)]
 )

@@ -24,6 +24,7 @@ from compare import call, run
 from gather_inputs import EMBED, SOFTMAX, embedded, moves, sampled
 from launches import attention_kernel, five_products, matmul_kernel, without_assertions
 from pages import CACHES, paged
+from rope_inputs import BY_POSITION
 
 from torchnorm_ops.kernels.attention.work import tiling as attention_tiling
 from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
@@ -189,6 +190,13 @@ def float32_tables(size, interleaved, across_heads):
             run(sample, arguments | dict(interleaved=interleaved, across_heads=across_heads))
 
 
+def bad_positions(sample):
+    arguments = sample((7, 201), 80, dtype=torch.bfloat16, device="cuda")
+    arguments["positions"][:4] = torch.tensor([INT64.min, -1, 7, INT64.max])
+    with mock.patch("compare.FROZEN", ()):
+        run(sample, arguments)
+
+
 def gather(width, dtype):
     """Also with values out of all order."""
     options = dict(
@@ -261,6 +269,9 @@ def jobs():
             ("add_modulated_layer_norm", ()),
             ("rms_norm_rope", ()),
             ("rms_norm_rope", ("interleaved", "partial", "head_weights")),
+            ("rms_norm_rope", ("half_tables_by_position",)),
+            ("rope", ()),
+            ("rope", ("interleaved", "half_tables")),
             ("rms_norm", ()),
         ),
         (7, 72, 128, 1152, 14368),
@@ -268,6 +279,8 @@ def jobs():
         yield samples_of_rows, *form, width
     for setting in itertools.product((16, 72, 256), (False, True), (False, True)):
         yield float32_tables, *setting
+    for sample in BY_POSITION:
+        yield bad_positions, sample
 
 
 if __name__ == "__main__":

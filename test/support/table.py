@@ -76,6 +76,7 @@ class Entry:
     flags: dict = field(default_factory=dict)  # by name, from Data, a change of arguments
     rich: tuple = ()  # the flags of a second sample, which has most options on
     differentiable: bool = True
+    quantizes: bool = False  # whether its first results are float8 values and their scales
     private_op: str | None = None  # the one that its rich sample stands for in the slowest tests
     form: str = ""  # tells an op's second entry from its first
     twin: bool = False  # whether other entries run all its kernel code
@@ -190,13 +191,22 @@ def gated_rms(d):
     return dict(x=d.rows(), gate=d.rows(), weight=d.vector())
 
 
-def tables(d, pairs):
-    """For each position, but not each sample. They are no rotation, so that no symmetry can hide a fault."""
-    return dict(cos=d.randn(*d.lead[-1:], 2 * pairs), sin=d.randn(*d.lead[-1:], 2 * pairs))
+def tables(d, pairs, half_tables=False, looked_up=False):
+    """For each position, but not each sample. They are no rotation, so that no symmetry can hide a fault.
+
+    Tables that are `looked_up` have 7 rows, and no token has the last.
+    """
+    shape = *((7,) if looked_up else d.lead[-1:]), pairs if half_tables else 2 * pairs
+    made = dict(cos=d.randn(*shape), sin=d.randn(*shape), half_tables=half_tables)
+    return made | dict(positions=d.integers(0, 6, *d.lead[-1:]) if looked_up else None)
+
+
+def two_heads(d):
+    return d.randn(*d.lead, 2, d.width, mean=0.5)
 
 
 def rotary(d):
-    return dict(x=d.randn(*d.lead, 2, d.width, mean=0.5), weight=d.vector(), **tables(d, d.width // 2))
+    return dict(x=two_heads(d), weight=d.vector(), **tables(d, d.width // 2))
 
 
 def sandwich(d):
@@ -445,9 +455,19 @@ WEIGHTING = on(weight_offset=1.0, round_before_weight=True)
 GATED_RMS = on(
     gate=None, weight=None, norm_before_gate=False, activation="sigmoid", out_dtype=torch.float32
 ) | {"groups": lambda d: dict(group_size=d.width // d.heads)}
-ROTARY = on(weight=None, interleaved=True, across_heads=True) | {
-    "head_weights": lambda d: dict(weight=d.randn(2, d.width, mean=1.0, std=0.5)),
+ROTATION = on(interleaved=True) | {
     "partial": lambda d: tables(d, d.width // 3),
+    "half_tables": lambda d: tables(d, d.width // 2, half_tables=True),
+    "positions": lambda d: tables(d, d.width // 2, looked_up=True),
+    "half_tables_by_position": lambda d: tables(d, d.width // 3, half_tables=True, looked_up=True),
+}
+ROTARY = ROTATION | on(weight=None, across_heads=True)
+ROTARY |= {"head_weights": lambda d: dict(weight=d.randn(2, d.width, mean=1.0, std=0.5))}
+FLOAT8 = on(weight=None, eps=0.5, power_of_two=True, weight_offset=1.0) | {
+    "residual": lambda d: dict(residual=d.rows()),
+    "bias": lambda d: dict(bias=d.vector()),
+    "groups": lambda d: dict(group_size=math.gcd(d.width, 128)),
+    "other_groups": lambda d: dict(group_size=d.width // math.gcd(d.width, 4)),  # which take a second kernel
 }
 FP32 = on(out_dtype=torch.float32, residual_in_fp32=True)
 LAYERSCALE = on(weight=None, bias=None) | {"layerscale": lambda d: dict(layerscale=d.vector())}
@@ -502,6 +522,13 @@ def dropout_add(norm, form, base, flags, rich=(), **options):
     )
 
 
+def float8(norm, rich, **options):
+    def base(d):
+        return dict(x=d.rows(), weight=d.vector())
+
+    return Entry(f"{norm}_norm_fp8", base, FLOAT8, rich, differentiable=False, quantizes=True, **options)
+
+
 def whole_layer(base, **options):
     # The three values of a head can nearly agree, which a tiny eps would magnify.
     rich = (
@@ -522,7 +549,7 @@ BASIC = ("", residual, LAYERSCALE | ROWSCALE, ("layerscale", "rowscale"))
 SUBSET = ("_subset", subset, LAYERSCALE, ("layerscale",))
 PARALLEL = ("_parallel_residual", parallel, HALVES)
 
-ROW_OPS = [
+TRAINED_NORMS = [
     Entry(
         "layer_norm_mul_dropout",
         gated,
@@ -603,6 +630,18 @@ ROW_OPS = [
         rounds_inside=everywhere,
     ),
 ]
+ROPE_ALONE = Entry(
+    "rope",
+    lambda d: dict(x=two_heads(d), **tables(d, d.width // 2)),
+    ROTATION,
+    ("half_tables_by_position",),
+    private_op="_rope",
+)
+FLOAT8_OPS = [
+    float8("layer", ("residual", "bias", "other_groups", "weight_offset")),
+    float8("rms", ("residual", "groups", "power_of_two"), private_op="_float8_norm"),
+]
+ROW_OPS = [*TRAINED_NORMS, ROPE_ALONE, *FLOAT8_OPS]
 HSTU_OPS = [
     Entry(
         "hstu_mha",

@@ -106,14 +106,14 @@ def register_gradient(
 
 
 def refuse_gradient(op: PrivateOp[Arguments, Results], reason: str) -> None:
-    """For an op with one result, which may be called with gradients on so long as none reaches it."""
+    """For an op that may be called with gradients on so long as none reaches it."""
     tensors_of = fields.attributes(op.tensor_names)
 
     class Refusal(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor | None) -> Any:
             run, a = call
-            return run(a)[0]
+            return tuple(run(a))
 
         @staticmethod
         def backward(ctx: Any, *grads: Tensor) -> None:
@@ -121,4 +121,4 @@ def refuse_gradient(op: PrivateOp[Arguments, Results], reason: str) -> None:
 
     internals.name_function(Refusal, op.name.title().replace("_", ""))
     apply = internals.bare_apply(Refusal)
-    op.with_gradient = lambda run, a: op.results(apply((run, a), *tensors_of(a)))
+    op.with_gradient = lambda run, a: op.results(*apply((run, a), *tensors_of(a)))

@@ -92,6 +92,8 @@ def run_on_values(row_op: Any, rows: Rows, arguments: Mapping[str, Any]) -> Any:
     _check_first(first_name, first, has_heads=rows.by_head)
     if indices := [name for name in tensors if name in rows.indices]:
         raise RuntimeError(f"{indices[0]} must be None when {first_name} is nested, got a tensor")
+    if rows.positions in tensors:
+        rows = rows.with_positions()
     clear, values, modulators = _without_holes(first), {}, {}
     for name, tensor in tensors.items():
         is_vector = tensor.dim() - tensor.is_nested == 1
@@ -105,12 +107,16 @@ def run_on_values(row_op: Any, rows: Rows, arguments: Mapping[str, Any]) -> Any:
                 check_rank(
                     name, tensor, first.dim() - 1, "[..., rotated], with the dimensions of x before its heads"
                 )
+            elif name == rows.positions:
+                check_rank(name, tensor, first.dim() - 2, "[...], with the dimensions of x before its heads")
             values[name] = clear(tensor.values())
     if modulators:
         values |= _for_each_token(modulators, first)
 
-    def nest(result: Tensor | None) -> Tensor | None:
-        return None if result is None else internals.nest_like(first, clear(result))
+    def nest(name: str, result: Tensor | None) -> Tensor | None:
+        return (
+            result if result is None or name in rows.transposed else internals.nest_like(first, clear(result))
+        )
 
-    results = row_op(**{**arguments, **values})
-    return tuple(map(nest, results)) if isinstance(results, tuple) else nest(results)
+    results, names = row_op(**{**arguments, **values}), internals.result_names(row_op)
+    return tuple(map(nest, names, results)) if isinstance(results, tuple) else nest(*names, results)

@@ -31,10 +31,11 @@ class Rule:
     written: str | None = None  # the one that the op writes, and that must therefore be split already
     # Weights, and the dimension of each that the op sums over. Split there, they give each rank one term.
     inner: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    transposed: tuple[str, ...] = ()  # results with one more dimension ahead of the first argument's
 
     @property
     def names(self) -> set[str]:
-        return {*self.arguments, *self.statistics, *self.inner}
+        return {*self.arguments, *self.statistics, *self.inner, *self.transposed}
 
     def is_split_inside(self, a: Any, mesh: Any, mesh_dim: int) -> bool:
         weights = [(getattr(a, name), dim) for name, dim in self.inner.items()]
@@ -56,9 +57,11 @@ def by_rows(rows: Rows) -> Rule:
         return not has_indices and dim < getattr(a, rows.per_row[0]).dim() - 1 - rows.by_head
 
     def matching(a: Any, name: str, dim: int) -> int | None:
+        if rows.positions is not None and getattr(a, rows.positions) is not None:
+            return dim if name == rows.positions else None
         return dim if name in (*rows.tables, *rows.modulators) and dim < getattr(a, name).dim() - 1 else None
 
-    return Rule(rows.per_row, allows, rows.statistics, matching)
+    return Rule(rows.per_row, allows, rows.statistics, matching, transposed=rows.transposed)
 
 
 def any_dtensor(tensors: Iterable[Tensor | None]) -> bool:
@@ -82,6 +85,16 @@ def gathered(tensor: Any, up_to: float = math.inf) -> Tensor:
 
     wanted = [Replicate() if p.is_shard() and tensor.shape[p.dim] <= up_to else p for p in tensor.placements]
     return tensor if wanted == list(tensor.placements) else tensor.redistribute(placements=wanted)
+
+
+def as_matrix(tensor: Any) -> Tensor:
+    """Joins all dimensions but the first. A DTensor is gathered unless its shards then stay equal runs."""
+    if tensor.dim() == 2:
+        return tensor
+    if any_dtensor([tensor]):
+        splits_runs = all(p.dim == 1 and splits_evenly(tensor, 1) for p in tensor.placements if p.is_shard())
+        tensor = tensor if splits_runs else gathered(tensor)
+    return tensor.view(tensor.shape[0], math.prod(tensor.shape[1:]))
 
 
 def placing_gradient_alike(view: Any) -> Tensor:
@@ -187,8 +200,10 @@ def run_on_shards(op: Any, a: Any) -> Any:
         if shard is None or (rule is not None and name in rule.statistics):
             return None
         whole = getattr(wholes, name)
+        is_transposed = rule is not None and name in rule.transposed
+        placements = [Shard(p.dim + 1) if is_transposed and isinstance(p, Shard) else p for p in work]
         result = DTensor.from_local(
-            shard, mesh, work, run_check=False, shape=whole.shape, stride=whole.stride()
+            shard, mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride()
         )
         if work == split:
             return result

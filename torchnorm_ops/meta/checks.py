@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import internals
+from .common import WHOLE_ROW
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDICES = (torch.int32, torch.int64)
@@ -121,6 +122,13 @@ def check_vectors(size: int, device: torch.device, **vectors: Tensor | None) -> 
         if vector is not None:
             check_operand(name, vector, device)
             check_shape(name, vector, (size,))
+
+
+def check_group_size(group_size: int, width: int) -> None:
+    require(
+        group_size == WHOLE_ROW or (group_size > 0 and width % group_size == 0),
+        lambda: f"group_size must be -1 or divide the width of x, {width}, got {group_size}",
+    )
 
 
 def check_at_least(name: str, value: float, least: int) -> None:

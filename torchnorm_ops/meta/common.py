@@ -23,6 +23,8 @@ Empty = Callable[[Sequence[int], torch.dtype], Tensor]  # allocates a contiguous
 # Takes an op's arguments, results to fill, and a source of scratch.
 Launch = Callable[[Any, Any, Empty], None]
 
+WHOLE_ROW = -1  # as a `group_size`
+
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -43,6 +45,10 @@ def empty_on(device: torch.device) -> Empty:
 def as_bits(tensor: Tensor) -> Tensor:
     """A view as integers of the same size, if there are any. Any backend can copy those."""
     return tensor.view(_BITS.get(tensor.element_size(), tensor.dtype))
+
+
+def columns_a_group(group_size: int, width: int) -> int:
+    return width if group_size == WHOLE_ROW else group_size
 
 
 def empty_stats(empty: Empty, rows: int, center: bool) -> Tensor:

@@ -10,15 +10,13 @@ from .checks import (
     check_at_least,
     check_choice,
     check_dtype,
+    check_group_size,
     check_operand,
     check_rows,
     check_shape,
     check_vectors,
-    require,
 )
-from .common import Empty, Needs, empty_stats
-
-WHOLE_ROW = -1
+from .common import WHOLE_ROW, Empty, Needs, columns_a_group, empty_stats
 
 
 @dataclass(slots=True)
@@ -53,19 +51,12 @@ class Gradients(NamedTuple):
     weight: Tensor | None
 
 
-def columns_a_group(a: Forward) -> int:
-    return a.x.shape[-1] if a.group_size == WHOLE_ROW else a.group_size
-
-
 def check(a: Forward) -> None:
     width, device = check_rows("x", a.x), a.x.device
     check_operand("gate", a.gate, device)
     check_vectors(width, device, weight=a.weight)
     check_at_least("eps", a.eps, 0)
-    require(
-        a.group_size == WHOLE_ROW or (a.group_size > 0 and width % a.group_size == 0),
-        lambda: f"group_size must be -1 or divide the width of x, {width}, got {a.group_size}",
-    )
+    check_group_size(a.group_size, width)
     check_choice("activation", a.activation, ("silu", "sigmoid"))
     if a.out_dtype is not None:
         check_dtype("out_dtype", a.out_dtype)
@@ -75,4 +66,5 @@ def allocate(a: Forward, empty: Empty) -> Results:
     if a.gate is not None:
         check_shape("gate", a.gate, a.x.shape)
     y = empty(a.x.shape, a.out_dtype or a.x.dtype)
-    return Results(y, empty_stats(empty, a.x.numel() // columns_a_group(a), center=False))
+    groups = a.x.numel() // columns_a_group(a.group_size, a.x.shape[-1])
+    return Results(y, empty_stats(empty, groups, center=False))

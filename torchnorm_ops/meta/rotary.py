@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .checks import MAX_WIDTH, check_at_least, check_operand, check_rows, check_shape, require
-from .common import ByHead, Empty, Needs, empty_stats
+from .checks import MAX_WIDTH, check_at_least, check_operand, check_shape, require
+from .common import ByHead, Empty, Needs, added_in, empty_stats
+from .rope import check_rotation, check_tokens
 
 
 @dataclass(slots=True)
 class Forward:
-    """x is [..., heads, size]. cos and sin are [..., rotated], already expanded to its tokens."""
+    """x is [..., heads, size]. `rope.Rotation` has the shapes of the tables and the positions."""
 
     x: ByHead
     cos: Tensor
@@ -22,6 +23,8 @@ class Forward:
     across_heads: bool = False
     weight_offset: float = 0.0
     round_before_weight: bool = False
+    half_tables: bool = added_in((0, 6), default=False)
+    positions: Tensor | None = added_in((0, 6), default=None)
 
 
 class Results(NamedTuple):
@@ -48,41 +51,25 @@ def row_width(a: Forward) -> int:
     return heads * size if a.across_heads else size
 
 
-def check_heads(x: Tensor) -> tuple[int, int]:
-    """Returns their number and their size."""
-    size = check_rows("x", x)
-    require(
-        x.dim() > 1 and x.shape[-2] >= 1,
-        lambda: f"x must have shape [..., heads, size] with at least one head, got {list(x.shape)}",
-    )
-    return x.shape[-2], size
+def weight_heads(a: Forward) -> int:
+    """1 if all heads share the weight."""
+    return 1 if a.weight is None or a.weight.dim() == 1 else int(a.x.shape[-2])
 
 
 def check(a: Forward) -> None:
-    (_, size), device = check_heads(a.x), a.x.device
-    width, rotated = row_width(a), a.cos.shape[-1]
+    check_rotation(a, a.x)
+    width = row_width(a)
     require(
         width <= MAX_WIDTH,
         lambda: f"x must have at most {MAX_WIDTH} values in all its heads if across_heads, got {width}",
     )
-    check_operand("cos", a.cos, device)
-    check_operand("sin", a.sin, device)
-    check_operand("weight", a.weight, device)
-    require(
-        (rotated % 2 == 0) & (rotated <= size),
-        lambda: f"cos must have a last dimension that is even and at most a head's, {size}, got {rotated}",
-    )
-    require(
-        a.sin.shape[-1] == rotated,
-        lambda: f"sin must have the last dimension of cos, {rotated}, got {a.sin.shape[-1]}",
-    )
+    check_operand("weight", a.weight, a.x.device)
     check_at_least("eps", a.eps, 0)
 
 
 def allocate(a: Forward, empty: Empty) -> Results:
     shape = a.x.shape
-    check_shape("cos", a.cos, (*shape[:-2], a.cos.shape[-1]))
-    check_shape("sin", a.sin, a.cos.shape)
+    check_tokens(a, a.x)
     if a.weight is not None:
         check_shape("weight", a.weight, shape[-1:] if a.weight.dim() == 1 else shape[-2:])
     return Results(empty(shape, a.x.dtype), empty_stats(empty, a.x.numel() // row_width(a), center=False))

@@ -5,6 +5,7 @@ A family imports its kernels only when a call first needs them, since Triton is 
 
 from . import (  # noqa: F401
     embeddings,
+    float8,
     gated_rms,
     hstu,
     jagged,

@@ -8,6 +8,7 @@ from ..library.public import public_op
 from ..library.rows import Rows
 from ..library.sharding import by_rows
 from ..meta import gated_rms as meta
+from ..meta.common import WHOLE_ROW
 from ..reference import gated_rms as reference
 
 ROWS = Rows(per_row=("x", "gate"))
@@ -21,7 +22,7 @@ def gated_rms_norm(
     weight: Tensor | None = None,
     eps: float = 1e-5,
     *,
-    group_size: int = meta.WHOLE_ROW,
+    group_size: int = WHOLE_ROW,
     norm_before_gate: bool = True,
     activation: str = "silu",
     weight_offset: float = 0.0,

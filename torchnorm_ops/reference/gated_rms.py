@@ -2,21 +2,18 @@
 
 from torch import Tensor
 
-from ..meta.gated_rms import Backward, Forward, Gradients, Results, columns_a_group
+from ..meta.gated_rms import Backward, Forward, Gradients, Results
 from .rows import (
     activate,
     activate_grad,
     affine,
     affine_grads,
     arithmetic_dtype,
+    in_groups,
     rounded,
     standardize,
     standardize_grad,
 )
-
-
-def _in_groups(a: Forward, z: Tensor) -> Tensor:
-    return z.reshape(*z.shape[:-1], z.shape[-1] // columns_a_group(a), columns_a_group(a))
 
 
 def _factors(a: Forward, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -32,17 +29,17 @@ def _as_weighted(a: Forward, xhat: Tensor) -> Tensor:
 def results(a: Forward) -> Results:
     x = a.x.to(arithmetic_dtype(a.x.dtype))
     before, after = _factors(a, x)
-    xhat, stats = standardize(_in_groups(a, affine(x, before)), a.eps, center=False)
+    xhat, stats = standardize(in_groups(affine(x, before), a.group_size), a.eps, center=False)
     return Results(affine(affine(_as_weighted(a, xhat), a.weight, offset=a.weight_offset), after), stats)
 
 
 def gradients(a: Backward) -> Gradients:
     x = a.x.to(arithmetic_dtype(a.x.dtype))
     dy, (before, after) = a.dy.to(x.dtype), _factors(a, x)
-    xhat, stats = standardize(_in_groups(a, affine(x, before)), a.eps, center=False)
+    xhat, stats = standardize(in_groups(affine(x, before), a.group_size), a.eps, center=False)
     weighted, dnormed = _as_weighted(a, xhat), affine(dy, after)
     dweight, _ = affine_grads(dnormed, weighted, x.shape[-1:], a.needs.weight, needs_bias=False)
-    dxhat = _in_groups(a, affine(dnormed, a.weight, offset=a.weight_offset))
+    dxhat = in_groups(affine(dnormed, a.weight, offset=a.weight_offset), a.group_size)
     dz = standardize_grad(dxhat, xhat, stats, center=False).reshape(x.shape)
     dgate = None
     if a.gate is not None and a.needs.gate:

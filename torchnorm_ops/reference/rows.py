@@ -10,20 +10,34 @@ import torch
 from torch import Tensor
 
 from .. import internals
+from ..meta.common import columns_a_group
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def narrowed(z: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds to that dtype, and keeps its own."""
+    if dtype.itemsize >= z.dtype.itemsize:
+        return z
+    narrow = z.to(dtype)
+    if internals.building_aot_package():  # Inductor would drop a plain cast there and back
+        narrow = (narrow.view(torch.int16 if dtype.itemsize == 2 else torch.int32) | 0).view(dtype)
+    return narrow.to(z.dtype)
+
+
 def rounded(z: Tensor, dtype: torch.dtype | None) -> Tensor:
     """Rounds the value to that dtype, if there is one, but not its gradient."""
     if dtype is None or dtype.itemsize >= z.dtype.itemsize:
         return z
-    narrow = z.detach().to(dtype)
-    if internals.building_aot_package():  # Inductor would drop a plain cast there and back
-        narrow = (narrow.view(torch.int16 if dtype.itemsize == 2 else torch.int32) | 0).view(dtype)
-    return z + (narrow - z).detach()
+    return z + (narrowed(z.detach(), dtype) - z).detach()
+
+
+def in_groups(z: Tensor, group_size: int) -> Tensor:
+    """[..., groups, columns]"""
+    columns = columns_a_group(group_size, z.shape[-1])
+    return z.reshape(*z.shape[:-1], z.shape[-1] // columns, columns)
 
 
 def multiply_into(scratch: Tensor, factor: Tensor) -> Tensor:

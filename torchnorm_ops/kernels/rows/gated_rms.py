@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ...meta import gated_rms as meta
-from ...meta.common import Launch
+from ...meta.common import Launch, columns_a_group
 from ..common.activations import activate, activate_grad
 from ..common.tile import load, load_parameter, rounded, store, tile_columns, tile_rows, trim
 from ..runtime.overlap import let_next_kernel_start
@@ -174,7 +174,7 @@ def gated_rms_backward(
 
 
 def _groups(a: meta.Forward) -> int:
-    return int(a.x.shape[-1] // meta.columns_a_group(a))
+    return int(a.x.shape[-1] // columns_a_group(a.group_size, a.x.shape[-1]))
 
 
 def _constants(a: meta.Forward) -> dict[str, Any]:

@@ -1,8 +1,4 @@
-"""RMS norm of queries or keys, followed by a rotary embedding.
-
-A token has HEADS heads of HEAD columns. A row is one head, or all of a token's. The tokens come in runs,
-such as a batch's sequences, and `run` is their length. A table that they share has a stride of 0 for them.
-"""
+"""RMS norm of queries or keys, followed by a rotary embedding. A row is one head, or all of a token's."""
 
 from typing import Any
 
@@ -10,62 +6,36 @@ import triton
 import triton.language as tl
 
 from ...meta import rotary as meta
-from ...meta.common import Launch
+from ...meta.common import Empty, Launch
+from ...meta.rope import rotated_columns
 from ..common.tile import rounded, row_stride, tile_columns, tile_rows, trim
 from ..runtime.overlap import let_next_kernel_start
-from .rotary_pairs import load_pairs, load_table, quarter_turn, side_of_pairs, store_pairs
-from .rotary_tables import with_table_gradients
+from .rotary_pairs import (
+    load_head_weight,
+    load_pairs,
+    load_table,
+    rotate,
+    side_of_half_tables,
+    side_of_pairs,
+    store_pairs,
+)
+from .rotary_tables import prepare_table_gradients
+from .rotary_tokens import (
+    LOOKED_UP,
+    check_positions,
+    place_in_tables,
+    place_of,
+    rotation_constants,
+    row_starts,
+    table_starts,
+    token_numbers,
+)
 from .shared.forward_loop import normalize_rows
-from .shared.inputs import EPS, Numbers, match_inputs, offset_numbers
+from .shared.inputs import EPS, match_inputs, offset_numbers
 from .shared.launch import Made, Pipelined, prepare_row_backward, prepare_row_forward, rounding_to
 from .shared.standardize import gradient_sums, restandardize, standardize_grad
 from .shared.wide import in_pass_order, own_chunk
 from .tiling.work import Work
-
-
-@triton.jit
-def place_of(row, run, HEADS: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr):
-    """Each row's first head, its token, that token's run, and its index in the run."""
-    ROWS_A_TOKEN: tl.constexpr = HEADS * HEAD // WIDTH
-    token, run = row // ROWS_A_TOKEN, tl.maximum(run, 1)
-    return row % ROWS_A_TOKEN, token, token // run, token % run
-
-
-@triton.jit
-def token_starts(pointer, token_stride, run_stride, place):
-    _, token, run, index = place
-    return pointer + (token * token_stride if run_stride is None else run * run_stride + index * token_stride)
-
-
-@triton.jit
-def row_starts(pointer, gap, token_stride, run_stride, place, HEADS: tl.constexpr, HEAD: tl.constexpr):
-    pointer = token_starts(pointer, HEADS * HEAD if token_stride is None else token_stride, run_stride, place)
-    return pointer + place[0] * row_stride(HEAD, gap)
-
-
-@triton.jit
-def load_head_weight(
-    weight_ptr,
-    weight_offset,
-    row,
-    left,
-    right,
-    INTERLEAVED: tl.constexpr,
-    WEIGHT_HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    WIDTH: tl.constexpr,
-):
-    """WEIGHT_HEADS is 1 if all heads share it."""
-    if weight_ptr is None:
-        weight = 1.0
-    else:
-        first_head = (row * (WIDTH // HEAD) % WEIGHT_HEADS).to(tl.int32)
-        weight = load_pairs(
-            weight_ptr + first_head * HEAD, HEAD if WEIGHT_HEADS > 1 else 0, True, left, right, INTERLEAVED
-        )
-        if weight_offset is not None:
-            weight += tl.cast(weight_offset, tl.float32)
-    return weight
 
 
 @triton.jit
@@ -94,9 +64,11 @@ def write_rotated(
     y_ptr,
     cos_rows_ptr,
     sin_rows_ptr,
+    in_tables,
     weight_ptr,
     weight_offset,
     INTERLEAVED: tl.constexpr,
+    HALF_TABLES: tl.constexpr,
     ROUND_TO: tl.constexpr,
     WEIGHT_HEADS: tl.constexpr,
     HEAD: tl.constexpr,
@@ -107,28 +79,35 @@ def write_rotated(
     BLOCK: tl.constexpr = xhat.shape[1]
     left = side_of_pairs(tile.first, False, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
     right = side_of_pairs(tile.first, True, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
-    cos = load_pairs(cos_rows_ptr, None, tile.row_mask, left, right, INTERLEAVED)
-    sin = load_pairs(sin_rows_ptr, None, tile.row_mask, left, right, INTERLEAVED)
+    half = (
+        side_of_half_tables(tile.first, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
+        if HALF_TABLES
+        else None
+    )
+    cos = load_table(cos_rows_ptr, in_tables, left, right, half, INTERLEAVED)
+    sin = load_table(sin_rows_ptr, in_tables, left, right, half, INTERLEAVED)
     weight = load_head_weight(
         weight_ptr, weight_offset, tile.row, left, right, INTERLEAVED, WEIGHT_HEADS, HEAD, WIDTH
     )
     normed = rounded(xhat, ROUND_TO) * weight
-    y = normed * cos + quarter_turn(normed) * sin
+    y = rotate(normed, cos, sin, TRANSPOSED=False)
     if ROTATED < HEAD:
         y = tl.where(rotates, y, normed)
     store_pairs(y_ptr, tile.row, tile.row_mask, left, right, y, INTERLEAVED, HEAD, WIDTH)
 
 
-@triton.jit(do_not_specialize=["rows", "run"])
+@triton.jit(do_not_specialize=["rows", "run", "table_rows", "positions_gap", "positions_2d_stride"])
 def rotary_forward(
     x_ptr,
     cos_ptr,
     sin_ptr,
+    positions_ptr,
     weight_ptr,
     y_ptr,
     stats_ptr,
     rows,
     run,
+    table_rows,
     x_gap,
     x_2d_stride,
     x_3d_stride,
@@ -136,9 +115,13 @@ def rotary_forward(
     cos_2d_stride,
     sin_gap,
     sin_2d_stride,
+    positions_gap,
+    positions_2d_stride,
     eps,
     weight_offset,
+    armed,
     INTERLEAVED: tl.constexpr,
+    HALF_TABLES: tl.constexpr,
     ROUND_TO: tl.constexpr,
     WEIGHT_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -150,7 +133,10 @@ def rotary_forward(
 ):
     """With normed = xhat·weight, y = normed·cos + quarter_turn(normed)·sin where it rotates, else normed."""
     row = tile_rows(tl.program_id(0), ROWS)
-    place = place_of(row, run, HEADS, HEAD, WIDTH)
+    row_mask, place = row < rows, place_of(row, run, HEADS, HEAD, WIDTH)
+    table_place, in_tables = place_in_tables(
+        positions_ptr, positions_gap, positions_2d_stride, table_rows, place, row_mask
+    )
     normalize_rows(
         READ=read_heads,
         read_arguments=(
@@ -164,11 +150,13 @@ def rotary_forward(
         WRITE=write_rotated,
         write_arguments=(
             y_ptr,
-            token_starts(cos_ptr, row_stride(ROTATED, cos_gap), cos_2d_stride, place),
-            token_starts(sin_ptr, row_stride(ROTATED, sin_gap), sin_2d_stride, place),
+            table_starts(cos_ptr, cos_gap, cos_2d_stride, table_place, HALF_TABLES, ROTATED),
+            table_starts(sin_ptr, sin_gap, sin_2d_stride, table_place, HALF_TABLES, ROTATED),
+            in_tables,
             weight_ptr,
             weight_offset,
             INTERLEAVED,
+            HALF_TABLES,
             ROUND_TO,
             WEIGHT_HEADS,
             HEAD,
@@ -176,21 +164,23 @@ def rotary_forward(
             WIDTH,
         ),
         row=row,
-        row_mask=row < rows,
+        row_mask=row_mask,
         eps=eps,
         stats_ptr=stats_ptr,
         CENTER=False,
         WIDTH=WIDTH,
         BLOCK=BLOCK,
     )
+    check_positions(positions_ptr, in_tables, row_mask, armed)
 
 
-@triton.jit(do_not_specialize=["rows", "run"])
+@triton.jit(do_not_specialize=["rows", "run", "table_rows", "positions_gap", "positions_2d_stride"])
 def rotary_backward(
     x_ptr,
     dy_ptr,
     cos_ptr,
     sin_ptr,
+    positions_ptr,
     weight_ptr,
     stats_ptr,
     dx_ptr,
@@ -199,6 +189,7 @@ def rotary_backward(
     sums_in_ptr,
     rows,
     run,
+    table_rows,
     x_gap,
     x_2d_stride,
     x_3d_stride,
@@ -209,10 +200,13 @@ def rotary_backward(
     cos_2d_stride,
     sin_gap,
     sin_2d_stride,
+    positions_gap,
+    positions_2d_stride,
     weight_offset,
     PIPELINE_TABLES: tl.constexpr,
     PERIOD: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    HALF_TABLES: tl.constexpr,
     ROUND_TO: tl.constexpr,
     WEIGHT_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -235,6 +229,7 @@ def rotary_backward(
     column = tile_columns(first, ROWS, BLOCK)
     left = side_of_pairs(first, False, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
     right = side_of_pairs(first, True, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
+    half = side_of_half_tables(first, INTERLEAVED, ROWS, BLOCK, HEAD, ROTATED, WIDTH) if HALF_TABLES else None
     weight = load_head_weight(
         weight_ptr, weight_offset, first_rows, left, right, INTERLEAVED, WEIGHT_HEADS, HEAD, WIDTH
     )
@@ -244,19 +239,22 @@ def rotary_backward(
         row_mask, place = row < rows, place_of(row, run, HEADS, HEAD, WIDTH)
         x_rows_ptr = row_starts(x_ptr, x_gap, x_2d_stride, x_3d_stride, place, HEADS, HEAD)
         dy_rows_ptr = row_starts(dy_ptr, dy_gap, dy_2d_stride, dy_3d_stride, place, HEADS, HEAD)
-        cos_rows_ptr = token_starts(cos_ptr, row_stride(ROTATED, cos_gap), cos_2d_stride, place)
-        sin_rows_ptr = token_starts(sin_ptr, row_stride(ROTATED, sin_gap), sin_2d_stride, place)
+        table_place, in_tables = place_in_tables(
+            positions_ptr, positions_gap, positions_2d_stride, table_rows, place, row_mask
+        )
+        cos_rows_ptr = table_starts(cos_ptr, cos_gap, cos_2d_stride, table_place, HALF_TABLES, ROTATED)
+        sin_rows_ptr = table_starts(sin_ptr, sin_gap, sin_2d_stride, table_place, HALF_TABLES, ROTATED)
         x = load_pairs(x_rows_ptr, row_stride(HEAD, x_gap), row_mask, left, right, INTERLEAVED)
         dy = load_pairs(dy_rows_ptr, row_stride(HEAD, dy_gap), row_mask, left, right, INTERLEAVED)
         cos, sin = tl.zeros_like(x), tl.zeros_like(x)
         if PIPELINE_TABLES or run > 0:  # always true, but Triton pipelines no load inside a branch
-            cos = load_table(cos_rows_ptr, row_mask, left, right, INTERLEAVED, PERIOD)
-            sin = load_table(sin_rows_ptr, row_mask, left, right, INTERLEAVED, PERIOD)
+            cos = load_table(cos_rows_ptr, in_tables, left, right, half, INTERLEAVED, PERIOD)
+            sin = load_table(sin_rows_ptr, in_tables, left, right, half, INTERLEAVED, PERIOD)
         if RELOAD:
             weight = load_head_weight(
                 weight_ptr, weight_offset, first_rows, left, right, INTERLEAVED, WEIGHT_HEADS, HEAD, WIDTH
             )
-        dnormed = dy * cos - quarter_turn(dy * sin)
+        dnormed = rotate(dy, cos, sin, TRANSPOSED=True)
         if ROTATED < HEAD:
             dnormed = tl.where(column < WIDTH // HEAD * ROTATED, dnormed, dy)
         xhat, rstd = restandardize(x, row, row_mask, stats_ptr, False)
@@ -272,40 +270,30 @@ def rotary_backward(
     store_pairs(dweight_ptr, first_rows, True, left, right, dweight, INTERLEAVED, HEAD, WIDTH)
 
 
-_TABLES = ("cos", "sin")
-_SIZES: Numbers = dict(run=lambda a: a.x.shape[-3] if a.x.dim() > 2 else 1)
-
-
-def _weight_heads(a: meta.Forward) -> int:
-    return 1 if a.weight is None or a.weight.dim() == 1 else int(a.x.shape[-2])
-
-
 def _period(a: meta.Forward) -> int | None:
     """The head size, if the tables repeat with it along every tile."""
     heads, size = map(int, a.x.shape[-2:])
-    return size if a.across_heads and heads > 1 and a.cos.shape[-1] == size and 256 % size == 0 else None
+    return size if a.across_heads and heads > 1 and rotated_columns(a) == size and 256 % size == 0 else None
 
 
 def _constants(a: meta.Forward) -> dict[str, Any]:
     return dict(
-        INTERLEAVED=a.interleaved,
+        rotation_constants(a, a.x),
         ROUND_TO=rounding_to(a.x.dtype, wanted=a.round_before_weight),
-        WEIGHT_HEADS=_weight_heads(a),
-        HEADS=int(a.x.shape[-2]),
-        HEAD=int(a.x.shape[-1]),
-        ROTATED=int(a.cos.shape[-1]),
+        WEIGHT_HEADS=meta.weight_heads(a),
     )
 
 
 def prepare_forward(a: meta.Forward) -> Launch:
-    inputs = match_inputs(rotary_forward, a, _SIZES | offset_numbers(a) | EPS, cached=_TABLES)
+    inputs = match_inputs(rotary_forward, a, token_numbers(a) | offset_numbers(a) | EPS, cached=LOOKED_UP)
     return prepare_row_forward(
         rotary_forward,
         inputs,
         meta.Results,
         work=Work.ROTARY,
-        constants=_constants(a),
+        constants=dict(_constants(a), armed=None),
         width=int(meta.row_width(a)),
+        asserts=a.positions is not None,
     )
 
 
@@ -313,9 +301,9 @@ def prepare_backward(a: meta.Backward) -> Launch:
     # The pipeline copies 16 bytes at a time, past the L1 cache. If a table's dtype is wider than that of x, a
     # thread needs two copies, and each fetches the whole 32-byte sector. Done for each head, that is slow.
     pipelined = bool(_period(a)) or a.cos.element_size() <= a.x.element_size()
-    launch = prepare_row_backward(
+    other_gradients = prepare_row_backward(
         rotary_backward,
-        match_inputs(rotary_backward, a, _SIZES | offset_numbers(a), cached=_TABLES),
+        match_inputs(rotary_backward, a, token_numbers(a) | offset_numbers(a), cached=LOOKED_UP),
         a,
         gradients=dict(x=Made.STORED, weight=Made.SUMMED, cos=Made.ELSEWHERE, sin=Made.ELSEWHERE),
         work=Work.ROTARY,
@@ -325,7 +313,14 @@ def prepare_backward(a: meta.Backward) -> Launch:
             tables=(a.cos, a.sin) if pipelined else (),
             table_repeats=int(a.x.shape[-2]) if _period(a) else 1,
         ),
-        heads=_weight_heads(a) if _weight_heads(a) > 1 and not a.across_heads else None,
+        heads=meta.weight_heads(a) if meta.weight_heads(a) > 1 and not a.across_heads else None,
         width=int(meta.row_width(a)),
     )
-    return with_table_gradients(a, launch)
+    if (table_gradients := prepare_table_gradients(a)) is None:
+        return other_gradients
+
+    def launch(a: meta.Backward, grads: meta.Gradients, empty: Empty) -> None:
+        other_gradients(a, grads, empty)
+        table_gradients(a, grads, empty)
+
+    return launch

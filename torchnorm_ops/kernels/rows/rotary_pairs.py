@@ -21,10 +21,10 @@ def side_type():
 
 @triton.constexpr_function
 def whole_vectors(*counts):
-    """The longest vector, of up to 8 columns, that divides them all."""
+    """The longest vector that divides them all."""
     import math
 
-    return math.gcd(8, *counts)
+    return math.gcd(*counts)
 
 
 @triton.jit
@@ -38,14 +38,17 @@ def side_of_pairs(
     ROTATED: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """The even columns of the tile that starts there, or the odd ones if RIGHT, or all if INTERLEAVED."""
+    """The even columns of the tile that starts there, or the odd ones if RIGHT, or all if INTERLEAVED.
+
+    `first` may differ from row to row.
+    """
     SIDES: tl.constexpr = 1 if INTERLEAVED else 2
     SIDE: tl.constexpr = 1 if RIGHT and not INTERLEAVED else 0
     RUN: tl.constexpr = ROTATED // SIDES  # of rotated columns, in a head
     RUNS: tl.constexpr = WIDTH // HEAD * RUN
     COUNT: tl.constexpr = (WIDTH + SIDES - 1 - SIDE) // SIDES
     SKIPPED: tl.constexpr = SIDE * ((WIDTH + 1) // 2 - RUNS)  # unrotated columns that the left side takes
-    VECTOR: tl.constexpr = whole_vectors(RUN, HEAD - ROTATED, COUNT, SKIPPED)
+    VECTOR: tl.constexpr = whole_vectors(8, BLOCK // SIDES, RUN, HEAD - ROTATED, COUNT, SKIPPED)
     index = tile_columns(first // SIDES, ROWS, BLOCK // SIDES)
     if ROTATED == HEAD:
         rotates = tl.full(index.shape, True, tl.int1)
@@ -60,6 +63,24 @@ def side_of_pairs(
     head = tl.zeros(index.shape, tl.int32) if WIDTH == HEAD else tl.max_constancy(head, (1, VECTOR))
     column = tl.max_contiguous(tl.multiple_of(column, (1, VECTOR)), (1, VECTOR))
     return side_type()(head=head, column=column, in_row=index < COUNT, rotates=rotates)
+
+
+@triton.jit
+def side_of_half_tables(
+    first,
+    INTERLEAVED: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROTATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """One column for each of the tile's pairs, in vectors of as many pairs as a thread loads at once."""
+    side = side_of_pairs(first, False, False, ROWS, BLOCK, HEAD, ROTATED, WIDTH)
+    VECTOR: tl.constexpr = whole_vectors(4 if INTERLEAVED else 8, BLOCK // 2, ROTATED // 2)
+    # The compiler would drop a hint on a column that it can simplify.
+    column = tl.max_contiguous(side.column.to(tl.int64), (1, VECTOR))
+    return side_type()(head=side.head, column=column, in_row=side.in_row, rotates=side.rotates)
 
 
 @triton.jit
@@ -95,10 +116,16 @@ def load_and_repeat(pointer, row_mask, COUNT: tl.constexpr, COLUMNS: tl.constexp
 
 
 @triton.jit
-def load_table(pointer, row_mask, left, right, INTERLEAVED: tl.constexpr, PERIOD: tl.constexpr):
-    """If it repeats every PERIOD columns of the tile, each value is loaded only once."""
+def load_table(pointer, row_mask, left, right, half, INTERLEAVED: tl.constexpr, PERIOD: tl.constexpr = None):
+    """A half table comes with its side. If it repeats every PERIOD columns, each value is loaded once."""
     COLUMNS: tl.constexpr = left.column.shape[1]
-    if PERIOD is None:
+    if half is not None:
+        if PERIOD is None:
+            by_pair = load_side(pointer, None, row_mask, half)
+        else:
+            by_pair = load_and_repeat(pointer, row_mask, PERIOD // 2, half.column.shape[1])
+        values = tl.interleave(by_pair, by_pair)
+    elif PERIOD is None:
         values = load_pairs(pointer, None, row_mask, left, right, INTERLEAVED)
     elif INTERLEAVED:
         values = load_and_repeat(pointer, row_mask, PERIOD, COLUMNS)
@@ -108,6 +135,31 @@ def load_table(pointer, row_mask, left, right, INTERLEAVED: tl.constexpr, PERIOD
             load_and_repeat(pointer + PERIOD // 2, row_mask, PERIOD // 2, COLUMNS),
         )
     return values
+
+
+@triton.jit
+def load_head_weight(
+    weight_ptr,
+    weight_offset,
+    row,
+    left,
+    right,
+    INTERLEAVED: tl.constexpr,
+    WEIGHT_HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """WEIGHT_HEADS is 1 if all heads share it."""
+    if weight_ptr is None:
+        weight = 1.0
+    else:
+        first_head = (row * (WIDTH // HEAD) % WEIGHT_HEADS).to(tl.int32)
+        weight = load_pairs(
+            weight_ptr + first_head * HEAD, HEAD if WEIGHT_HEADS > 1 else 0, True, left, right, INTERLEAVED
+        )
+        if weight_offset is not None:
+            weight += tl.cast(weight_offset, tl.float32)
+    return weight
 
 
 @triton.jit
@@ -149,3 +201,9 @@ def quarter_turn(values):
     """Each pair (a, b) becomes (−b, a)."""
     left, right = split_pairs(values)
     return tl.interleave(-right, left)
+
+
+@triton.jit
+def rotate(z, cos, sin, TRANSPOSED: tl.constexpr):
+    """The transposed rotation gives the gradient. It is no inverse, since the tables may hold anything."""
+    return z * cos - quarter_turn(z * sin) if TRANSPOSED else z * cos + quarter_turn(z) * sin

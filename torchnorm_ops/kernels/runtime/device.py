@@ -16,6 +16,8 @@ class Device(NamedTuple):
     nvidia: bool
     hopper: bool
     before_ampere: bool = False
+    before_ada: bool = False  # whether Triton refuses float8_e4m3fn
+    rounds_to_float8: bool = False  # whether Triton does so in one step. On Ada it goes through float16.
     tensor_memory: bool = False  # whether products keep their sums there, as on data-center Blackwell
     gpu: int | None = None  # its CUDA index
     traced: bool = False  # whether launches are only recorded, for the compiler
@@ -32,6 +34,8 @@ def device_of(tensor: Tensor) -> Device:
         nvidia=nvidia,
         hopper=nvidia and properties.major == 9,
         before_ampere=nvidia and properties.major < 8,
+        before_ada=nvidia and (properties.major, properties.minor) < (8, 9),
+        rounds_to_float8=nvidia and properties.major >= 9,
         tensor_memory=nvidia and properties.major in (10, 11),
         gpu=tensor.device.index,
         traced=internals.is_traced(tensor),

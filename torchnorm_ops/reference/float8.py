@@ -1,0 +1,36 @@
+"""A residual add and a norm, whose result is quantized to float8."""
+
+import torch
+from torch import Tensor
+
+from ..meta.float8 import LARGEST, LEAST_SCALE, NO_BACKWARD, Forward, Results
+from .rows import affine, arithmetic_dtype, in_groups, narrowed, standardize
+
+
+def _refuse(_: Tensor) -> None:
+    raise RuntimeError(NO_BACKWARD)
+
+
+def _without_backward(z: Tensor) -> Tensor:
+    """`torch.func` differentiates this formula, and so never meets the op's own refusal."""
+    if z.requires_grad:
+        z.register_hook(_refuse)
+    return z
+
+
+def _up_to_a_power_of_two(scale: Tensor) -> Tensor:
+    nearest = scale.log2().round().exp2()  # a logarithm is too coarse to show what is just above a power
+    return torch.where(nearest < scale, 2 * nearest, nearest)
+
+
+def results(a: Forward) -> Results:
+    z, total = a.x.to(arithmetic_dtype(a.x.dtype)), None
+    if a.residual is not None:
+        z = total = _without_backward(narrowed(z + a.residual.to(z.dtype), a.residual.dtype))
+    xhat, _ = standardize(z, a.eps, a.center)
+    y = _without_backward(narrowed(affine(xhat, a.weight, a.bias, a.weight_offset), a.x.dtype))
+    groups = in_groups(y, a.group_size)
+    scale = (groups.abs().amax(-1) / LARGEST).float().clamp(min=LEAST_SCALE)
+    if a.power_of_two:
+        scale = _up_to_a_power_of_two(scale)
+    return Results((groups / scale.unsqueeze(-1)).reshape(y.shape), scale.movedim(-1, 0), total)
