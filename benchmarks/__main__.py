@@ -33,6 +33,8 @@ def parse_flags() -> argparse.Namespace:
         [
             "rows",
             "transformer",
+            "rope",
+            "float8",
             "mlp",
             "attention",
             "bias",

@@ -110,7 +110,7 @@ def error_against_float64(workload: Workload) -> float | None:
     for inputs in (workload.inputs, [tensor.double() for tensor in workload.inputs]):
         _, both = prepare(dataclasses.replace(workload, inputs=inputs, row_counts=()), "normops")
         torch.manual_seed(1)  # the same masks in both
-        found.append(both())
+        found.append([result.float() if result.element_size() == 1 else result for result in both()])
     error = float(
         torch.stack([(got - want).norm() / want.norm() for got, want in zip(*found, strict=True)]).max()
     )

@@ -11,11 +11,13 @@ from tqdm import tqdm
 
 from . import (
     case,
+    float8_cases,
     gather_cases,
     hstu_cases,
     layer_cases,
     mlp_cases,
     model_cases,
+    rope_cases,
     row_cases,
     serving_cases,
     transformer_cases,
@@ -26,6 +28,8 @@ SUITES: dict[str, list[case.Case]] = {}
 for module in (
     row_cases,
     transformer_cases,
+    rope_cases,
+    float8_cases,
     mlp_cases,
     hstu_cases,
     serving_cases,

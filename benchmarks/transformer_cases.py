@@ -62,6 +62,16 @@ def packed_heads(randn: Randn, batch: int, length: int, heads: Sequence[int], si
     return views
 
 
+def rotary_tables(
+    randn: Randn, rows: int, rotated: int, fp32: bool, interleaved: bool, half: bool = False
+) -> tuple[Tensor, Tensor]:
+    angles = randn(rows, rotated // 2)
+    if not half:
+        angles = angles.repeat_interleave(2, -1) if interleaved else angles.repeat(1, 2)
+    angles = angles.float() if fp32 else angles
+    return angles.cos(), angles.sin()
+
+
 def rope(
     randn: Randn,
     batch: int,
@@ -76,10 +86,7 @@ def rope(
     """One call for each count in `heads`, as on q and k. The batch shares the tables."""
     views = packed_heads(randn, batch, length, heads, size)
     weights = [randn(count * size if across_heads else size) for count in heads]
-    angles = randn(length, (rotary_size or size) // 2)
-    angles = angles.repeat_interleave(2, -1) if interleaved else angles.repeat(1, 2)
-    angles = angles.float() if fp32_tables else angles
-    cos, sin = angles.cos(), angles.sin()
+    cos, sin = rotary_tables(randn, length, rotary_size or size, fp32_tables, interleaved)
 
     def call(ops: Any, *inputs: Tensor) -> list[Tensor]:
         return [

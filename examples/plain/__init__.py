@@ -3,6 +3,7 @@
 Passed to a model in place of `torch.ops.normops`, this module makes its plain-PyTorch twin.
 """
 
+from .float8 import layer_norm_fp8, rms_norm_fp8
 from .hstu import hstu_compute_output, hstu_layer, hstu_mha, hstu_preprocess_and_attention
 from .jagged import concat_2D_jagged, slice_2D_jagged, split_2D_jagged
 from .losses import sampled_softmax_loss
@@ -25,6 +26,7 @@ from .transformer import (
     modulated_layer_norm,
     modulated_rms_norm,
     rms_norm_rope,
+    rope,
     sandwich_rms_norm,
 )
 
@@ -44,12 +46,15 @@ __all__ = [
     "hstu_mha",
     "hstu_preprocess_and_attention",
     "layer_norm",
+    "layer_norm_fp8",
     "layer_norm_mul_dropout",
     "modulated_layer_norm",
     "modulated_rms_norm",
     "rms_norm",
+    "rms_norm_fp8",
     "rms_norm_mlp",
     "rms_norm_rope",
+    "rope",
     "sampled_softmax_loss",
     "sandwich_rms_norm",
     "slice_2D_jagged",

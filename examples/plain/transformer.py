@@ -99,6 +99,32 @@ def _quarter_turn(z: Tensor, interleaved: bool) -> Tensor:
     return torch.cat([-b, a], -1)
 
 
+def rope(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    half_tables: bool = False,
+    positions: Tensor | None = None,
+) -> Tensor:
+    def for_each_column(table: Tensor) -> Tensor:
+        table = table if positions is None else table[positions]
+        if half_tables:
+            table = table.repeat_interleave(2, -1) if interleaved else torch.cat([table, table], -1)
+        return table.unsqueeze(-2)
+
+    cos, sin = for_each_column(cos), for_each_column(sin)
+
+    def rotated(z: Tensor) -> Tensor:
+        return (z * cos + _quarter_turn(z, interleaved) * sin).to(x.dtype)
+
+    if cos.shape[-1] == x.shape[-1]:
+        return rotated(x)
+    rotary, rest = x.split([cos.shape[-1], x.shape[-1] - cos.shape[-1]], -1)
+    return torch.cat([rotated(rotary), rest], -1)
+
+
 def rms_norm_rope(
     x: Tensor,
     weight: Tensor | None,
@@ -109,6 +135,8 @@ def rms_norm_rope(
     interleaved: bool = False,
     across_heads: bool = False,
     weight_offset: float = 0.0,
+    half_tables: bool = False,
+    positions: Tensor | None = None,
 ) -> Tensor:
     heads, size = x.shape[-2:]
     if across_heads or (weight is not None and weight.numel() > size):
@@ -117,14 +145,8 @@ def rms_norm_rope(
         normed = _grouped_rms_norm(x.flatten(-2), weight, eps, group_size, weight_offset).view(x.shape)
     else:
         normed = rms_norm(x, weight, eps, weight_offset=weight_offset)
-
-    def rotated(z: Tensor) -> Tensor:
-        return z * cos.unsqueeze(-2) + _quarter_turn(z, interleaved) * sin.unsqueeze(-2)
-
-    if cos.shape[-1] == size:
-        return rotated(normed).to(x.dtype)
-    rotary, rest = normed.split([cos.shape[-1], size - cos.shape[-1]], -1)
-    return torch.cat([rotated(rotary), rest], -1).to(x.dtype)
+    out = rope(normed, cos, sin, interleaved=interleaved, half_tables=half_tables, positions=positions)
+    return out.to(x.dtype)
 
 
 def sandwich_rms_norm(

@@ -5,8 +5,9 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import compile_backend, cotangent
+from compare import comparable, compile_backend, cotangent
 from torch import nn
+from torch.utils._pytree import tree_map
 
 from examples import dit, gemma, plain
 
@@ -203,6 +204,14 @@ CALLS = [  # an op, the shapes of its tensors, and its options
         for weight in ((8,), (4, 8), (32,))
         for across in (False, True)
     ],
+    *[
+        (op, [X, *weight, (3, 3), (3, 3)], dict(half_tables=True, interleaved=interleaved))
+        for op, weight in (("rope", []), ("rms_norm_rope", [(8,)]))
+        for interleaved in (False, True)
+    ],
+    ("rope", [X, (5, 8), (5, 8)], dict(positions=torch.tensor([4, 0, 4]))),
+    ("layer_norm_fp8", [X, X, (8,), (8,)], dict(group_size=4, weight_offset=1.0, eps=0.1)),
+    ("rms_norm_fp8", [X], dict(power_of_two=True)),
     ("sandwich_rms_norm", [X, X, None, (8,)], dict(eps=0.1)),
 ]
 
@@ -210,5 +219,6 @@ CALLS = [  # an op, the shapes of its tensors, and its options
 @pytest.mark.parametrize(("op", "shapes", "options"), CALLS, ids=[op for op, _, _ in CALLS])
 def test_the_twins_have_the_options_that_the_blocks_leave_out(op, shapes, options, device):
     tensors = [shape and torch.randn(shape, device=device) for shape in shapes]
+    options = {name: value.to(device) if torch.is_tensor(value) else value for name, value in options.items()}
     found = [getattr(ops, op)(*tensors, **options) for ops in (plain, torch.ops.normops)]
-    assert_close(*found)
+    assert_close(*tree_map(comparable, found))

@@ -10,6 +10,7 @@ from table import DIFFERENTIABLE, HSTU_OPS, ROW_OPS, each, each_rich, forms, one
 
 FREED = "must have memory, got a tensor whose storage has been freed"
 UNSAVED = dict(
+    rope=("x",),
     rms_norm_mlp=("x",),
     hstu_compute_output=("x",),
     concat_2D_jagged=("values_left", "values_right"),

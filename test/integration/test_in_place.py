@@ -3,7 +3,7 @@
 import pytest
 import table
 import torch
-from compare import Wrapped, assert_same, call, is_float, resolve, run
+from compare import Wrapped, assert_same, call, comparable, is_float, resolve, run
 from derivatives import as_function, assert_close_to_exact, grad
 from exports import decomposed
 from table import DIFFERENTIABLE, each, one_per_private_op
@@ -24,7 +24,7 @@ def read_by_backward(sample, arguments):
 
 def doubled(function, multiply, spared=()):
     def wrapped(**arguments):
-        results = enumerate(call(function, arguments))
+        results = enumerate(map(comparable, call(function, arguments)))
         return [multiply(r, 2) if is_float(r) and i not in spared else r for i, r in results]
 
     return wrapped

@@ -76,7 +76,7 @@ def test_inference_mode(sample, device):
     want, made_outside = call(sample.op, arguments), nest(arguments, offsets)
     with torch.inference_mode():
         for inputs in (made_outside, nest(for_each_row(sample, (ROWS,), device=device), offsets)):
-            assert_same([result.values() for result in call(sample.op, inputs)], want)
+            assert_same([r.values() if r.is_nested else r for r in call(sample.op, inputs)], want)
 
 
 @each([entry for entry in one_per_private_op(ROW_OPS + MLP_OPS) if not entry.quantizes])  # see test_float8.py

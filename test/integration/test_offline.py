@@ -5,12 +5,15 @@ from programs import python
 
 # sm_80 and sm_86 get the same code, so the one with less shared memory takes the large tiles.
 CHECKS = {
-    "sm_80": ["every_kernel_compiles"],
+    "sm_80": ["every_kernel_compiles", "float8_is_rounded_once"],
+    "sm_89": ["float8_is_rounded_once"],
     "sm_86": ["the_largest_tiles_fit", "key_ranges_and_the_bias_fit", "a_paged_cache_fits"],
     "sm_90": [
         "the_largest_tiles_fit",
         "direct_launches_are_tritons_own",
         "a_launch_keeps_its_kernel_loaded",
+        "rope_moves_whole_vectors_at_any_usual_head_size",
+        "float8_is_rounded_once",
     ],
     "gfx942": ["every_kernel_compiles", "the_largest_tiles_fit", "direct_launches_are_tritons_own"],
     "sm_70,sm_75,sm_89,sm_100,sm_120": ["a_sample_compiles_and_fits"],

@@ -6,10 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
+from compare import comparable
 from programs import ROOT, python
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import case, hstu_cases, mlp_cases, report, sweep, transformer_cases
+from benchmarks import case, hstu_cases, mlp_cases, report, suites, sweep, transformer_cases
 from benchmarks.__main__ import main
 
 
@@ -45,11 +46,17 @@ def assert_it_can_be_timed(workload):
     ours, peers = [case.prepare(workload, contender)[1]() for contender in ("normops", "eager")]
     for got, want in zip(peers, ours, strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        got, want = comparable(got), comparable(want)
         assert (got - want).norm() <= 2 * torch.finfo(torch.bfloat16).eps * want.norm()
 
 
-@pytest.mark.crossing(full_size=transformer_cases.SUITES["transformer"][:1])
-@pytest.mark.parametrize("full_size", transformer_cases.SUITES["transformer"], ids=lambda found: found.name)
+TRANSFORMER_SUITES = [suites.SUITES[name] for name in ("transformer", "rope", "float8")]
+
+
+@pytest.mark.crossing(full_size=[suite[0] for suite in TRANSFORMER_SUITES])
+@pytest.mark.parametrize(
+    "full_size", [found for suite in TRANSFORMER_SUITES for found in suite], ids=lambda found: found.name
+)
 def test_the_transformer_cases_on_a_few_rows(full_size, device):
     few = dict(rows=8, batch=2, length=4)
     arguments = {name: few.get(name, value) for name, value in full_size.make.keywords.items()}

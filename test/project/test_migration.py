@@ -27,6 +27,17 @@ def page():
     return names
 
 
+@pytest.mark.parametrize("width", [3, 128, 1000])
+def test_the_l2_norm(width, backend):
+    """Also on a row of zeros, and on one that is tiny but far above eps."""
+    sizes = torch.tensor([[1], [1e3], [1e-7], [0]], device=backend.device)
+    x, dy = torch.randn(2, 4, width, device=backend.device) * sizes
+    weight = torch.full((width,), width**-0.5, device=backend.device)
+    found = ops.rms_norm(x.requires_grad_(), weight, 1e-12**2 / width), F.normalize(x, dim=-1, eps=1e-12)
+    torch.testing.assert_close(*found)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, dy) for y in found))
+
+
 def check(sees, device, parts=PARTS, **mask):
     """`hstu_mha` with these mask arguments attends to the pairs that `sees` allows, and to no others."""
     offsets, tokens, _, _ = batch_of_parts(parts, device)

@@ -1,7 +1,7 @@
 """An op as a function for torch.func, and the judge of its derivatives."""
 
 import torch
-from compare import call, differentiable_names, is_float
+from compare import call, comparable, differentiable_names, is_float
 
 
 def as_function(op, arguments):
@@ -9,7 +9,8 @@ def as_function(op, arguments):
     names = differentiable_names(arguments)
 
     def function(*inputs):
-        return tuple(filter(is_float, call(op, arguments | dict(zip(names, inputs, strict=True)))))
+        results = call(op, arguments | dict(zip(names, inputs, strict=True)))
+        return tuple(map(comparable, filter(is_float, results)))
 
     return function, tuple(arguments[name] for name in names)
 

@@ -3,7 +3,7 @@
 import io
 
 import torch
-from compare import Wrapped
+from compare import Wrapped, comparable
 from torch.export import Dim
 
 
@@ -22,7 +22,7 @@ class Everything(torch.nn.Module):
 
     def forward(self, *inputs):
         return [
-            [r for r in part(*tensors) if r is not None]
+            [comparable(r) for r in part(*tensors) if r is not None]
             for part, tensors in zip(self.parts, inputs, strict=True)
         ]
 

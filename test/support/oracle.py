@@ -263,8 +263,7 @@ def in_groups(y, group_size):
 
 
 def float8_scale(largest, power_of_two):
-    # On a GPU, PyTorch would multiply by the reciprocal of a Python number.
-    scale = (largest.double() / largest.new_tensor(448.0)).float().clamp(min=1 / (448 * 512))
+    scale = (largest.double() / 448).float().clamp(min=1 / (448 * 512))
     if not power_of_two:
         return scale
     mantissa, _ = torch.frexp(scale)

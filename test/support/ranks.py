@@ -11,6 +11,7 @@ import pytest
 import table
 import torch
 from compare import Wrapped, call, cotangent, differentiable_names, is_float, resolve, run
+from rope_inputs import BY_POSITION
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
@@ -84,7 +85,7 @@ UNSPLIT = ("subset", "preprocess", "hstu_layer")  # these name rows of the whole
 BY_ROWS = [
     e
     for e in table.OPS
-    if e not in table.GATHER_OPS and not any(word in e.name for word in (*UNSPLIT, "mha"))
+    if e not in table.GATHER_OPS + table.FLOAT8_OPS and not any(word in e.name for word in (*UNSPLIT, "mha"))
 ]
 
 
@@ -166,6 +167,36 @@ def rotary_tables_and_a_rowscale_get_their_gradients(world):
         compare(rope, rope(device=world.device), line(world), [Shard(dim)], local=False)
     scaled = table.Sample(table.entry("dropout_add_rms_norm"), ("rowscale", "prenorm"))
     compare(scaled, scaled(device=world.device), line(world), [Shard(0)])
+
+
+@check
+@mock.patch("compare.FROZEN", ())
+def positions_are_split_with_the_tokens(world):
+    for sample, dim in itertools.product(BY_POSITION, range(3)):
+        compare(sample, sample(device=world.device), line(world), [Shard(dim)], local=False)
+        compare(sample, sample(device=world.device), line(world), [Shard(0)], ("x", "cos"), local=False)
+    arguments = BY_POSITION[0](device=world.device)
+    given = distribute(arguments, line(world), [Shard(1)], ("x",))
+    given["positions"] = distribute_tensor(arguments["positions"], line(world), [Shard(0)])
+    with CommDebugMode() as traffic:
+        got = BY_POSITION[0].op(**given)
+    assert traffic.get_total_counts() == 0
+    torch.testing.assert_close(whole(got), BY_POSITION[0].op(**arguments))
+
+
+@check
+def float8_scales_stay_split_if_each_rank_has_a_run_of_rows(world):
+    for sample in table.samples(table.FLOAT8_OPS):
+        for lead, dim, local in (
+            ((5,), 0, True),
+            ((1,), 0, True),
+            ((4, 5), 0, True),
+            ((3, 5), 0, False),
+            ((3, 5), 1, False),
+        ):
+            compare(sample, sample(lead, device=world.device), line(world), [Shard(dim)], local=local)
+        torch.compiler.reset()
+        compare(sample, sample((4, 5), device=world.device), line(world), [Shard(0)], compiled=True)
 
 
 @check

@@ -82,7 +82,10 @@ def _without_holes(jagged: Any) -> Callable[[Tensor], Tensor]:
     edges, ones = starts.new_zeros(jagged.values().shape[dim] + 1), torch.ones_like(starts)
     edges = edges.index_add(0, starts, ones).index_add(0, starts + jagged.lengths(), -ones)
     hole = edges.cumsum(0)[:-1] == 0
-    return lambda values: values.masked_fill(hole.view(-1, *[1] * (values.dim() - 1 - dim)), 0)
+    # `masked_fill` takes no float8.
+    return lambda values: torch.where(
+        hole.view(-1, *[1] * (values.dim() - 1 - dim)), values.new_zeros(()), values
+    )
 
 
 def run_on_values(row_op: Any, rows: Rows, arguments: Mapping[str, Any]) -> Any:

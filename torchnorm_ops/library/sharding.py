@@ -91,9 +91,10 @@ def as_matrix(tensor: Any) -> Tensor:
     """Joins all dimensions but the first. A DTensor is gathered unless its shards then stay equal runs."""
     if tensor.dim() == 2:
         return tensor
-    if any_dtensor([tensor]):
-        splits_runs = all(p.dim == 1 and splits_evenly(tensor, 1) for p in tensor.placements if p.is_shard())
-        tensor = tensor if splits_runs else gathered(tensor)
+    splits = [p.dim for p in tensor.placements if p.is_shard()] if any_dtensor([tensor]) else []
+    if splits and not (set(splits) == {1} and splits_evenly(tensor, 1)):
+        # Uneven shards come back as a slice of a padded tensor.
+        tensor = gathered(tensor).clone(memory_format=torch.contiguous_format)
     return tensor.view(tensor.shape[0], math.prod(tensor.shape[1:]))
 
 

@@ -51,4 +51,4 @@ def norm_fp8(
     a = meta.Forward(x, residual, weight, bias, eps, center, group_size, power_of_two, weight_offset)
     q, scale, total = float8_norm(a)
     by_group = as_matrix(scale)
-    return q, by_group.squeeze(0).unsqueeze(1) if group_size == WHOLE_ROW else by_group.t(), total
+    return q, by_group[0].unsqueeze(1) if group_size == WHOLE_ROW else by_group.transpose(0, 1), total

@@ -117,7 +117,7 @@ def rope(
 
     rot(z) = [−second half, first half], or [−z1, z0, −z3, z2, …] if `interleaved`
 
-    The tables have a value for each column, or with `half_tables` for each pair. `positions` picks their rows.
+    The tables have a value for each column, or each pair if `half_tables`. `positions` picks their rows.
     """
     rope_meta.check_heads(x)
     cos, sin, positions = _for_each_token(x, cos, sin, positions)

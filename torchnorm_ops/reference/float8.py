@@ -30,7 +30,8 @@ def results(a: Forward) -> Results:
     xhat, _ = standardize(z, a.eps, a.center)
     y = _without_backward(narrowed(affine(xhat, a.weight, a.bias, a.weight_offset), a.x.dtype))
     groups = in_groups(y, a.group_size)
-    scale = (groups.abs().amax(-1) / LARGEST).float().clamp(min=LEAST_SCALE)
+    # On a GPU, PyTorch would multiply by the reciprocal of a Python number.
+    scale = (groups.abs().amax(-1) / groups.new_full((), LARGEST)).float().clamp(min=LEAST_SCALE)
     if a.power_of_two:
         scale = _up_to_a_power_of_two(scale)
     return Results((groups / scale.unsqueeze(-1)).reshape(y.shape), scale.movedim(-1, 0), total)
