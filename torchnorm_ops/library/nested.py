@@ -122,4 +122,4 @@ def run_on_values(row_op: Any, rows: Rows, arguments: Mapping[str, Any]) -> Any:
         )
 
     results, names = row_op(**{**arguments, **values}), internals.result_names(row_op)
-    return tuple(map(nest, names, results)) if isinstance(results, tuple) else nest(*names, results)
+    return tuple(map(nest, names, results)) if isinstance(results, tuple) else nest(names[0], results)

@@ -23,7 +23,7 @@ from .shared.launch import prepare_row_forward, rounding_to
 from .tiling import rules
 from .tiling.work import Work, traffic_of
 
-_WORK = Work.GATED
+_WORK = Work.RESIDUAL
 _GROUPS_TILE, _GROUPS_WARPS = 2048, 4
 
 
