@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import table
 import torch
-from compare import Wrapped, call, cotangent, differentiable_names, is_float, resolve, run
+from compare import Wrapped, call, comparable, cotangent, differentiable_names, is_float, resolve, run
 from rope_inputs import BY_POSITION
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -336,11 +336,16 @@ def compiled_shards(world):
 
 @check
 def inference_mode(world):
-    for sample in table.samples(BY_ROWS, ("rich",)):
+    """DTensor then sees the public op, and refuses a plain tensor beside its own."""
+    for sample in table.samples(BY_ROWS + table.FLOAT8_OPS, ("rich",)):
         arguments = resolve(sample(device=world.device))
         with torch.inference_mode():
-            got = call(sample.op, distribute(arguments, line(world), [Shard(0)], ROW_TENSORS))
-            torch.testing.assert_close(tuple(map(whole, got)), call(sample.op, arguments))
+            given = distribute(arguments, line(world), [Shard(0)], ROW_TENSORS)
+            if given.get("positions") is not None:
+                given["positions"] = distribute_tensor(given["positions"], line(world), [Replicate()])
+            got = call(sample.op, given)
+            want = [comparable(result) for result in call(sample.op, arguments)]
+            torch.testing.assert_close([whole(comparable(result)) for result in got], want)
 
 
 def compare_gradients(model, loss, world):
