@@ -35,6 +35,7 @@ def parse_flags() -> argparse.Namespace:
             "transformer",
             "rope",
             "float8",
+            "spatial",
             "mlp",
             "attention",
             "bias",

@@ -20,6 +20,7 @@ from . import (
     rope_cases,
     row_cases,
     serving_cases,
+    spatial_cases,
     transformer_cases,
 )
 
@@ -30,6 +31,7 @@ for module in (
     transformer_cases,
     rope_cases,
     float8_cases,
+    spatial_cases,
     mlp_cases,
     hstu_cases,
     serving_cases,

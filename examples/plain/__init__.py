@@ -19,6 +19,7 @@ from .rows import (
     rms_norm,
     swish_layer_norm,
 )
+from .spatial import channel_norm, group_norm
 from .transformer import (
     add_modulated_layer_norm,
     add_modulated_rms_norm,
@@ -34,12 +35,14 @@ __all__ = [
     "add_modulated_layer_norm",
     "add_modulated_rms_norm",
     "add_position_embeddings",
+    "channel_norm",
     "concat_2D_jagged",
     "dropout_add_layer_norm",
     "dropout_add_layer_norm_parallel_residual",
     "dropout_add_layer_norm_subset",
     "gated_mlp",
     "gated_rms_norm",
+    "group_norm",
     "group_norm_mul_dropout",
     "hstu_compute_output",
     "hstu_layer",

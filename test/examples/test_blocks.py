@@ -212,6 +212,7 @@ CALLS = [  # an op, the shapes of its tensors, and its options
     ("rope", [X, (5, 8), (5, 8)], dict(positions=torch.tensor([4, 0, 4]))),
     ("layer_norm_fp8", [X, X, (8,), (8,)], dict(group_size=4, weight_offset=1.0, eps=0.1)),
     ("rms_norm_fp8", [X], dict(power_of_two=True)),
+    ("channel_norm", [X, (3,), (3,)], dict(center=False, silu=True, eps=0.1)),
     ("sandwich_rms_norm", [X, X, None, (8,)], dict(eps=0.1)),
 ]
 

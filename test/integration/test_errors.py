@@ -345,7 +345,7 @@ def test_a_slice_needs_its_starts(backend):
     assert message(sample.op, arguments) == "starts must be a tensor, got None"
 
 
-@each(table.ROW_OPS, ("base",))
+@each(table.ROW_OPS + table.SPATIAL_OPS, ("base",))
 def test_a_sparse_input_is_refused(sample, backend):
     arguments = sample(device=backend.device)
     name = next(iter(arguments))

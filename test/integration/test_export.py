@@ -75,11 +75,12 @@ torch.testing.assert_close(model(*inputs), want, rtol=1e-4, atol=1e-4)
     ("entries", "embedded"),
     [
         (table.forms(table.ROW_OPS), b"residual_forward"),
+        (table.SPATIAL_OPS, b"group_forward"),
         (table.MLP_OPS, b"activation_forward"),
         (table.HSTU_OPS, b"attention_forward"),
         (table.GATHER_OPS, b"concat_rows"),
     ],
-    ids=["rows", "mlp", "hstu", "gather"],
+    ids=["rows", "spatial", "mlp", "hstu", "gather"],
 )
 def test_a_package_runs_without_this_one(entries, embedded, device, tmp_path):
     # Dropout is on for the GPU, where the kernels are embedded. The CPU's graph is for evaluation.

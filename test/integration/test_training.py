@@ -22,6 +22,7 @@ from table import (
     HSTU_OPS,
     MLP_OPS,
     ROW_OPS,
+    SPATIAL_OPS,
     each,
     each_rich,
     entry,
@@ -37,7 +38,7 @@ def under_autocast(function, device, dtype):
     return torch.autocast(device, dtype)(lambda **arguments: function(**arguments))
 
 
-@each(forms(ROW_OPS))
+@each(forms(ROW_OPS) + SPATIAL_OPS)
 @HALVES
 def test_autocast_leaves_the_norms_alone(sample, dtype, device):
     single = sample(device=device)

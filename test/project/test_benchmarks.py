@@ -64,6 +64,12 @@ def test_the_transformer_cases_on_a_few_rows(full_size, device):
     assert_it_can_be_timed(full_size.make.func(randn, **arguments))
 
 
+@pytest.mark.parametrize("full_size", suites.SUITES["spatial"], ids=lambda found: found.name)
+def test_the_spatial_cases_on_a_small_image(full_size, device):
+    randn = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    assert_it_can_be_timed(full_size.make.func(randn, **full_size.make.keywords | dict(shape=(2, 64, 3, 5))))
+
+
 @pytest.mark.parametrize("family", transformer_cases.FAMILIES)
 def test_the_transformer_families_at_an_odd_multiple_of_32(family, device):
     randn = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)

@@ -5,7 +5,7 @@ import table
 import torch
 from compare import assert_accurate, assert_same, cotangent, is_float, run
 from launches import recorded_launches
-from table import ROW_OPS, each
+from table import TRAINED_NORMS, each
 
 RMS, ROPE = table.Sample(table.entry("rms_norm")), table.Sample(table.entry("rms_norm_rope"))
 
@@ -15,7 +15,7 @@ def assert_read_in_place(launch, **views):
         assert launch.arguments[f"{name}_ptr"].data_ptr() == view.data_ptr(), name
 
 
-@each(ROW_OPS, ("base",))
+@each(TRAINED_NORMS, ("base",))
 def test_one_pass_each_way(sample, kernels):
     arguments = sample(device=kernels.device)
     views = {

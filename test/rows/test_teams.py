@@ -1,4 +1,4 @@
-"""The plain norms' backward in one read of wide rows. Only a Hopper GPU runs it."""
+"""The plain norms in one read of wide rows. Only a Hopper GPU runs those kernels."""
 
 import pytest
 import table
@@ -22,7 +22,7 @@ def wide(sample=LAYER, rows=150, width=32768, dtype=torch.bfloat16):
 
 @table.each(PLAIN)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("width", [16392, 24576, 65536])
+@pytest.mark.parametrize("width", [16392, 45056, 65536])
 def test_one_launch_gives_the_gradients(sample, width, dtype, poisoned):
     """With fewer rows than teams, and with several for each."""
     for rows in (1, 150):

@@ -16,7 +16,7 @@ ops = torch.ops.normops
 
 
 def assert_agree(module, theirs, ours, *inputs):
-    """Ours in float32 with theirs in float64, in the result and every gradient. Both take the module first."""
+    """Ours in float32 with theirs in float64, in the result and all gradients. Both take the module."""
     for parameter in module.to(inputs[0].device).parameters():
         parameter.data += torch.randn_like(parameter) / 8
     found = []

@@ -75,7 +75,7 @@ def every_kernel_compiles(gpu):
             for sample in (ROPE, *BY_POSITION):
                 run(sample, sample(dtype=torch.bfloat16))
         run(RMS, RMS((2,), 40000, dtype=torch.float16))
-    only_for_hopper = {"few_rows_matmul", "attention_finish_dq"}
+    only_for_hopper = {"few_rows_matmul", "attention_finish_dq", "wide_norm_forward", "wide_norm_backward"}
     assert {launch.name for launch in launches} == every_kernel() - only_for_hopper
     compile_and_fit(launches, gpu)
 

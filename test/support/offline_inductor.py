@@ -151,9 +151,10 @@ def main():
     # The subset form's stores depend on what it loads, which is the hard case for Inductor's analysis.
     samples = [s for s in SAMPLES if s.private_op or s.entry not in table.TRAINED_NORMS or "subset" in s.name]
     layers = [s for s in samples if s.entry in table.MLP_OPS + table.HSTU_OPS and "mha" not in s.name]
-    samples = [s for s in samples if s not in layers]
+    images = [s for s in samples if s.entry in table.SPATIAL_OPS]
+    samples = [s for s in samples if s not in layers + images]
     launches = [
-        launch for sample in samples for launch in traced_launches(sample, 40000 if sample == RMS else 300)
+        launch for sample in samples for launch in traced_launches(sample, 70000 if sample == RMS else 300)
     ]
     # Inductor calls these ops' backward, and traces all of their forward only for a package.
     with mock.patch.object(internals, "building_aot_package", lambda: True):
@@ -161,6 +162,8 @@ def main():
         heads = table.Heads(2, 32, 32)
         for sample in layers:
             launches += traced_launches(sample, 304, trains=False, layer_heads=heads)
+        for sample in images:  # which it also traces for a graph with one resolution
+            launches += traced_launches(sample, 300)
     launches += launches_that_place_tokens()
     with mock.patch("compare.FROZEN", ()):
         for sample in (ROPE, *BY_POSITION, SCALED):
@@ -169,7 +172,12 @@ def main():
     one_of_each = {launch.kernel: launch for launch in launches}
     copies = {kernel: inductors_copy(kernel, kernel.do_not_specialize) for kernel in one_of_each}
     never_traced = {"append_kernel", "silu_backward", "activation_backward", "few_rows_matmul"}
-    never_traced |= {"attention_table_gradients", "attention_finish_dq"}
+    never_traced |= {
+        "attention_table_gradients",
+        "attention_finish_dq",
+        "wide_norm_forward",
+        "wide_norm_backward",
+    }
     assert {kernel.fn.__name__ for kernel in copies} == every_kernel() - never_traced
     assert not set(CPP_KEYWORDS.split()) & {name for kernel in copies for name in kernel.arg_names}
     compile_and_fit([launch._replace(kernel=copies[launch.kernel]) for launch in launches], "sm_90")

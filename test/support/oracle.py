@@ -91,6 +91,18 @@ def layer_norm(x, weight=None, bias=None, eps=1e-5, weight_offset=0.0, out_dtype
     return _affine(_norm(x, eps), weight, bias, weight_offset).to(out_dtype or x.dtype)
 
 
+def group_norm(x, num_groups, weight=None, bias=None, eps=1e-5, scale=None, shift=None, silu=False):
+    z = _norm(x.unflatten(1, (num_groups, -1)).flatten(2), eps).reshape(x.shape)
+    z = _affine(z.movedim(1, -1), weight, bias).movedim(0, -2)  # which ends in [N, C]
+    z = _affine(z, scale, shift, offset=1.0).movedim((-2, -1), (0, 1))
+    return F.silu(z) if silu else z
+
+
+def channel_norm(x, weight=None, bias=None, eps=1e-6, center=True, silu=False):
+    z = _affine(_norm(x.movedim(1, -1), eps, rms=not center), weight, bias).movedim(-1, 1)
+    return F.silu(z) if silu else z
+
+
 def swish_layer_norm(x, weight=None, bias=None, eps=1e-5):
     return x * layer_norm(x, weight, bias, eps).sigmoid()
 

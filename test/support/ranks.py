@@ -85,7 +85,8 @@ UNSPLIT = ("subset", "preprocess", "hstu_layer")  # these name rows of the whole
 BY_ROWS = [
     e
     for e in table.OPS
-    if e not in table.GATHER_OPS + table.FLOAT8_OPS and not any(word in e.name for word in (*UNSPLIT, "mha"))
+    if e not in table.GATHER_OPS + table.FLOAT8_OPS + table.SPATIAL_OPS
+    and not any(word in e.name for word in (*UNSPLIT, "mha"))
 ]
 
 
@@ -95,6 +96,15 @@ def row_shards_need_no_communication(world):
         arguments = sample(device=world.device)
         for dim in range(next(iter(arguments.values())).dim() - 1 - arguments.get("across_heads", 0)):
             compare(sample, arguments, line(world), [Shard(dim)])
+
+
+@check
+def images_are_split_along_what_is_not_normalized(world):
+    for sample in table.samples(table.SPATIAL_OPS):
+        for flags, dim in itertools.product((sample.flags, (*sample.flags, "last")), range(4)):
+            arguments = table.Sample(sample.entry, flags)(device=world.device)
+            is_local = dim == 0 or (dim > 1 and sample.name == "channel_norm")
+            compare(sample, arguments, line(world), [Shard(dim)], ("x",) if dim else ROW_TENSORS, is_local)
 
 
 @check

@@ -25,6 +25,7 @@ from gather_inputs import EMBED, SOFTMAX, embedded, moves, sampled
 from launches import attention_kernel, five_products, matmul_kernel, without_assertions
 from pages import CACHES, paged
 from rope_inputs import BY_POSITION
+from spatial_inputs import CHANNEL, GROUP, image
 
 from torchnorm_ops.kernels.attention.work import tiling as attention_tiling
 from torchnorm_ops.meta.hstu.layer_steps import ProductAndSilu
@@ -37,7 +38,7 @@ from torchnorm_ops.ops.mlp import matmuls
 MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
 LENGTHS = ([100, 0, 151], [701, 333], [2501, 2100])
 MASK = dict(max_attn_len=70, contextual_seq_len=5, min_full_attn_seq_len=9)
-WIDTHS = (3, 128, 300, 768, 2560, 4096, 5120, 7168, 8192, 12288, 14336, 14368, 16384, 40001)
+WIDTHS = (3, 128, 300, 768, 2560, 4096, 5120, 7168, 8192, 12288, 14336, 14368, 16384, 40001, 45056)
 
 
 def attention(dtype, precision, size, masked):
@@ -167,6 +168,10 @@ def rows(sample, width):
     run(sample, sample((3001 if width < 1024 else 301,), width, dtype=torch.bfloat16, device="cuda"))
 
 
+def images(sample, shape, last):
+    run(sample, image(sample, shape, last, groups=3, dtype=torch.bfloat16, device="cuda"))
+
+
 def trained_rowscale(width):
     with mock.patch("compare.FROZEN", ()):
         rows(table.Sample(table.entry("dropout_add_rms_norm"), ("rowscale", "prenorm")), width)
@@ -262,6 +267,9 @@ def jobs():
         yield rows, sample, 50
     for sample, width in itertools.product(table.samples(table.forms(table.ROW_OPS), ("rich",)), WIDTHS):
         yield rows, sample, width
+    shapes = ((3, 3, 49), (2, 96, 1000), (1, 384, 30_008), (2, 1101, 72))
+    for setting in itertools.product((GROUP, CHANNEL), shapes, (False, True)):
+        yield images, *setting
     for width in (3, 768, 16384, 40001):
         yield trained_rowscale, width
     for form, width in itertools.product(

@@ -213,6 +213,15 @@ def sandwich(d):
     return dict(x=d.rows(), residual=d.rows(), weight0=d.vector(), weight1=d.vector())
 
 
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def image(d):
+    """The width counts its channels."""
+    return dict(x=d.randn(*d.lead[:1], d.width, *d.lead[1:], 3, mean=0.5), weight=d.vector(), bias=d.vector())
+
+
 def mlp(d, hidden_size=40):
     return dict(
         x=d.rows(),
@@ -734,6 +743,20 @@ GATHER_OPS = [
         private_op="_sampled_softmax",
     ),
 ]
+IMAGE = on(weight=None, bias=None, eps=0.5, silu=True) | {
+    "last": lambda d: dict(x=channels_last(image(d)["x"]))
+}
+MODULATION = {name: lambda d, name=name: {name: d.randn(d.lead[0], d.width)} for name in ("scale", "shift")}
+SPATIAL_OPS = [
+    Entry(
+        "group_norm",
+        lambda d: image(d) | dict(num_groups=d.heads),
+        IMAGE | MODULATION,
+        ("last", "silu", *MODULATION),
+        private_op="_group_norm",
+    ),
+    Entry("channel_norm", image, IMAGE | on(center=False), ("silu", "center"), private_op="_channel_norm"),
+]
 MLP_OPS = [
     Entry(
         "gated_mlp",
@@ -751,7 +774,7 @@ MLP_OPS = [
         rounds_inside=everywhere,
     ),
 ]
-OPS = ROW_OPS + MLP_OPS + HSTU_OPS + GATHER_OPS
+OPS = ROW_OPS + SPATIAL_OPS + MLP_OPS + HSTU_OPS + GATHER_OPS
 # It returns nothing and takes any dtype, so it has tests of its own: test_append.py.
 APPEND = Sample(
     Entry(

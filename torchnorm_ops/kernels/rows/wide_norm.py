@@ -203,7 +203,7 @@ def wide_norm_backward(
             kept = now
         else:
             finish_row(tile, mask, now, column, sums_in_ptr, dx_ptr, BYPASSES, CENTER, WIDTH)
-    if DEFER:
+    if DEFER:  # noqa: SIM102
         if team < rows:
             last = team + (rows - 1 - team) // teams * teams
             finish_row(last, mask, kept, column, sums_in_ptr, dx_ptr, BYPASSES, CENTER, WIDTH)
