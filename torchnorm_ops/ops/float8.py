@@ -41,7 +41,7 @@ def norm_fp8(
     power_of_two: bool = False,
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Returns q, the scales as `torch._scaled_mm` takes them, and s if there is a residual.
+    """Returns q, the scales as a float8 matmul takes them, and s if there is a residual.
 
     s     = x, or x + residual in the residual's dtype
     y     = norm(s)·(weight + weight_offset) + bias, in the dtype of x. The norm is LN or RMS.

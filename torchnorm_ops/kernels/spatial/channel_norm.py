@@ -74,7 +74,7 @@ def channel_norm_forward(
     BLOCK: tl.constexpr,
 ):
     """y = ACTIVATION(xhat·weight + bias)"""
-    row, positions = tile_rows(tl.program_id(0), ROWS), positions_in(plane_bytes, x_ptr)
+    row, positions = tile_rows(tl.program_id(0), ROWS), positions_in(plane_bytes, x_ptr.dtype)
     start, row_mask = locate_rows(row, rows, positions, WIDTH)
     normalize_rows(
         READ=read_channels,
@@ -128,7 +128,7 @@ def channel_norm_backward(
     dx = standardize_grad(dnormed·weight)        dweight = Σ dnormed·xhat        dbias = Σ dnormed
     """
     let_next_kernel_start(OVERLAP)
-    positions, first = positions_in(plane_bytes, x_ptr), own_chunk(WIDTH, BLOCK)
+    positions, first = positions_in(plane_bytes, x_ptr.dtype), own_chunk(WIDTH, BLOCK)
     column = first + tl.arange(0, BLOCK)[None, :]
     plane = column.to(tl.int64) * positions
     weight, bias = load_affine(weight_ptr, bias_ptr, first, BLOCK, WIDTH)

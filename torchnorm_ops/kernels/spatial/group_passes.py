@@ -103,7 +103,7 @@ def group_moments(
     """
     let_next_kernel_start(OVERLAP)
     ALONG: tl.constexpr = 0 if LAST else 1
-    positions, part, parts = positions_in(plane_bytes, x_ptr), tl.program_id(1), tl.num_programs(1)
+    positions, part, parts = positions_in(plane_bytes, x_ptr.dtype), tl.program_id(1), tl.num_programs(1)
     sample, first = own_block(CHANNELS, BLOCK)
     channel, own = tile_channels(first, LAST, BLOCK, STEP), first + tl.arange(0, BLOCK)
     origin = load_origin(x_ptr, sample, own // GROUP, positions, own < CHANNELS, LAST, CHANNELS, GROUP)
@@ -151,7 +151,7 @@ def group_forward(
 ):
     """y = ACTIVATION(xhat·gain + offset)"""
     wait_for_last_kernel(OVERLAP)
-    positions = positions_in(plane_bytes, x_ptr)
+    positions = positions_in(plane_bytes, x_ptr.dtype)
     sample, first = own_block(CHANNELS, BLOCK)
     channel, tiles = tile_channels(first, LAST, BLOCK, STEP), tl.cdiv(positions, STEP)
     rstd, mean = load_pair(stats_ptr, sample, channel, CHANNELS)
@@ -194,7 +194,7 @@ def group_backward(
     FIRST_PASS: tl.constexpr = dx_ptr is None
     wait_for_last_kernel(OVERLAP and not FIRST_PASS)
     let_next_kernel_start(OVERLAP)
-    positions = positions_in(plane_bytes, x_ptr)
+    positions = positions_in(plane_bytes, x_ptr.dtype)
     sample, first = own_block(CHANNELS, BLOCK)
     channel, tiles = tile_channels(first, LAST, BLOCK, STEP), tl.cdiv(positions, STEP)
     rstd, mean = load_pair(stats_ptr, sample, channel, CHANNELS)

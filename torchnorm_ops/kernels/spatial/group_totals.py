@@ -57,7 +57,7 @@ def group_statistics(
     wait_for_last_kernel(OVERLAP)
     let_next_kernel_start(OVERLAP)
     sample, group = own_group(CHANNELS, GROUP)
-    positions = positions_in(plane_bytes, x_ptr)
+    positions = positions_in(plane_bytes, x_ptr.dtype)
     origin = load_origin(x_ptr, sample, group, positions, True, LAST, CHANNELS, GROUP)
     sums, squares = tl.zeros((BLOCK, 1), tl.float64), tl.zeros((BLOCK, 1), tl.float64)
     for first in range(0, GROUP, BLOCK):

@@ -6,6 +6,7 @@ Triton only learns whether an integer divides by 16. Of a plane's bytes, that is
 import math
 
 import triton
+import triton.language as tl
 from torch import Tensor
 
 
@@ -14,5 +15,5 @@ def count_positions(x: Tensor, channel_dim: int) -> int:
 
 
 @triton.jit
-def positions_in(plane_bytes, x_ptr):
-    return plane_bytes // (x_ptr.dtype.element_ty.primitive_bitwidth // 8)
+def positions_in(plane_bytes, POINTER: tl.constexpr):
+    return plane_bytes // (POINTER.element_ty.primitive_bitwidth // 8)
