@@ -7,11 +7,18 @@ from programs import python
 CHECKS = {
     "sm_80": ["every_kernel_compiles", "float8_is_rounded_once"],
     "sm_89": ["float8_is_rounded_once"],
-    "sm_86": ["the_largest_tiles_fit", "key_ranges_and_the_bias_fit", "a_paged_cache_fits"],
+    "sm_86": [
+        "the_largest_tiles_fit",
+        "key_ranges_and_the_bias_fit",
+        "a_paged_cache_fits",
+        "the_spatial_norms_fit_and_move_whole_vectors",
+    ],
     "sm_90": [
         "the_largest_tiles_fit",
         "direct_launches_are_tritons_own",
         "a_launch_keeps_its_kernel_loaded",
+        "the_spatial_norms_fit_and_move_whole_vectors",
+        "teams_keep_their_loads_in_flight",
         "rope_moves_whole_vectors_at_any_usual_head_size",
         "float8_is_rounded_once",
     ],

@@ -1,4 +1,4 @@
-"""The plain norms in one read of wide rows. Only a Hopper GPU runs those kernels."""
+"""The plain norms' backward in one read of wide rows. Only a Hopper GPU runs it."""
 
 import pytest
 import table
@@ -8,20 +8,23 @@ from cuda_graphs import capture
 from hopper_inputs import needs_hopper
 from launches import count_of, recorded_launches
 
-from torchnorm_ops.meta.norm import Backward, Forward, Gradients
-from torchnorm_ops.ops.norm import norm, norm_backward
-
 pytestmark = [needs_hopper, pytest.mark.usefixtures("ends_if_it_hangs")]
-PLAIN = [table.entry(name) for name in ("layer_norm", "rms_norm", "swish_layer_norm")]
-LAYER = table.Sample(PLAIN[0])
+LAYER, RMS = table.entry("layer_norm"), table.entry("rms_norm")
+SAMPLES = [
+    table.Sample(LAYER),
+    table.Sample(LAYER, ("weight", "bias")),
+    table.Sample(RMS),
+    table.Sample(RMS, ("weight_offset", "round_before_weight")),
+]
+PLAIN = SAMPLES[0]
 
 
-def wide(sample=LAYER, rows=150, width=32768, dtype=torch.bfloat16):
+def wide(sample=PLAIN, rows=150, width=32768, dtype=torch.bfloat16):
     return sample((rows,), width, dtype=dtype, device="cuda")
 
 
-@table.each(PLAIN)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: "-".join((sample.name, *sample.flags)))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("width", [16392, 45056, 65536])
 def test_one_launch_gives_the_gradients(sample, width, dtype, poisoned):
     """With fewer rows than teams, and with several for each."""
@@ -34,40 +37,30 @@ def test_one_launch_gives_the_gradients(sample, width, dtype, poisoned):
 
 
 def test_no_rows_give_zero_gradients(poisoned):
-    assert not any(value.any() for value in run(LAYER, wide(rows=0)).values())
-
-
-def test_a_skips_gradient_is_added_and_summed():
-    a = Forward(**wide(dtype=torch.float32))
-    dy, dskip = torch.randn(2, *a.x.shape, device="cuda")
-    given = dict(x=a.x, weight=a.weight, bias=a.bias, stats=norm(a).stats, dy=dy, dskip=dskip)
-    arguments = Backward(**given, needs=Gradients(True, True, True, True))
-    torch.testing.assert_close(
-        norm_backward(arguments), norm_backward.reference(arguments), rtol=0, atol=1e-4
-    )
+    assert not any(value.any() for value in run(PLAIN, wide(rows=0)).values())
 
 
 def test_no_nan_passes_for_an_empty_mailbox():
-    arguments = wide(rows=3, dtype=torch.float32)
+    arguments = wide(rows=3)
     dy = torch.ones_like(arguments["x"])
-    dy[1].view(torch.int32).fill_(-1)
-    dx = run(LAYER, arguments, cotangent=lambda *_: dy)["dx"]
+    dy[1].view(torch.int16).fill_(-1)
+    dx = run(PLAIN, arguments, cotangent=lambda *_: dy)["dx"]
     assert dx.isnan().all(1).tolist() == dx.isnan().any(1).tolist() == [False, True, False]
 
 
 def test_it_is_repeatable_and_a_graph_replays_on_new_data():
     arguments = wide()
-    graph, captured = capture(lambda: run(LAYER, arguments, cotangent=ones))
+    graph, captured = capture(lambda: run(PLAIN, arguments, cotangent=ones))
     for _ in range(5):
         arguments["x"].normal_()
         graph.replay()
-        assert_same(captured, run(LAYER, arguments, cotangent=ones))
+        assert_same(captured, run(PLAIN, arguments, cotangent=ones))
 
 
 def test_streams_that_compete_for_the_sms_all_finish():
     arguments = wide(rows=600, width=65536)
     want, streams, found = (
-        run(LAYER, arguments, cotangent=ones),
+        run(PLAIN, arguments, cotangent=ones),
         [torch.cuda.Stream(priority=-(n % 2)) for n in range(4)],
         [],
     )
@@ -75,17 +68,17 @@ def test_streams_that_compete_for_the_sms_all_finish():
         with torch.cuda.stream(stream):
             stream.wait_stream(torch.cuda.default_stream())
             torch.cuda._sleep(10**8)  # until all have their work
-            found += [run(LAYER, arguments, cotangent=ones) for _ in range(2)]
+            found += [run(PLAIN, arguments, cotangent=ones) for _ in range(2)]
     torch.cuda.synchronize()
     assert_same(found, [want] * 8)
 
 
 def test_a_compiled_backward_takes_it_too():
     arguments = wide()
-    module = Wrapped(LAYER.op, arguments)
+    module = Wrapped(PLAIN.op, arguments)
     compiled = module.through(torch.compile(module, fullgraph=True))
-    run(LAYER, arguments, compiled)
+    run(PLAIN, arguments, compiled)
     with recorded_launches() as launches:
-        got = run(LAYER, arguments, compiled)
+        got = run(PLAIN, arguments, compiled)
     assert count_of("wide_norm_backward", launches) == 1
-    assert_same(got, run(LAYER, arguments))
+    assert_same(got, run(PLAIN, arguments))

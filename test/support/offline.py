@@ -32,6 +32,7 @@ from launches import (
 from mlp_inputs import BLOCK, sized_block
 from pages import paged
 from rope_inputs import BY_POSITION
+from spatial_inputs import CHANNEL, GROUP, image
 from triton.runtime.jit import JITFunction
 
 from torchnorm_ops import backends, kernels
@@ -75,9 +76,38 @@ def every_kernel_compiles(gpu):
             for sample in (ROPE, *BY_POSITION):
                 run(sample, sample(dtype=torch.bfloat16))
         run(RMS, RMS((2,), 40000, dtype=torch.float16))
-    only_for_hopper = {"few_rows_matmul", "attention_finish_dq", "wide_norm_forward", "wide_norm_backward"}
+    only_for_hopper = {"few_rows_matmul", "attention_finish_dq", "wide_norm_backward"}
     assert {launch.name for launch in launches} == every_kernel() - only_for_hopper
     compile_and_fit(launches, gpu)
+
+
+def the_spatial_norms_fit_and_move_whole_vectors(gpu):
+    """Their planes are 8 positions more than a multiple of 16, which Triton could not tell from odd."""
+    for sample, channels, last in [
+        (CHANNEL, 24, False),
+        (CHANNEL, 128, False),
+        (CHANNEL, 192, False),
+        (CHANNEL, 768, False),
+        (GROUP, 320, False),
+        (GROUP, 320, True),
+    ]:
+        arguments = image(sample, (2, channels, 30, 52), last, groups=32, dtype=torch.bfloat16)
+        with recorded_launches(start=False) as launches:
+            run(sample, arguments | (dict(center=True) if sample is CHANNEL else {}))
+        compile_and_fit(launches, gpu)
+        for launch in launches:
+            if {"y_ptr", "dx_ptr"} & {name for name, value in launch.arguments.items() if value is not None}:
+                assert "st.global.v4.b32" in ptx_of(launch) and "st.global.b16" not in ptx_of(launch)
+
+
+def teams_keep_their_loads_in_flight(gpu):
+    for name, width in (("rms_norm", 16392), ("layer_norm", 65536)):
+        sample = table.Sample(table.entry(name))
+        with recorded_launches(start=False) as launches:
+            run(sample, sample((2,), width, dtype=torch.bfloat16))
+        assert [launch.name for launch in launches] == ["norm_forward", "wide_norm_backward", "add_up_kernel"]
+        compile_and_fit(launches, gpu)
+        assert "cp.async.cg" in ptx_of(launches[1])
 
 
 def ptx_of(launch):

@@ -175,7 +175,6 @@ def main():
     never_traced |= {
         "attention_table_gradients",
         "attention_finish_dq",
-        "wide_norm_forward",
         "wide_norm_backward",
     }
     assert {kernel.fn.__name__ for kernel in copies} == every_kernel() - never_traced

@@ -60,6 +60,15 @@ def row_stride(WIDTH: tl.constexpr, gap):
 
 
 @triton.jit
+def past_token_gaps(x_ptr, row, heads, x_gap, x_2d_stride, WIDTH: tl.constexpr):
+    """In a view of a packed projection, another gap follows each token's heads."""
+    if x_2d_stride is not None:
+        token_gap = x_2d_stride - tl.cast(heads, tl.int64) * row_stride(WIDTH, x_gap)
+        x_ptr += row // tl.maximum(heads, 1) * token_gap
+    return x_ptr
+
+
+@triton.jit
 def load(pointer, row, column, mask, WIDTH: tl.constexpr, gap=None, SHARED: tl.constexpr = False):
     """Elements of a matrix of that width, with a gap after each row. Zeros if there is none.
 

@@ -194,12 +194,13 @@ def mul_dropout_forward(
 
 
 @triton.jit
-def term(first, second):
-    """A rounded product for a row's sum.
+def term(first, second, dx_gap):
+    """A product for a row's sum. The compiler may fuse either of two such products with their addition.
 
-    The compiler may fuse either of two plain products with their addition, and writing y changes its choice.
+    The HSTU layer, which gives dx a gap, must get the same bits with and without y. So there neither fuses.
+    Other calls have no need to pay for that.
     """
-    return tl.fma(first, second, 0.0)
+    return first * second if dx_gap is None else tl.fma(first, second, 0.0)
 
 
 @triton.jit
@@ -299,8 +300,8 @@ def mul_dropout_backward(
         dnormed = dproduct * gate
         dweight += dnormed * xhat
         dbias += dnormed
-        dxhat, xhat = trim(term(dnormed, weight), column, REACH), trim(xhat, column, REACH)
-        sums = pair_of_sums(term(dxhat, xhat), dxhat, row, row_mask, sums_out_ptr, sums_in_ptr, WIDTH)
+        dxhat, xhat = trim(term(dnormed, weight, dx_gap), column, REACH), trim(xhat, column, REACH)
+        sums = pair_of_sums(term(dxhat, xhat, dx_gap), dxhat, row, row_mask, sums_out_ptr, sums_in_ptr, WIDTH)
         dx = standardize_grad(dxhat, xhat, rstd, sums, CENTER=True, WIDTH=WIDTH)
         if X_BLOCK:
             keep = keep_mask(seed, mask_row, mask_start, threshold, X_STREAM, BLOCK, RUN)

@@ -9,11 +9,11 @@ from ...internals import size_hint
 from ...meta.common import Launch
 from ...meta.hstu.layer_steps import NormAndSkip, NormAndSkipResults
 from ...meta.norm import Backward, Forward, Results
-from ..common.tile import load, load_parameter, store, tile_columns, tile_rows, trim
+from ..common.activations import activate, activate_grad, sigmoid, sigmoid_and_rest
+from ..common.tile import load, load_parameter, past_token_gaps, rounded, store, tile_columns, tile_rows, trim
 from ..runtime import layout
 from ..runtime.device import device_of
 from ..runtime.overlap import let_next_kernel_start
-from .norm_steps import past_token_gaps, through_activation, write_y
 from .shared.forward_loop import normalize_rows
 from .shared.inputs import EPS, Numbers, match_inputs, offset_numbers
 from .shared.launch import Made, Pipelined, prepare_row_backward, prepare_row_forward, rounding_to
@@ -22,13 +22,38 @@ from .shared.standardize import gradient_sums, restandardize, standardize_grad
 from .shared.wide import in_pass_order, own_chunk, partners_chunk
 from .tiling import rules
 from .tiling.work import Work
-from .wide_norm import wide_norm_backward, wide_norm_forward
+from .wide_norm import wide_norm_backward
 
 
 @triton.jit
 def read_x(tile, x_ptr, x_gap, WIDTH: tl.constexpr):
     x = load(x_ptr, tile.row, tile.column, tile.mask, WIDTH, x_gap)
     return x, x
+
+
+@triton.jit
+def write_y(
+    tile,
+    xhat,
+    x,
+    y_ptr,
+    skip_ptr,
+    weight_ptr,
+    bias_ptr,
+    skip_bias_ptr,
+    weight_offset,
+    ACTIVATION: tl.constexpr,
+    ROUND_TO: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    weight = load_parameter(weight_ptr, tile.column, tile.column < WIDTH, 1.0, weight_offset)
+    normed = rounded(xhat, ROUND_TO) * weight + load_parameter(
+        bias_ptr, tile.column, tile.column < WIDTH, 0.0
+    )
+    y = x * sigmoid(normed) if ACTIVATION == "swish" else activate(normed, ACTIVATION)
+    store(y_ptr, tile.row, tile.column, tile.mask, WIDTH, y)
+    skip = x + load_parameter(skip_bias_ptr, tile.column, tile.column < WIDTH, 0.0)
+    store(skip_ptr, tile.row, tile.column, tile.mask, WIDTH, skip)
 
 
 @triton.jit(do_not_specialize=["rows", "heads"])
@@ -158,7 +183,14 @@ def norm_backward(
             weight = load_parameter(weight_ptr, column, column < WIDTH, 1.0, weight_offset)
             bias = load_parameter(bias_ptr, column, column < WIDTH, 0.0)
         xhat, rstd = restandardize(x, row, row_mask, stats_ptr, CENTER)
-        dnormed, weighted, direct = through_activation(dy, x, xhat, weight, bias, ACTIVATION, ROUND_TO)
+        weighted = rounded(xhat, ROUND_TO)
+        normed = weighted * weight + bias
+        if ACTIVATION == "swish":
+            sigma, rest = sigmoid_and_rest(normed)
+            direct = dy * sigma
+            dnormed = direct * (x * rest)
+        else:
+            dnormed = activate_grad(dy, normed, ACTIVATION)
         dxhat, xhat = trim(dnormed * weight, column, REACH), trim(xhat, column, REACH)
         if ACTIVATION == "swish":  # ahead of the sums, so that one array fewer has to outlast them
             partial_dx = trim(tl.fma(dxhat, rstd, direct), column, REACH)
@@ -208,25 +240,9 @@ def _backward_work(a: Backward) -> Work:
     return Work.HEAVY if a.needs.dskip_sums else Work.RESIDUAL
 
 
-def _team_tiling(a: Forward) -> rules.Tiling | None:
-    width, device = size_hint(a.x.shape[-1]), device_of(a.x)
-    if isinstance(a, Backward):
-        return rules.for_teams(width, _backward_work(a), device)
-    return rules.forward_teams(width, _work(a), device)
-
-
-def is_traceable(a: Forward) -> bool:
-    """Inductor cannot analyze a team's waits."""
-    return _team_tiling(a) is None
-
-
 def _prepare_forward(a: Forward, results: Any, **absent: None) -> Launch:
-    for_teams = None if device_of(a.x).traced else _team_tiling(a)
-    kernel = wide_norm_forward if for_teams else norm_forward
-    inputs = match_inputs(kernel, a, _numbers(a) | EPS)
-    return prepare_row_forward(
-        kernel, inputs, results, work=for_teams or _work(a), constants=_constants(a) | absent
-    )
+    inputs = match_inputs(norm_forward, a, _numbers(a) | EPS)
+    return prepare_row_forward(norm_forward, inputs, results, work=_work(a), constants=_constants(a) | absent)
 
 
 def prepare_forward(a: Forward) -> Launch:
@@ -235,6 +251,16 @@ def prepare_forward(a: Forward) -> Launch:
 
 def prepare_with_skip(a: NormAndSkip) -> Launch:
     return _prepare_forward(a, NormAndSkipResults)
+
+
+def _team_tiling(a: Backward) -> rules.Tiling | None:
+    itemsize = max(a.x.element_size(), a.dy.element_size())
+    return rules.for_teams(size_hint(a.x.shape[-1]), _backward_work(a), itemsize, device_of(a.x))
+
+
+def is_traceable(a: Forward) -> bool:
+    """Inductor cannot analyze a team's waits."""
+    return not isinstance(a, Backward) or _team_tiling(a) is None
 
 
 def prepare_backward(a: Backward) -> Launch:
@@ -246,6 +272,6 @@ def prepare_backward(a: Backward) -> Launch:
         a,
         gradients=dict(x=Made.STORED, weight=Made.SUMMED, bias=Made.SUMMED, dskip_sums=Made.COLUMN_SUMS),
         work=for_teams or _backward_work(a),
-        constants=_constants(a) | (dict(DEFER=rules.DEFER) if for_teams else {}),
+        constants=_constants(a),
         pipelined=Pipelined(reloaded=(a.weight, None if a.activation == "none" else a.bias)),
     )

@@ -25,13 +25,14 @@ _TOTALS_TILE = 2048
 
 class Pass(NamedTuple):
     launcher: Launcher
-    tile: tiling.GroupTiling
     blocks: int  # of channels
+    step: int
+    programs: int
 
     def grid(self, samples: int, positions: int) -> tuple[int, int]:
         """The positions are cut into as many parts as fill the GPU."""
-        blocks, programs = samples * self.blocks, self.launcher.device.sms * self.tile.programs
-        return blocks, clamp(ceil_div(positions, self.tile.step), 1, programs // at_least(blocks, 1))
+        blocks = samples * self.blocks
+        return blocks, clamp(ceil_div(positions, self.step), 1, self.programs // at_least(blocks, 1))
 
 
 def _sizes(a: Forward, device: Device) -> dict[str, Any]:
@@ -42,26 +43,23 @@ def _prepare_passes(
     a: Forward, for_sums: tuple[Any, dict[str, Any]], for_results: tuple[Any, dict[str, Any]]
 ) -> Callable[[int], tuple[Pass, Pass]]:
     """What gives both passes for a number of positions. Each is a kernel, with constants of its own."""
-    device, channels, is_last = device_of(a.x), a.channels, a.channels_last
-    shared, itemsize, backward = (
-        dict(_sizes(a, device), LAST=is_last),
-        a.x.element_size(),
-        isinstance(a, Backward),
-    )
+    device, channels, is_last, itemsize = device_of(a.x), a.channels, a.channels_last, a.x.element_size()
+    shared = dict(_sizes(a, device), LAST=is_last, STAGES=tiling.GROUP_STAGES)
 
-    def prepare(kernel: Any, own: dict[str, Any], tile: tiling.GroupTiling, starts_early: bool) -> Pass:
-        constants = dict(shared, **own, BLOCK=tile.block, STEP=tile.step, STAGES=tile.stages)
-        launcher = Launcher(kernel, device, constants=constants, warps=tile.warps, starts_early=starts_early)
-        return Pass(launcher, tile, ceil_div(channels, tile.block))
+    def prepare(kernel: Any, own: dict[str, Any], tile: tiling.GroupTile, programs: int, early: bool) -> Pass:
+        constants = dict(shared, **own, BLOCK=tile.block, STEP=tile.step)
+        launcher = Launcher(kernel, device, constants=constants, warps=tiling.GROUP_WARPS, starts_early=early)
+        return Pass(launcher, ceil_div(channels, tile.block), tile.step, programs * device.sms)
 
     @functools.cache
-    def passes(longest_step: int | None) -> tuple[Pass, Pass]:
-        tiles = tiling.group_norm(channels, longest_step, itemsize, backward)
-        return prepare(*for_sums, tiles.sums, False), prepare(
-            *for_results, tiles.results, can_overlap(device)
+    def passes(step: int | None) -> tuple[Pass, Pass]:
+        tile = tiling.group_norm(channels, step, itemsize)
+        return (
+            prepare(*for_sums, tile, tiling.PROGRAMS_FOR_SUMS, early=False),
+            prepare(*for_results, tile, tiling.PROGRAMS_FOR_RESULTS, early=can_overlap(device)),
         )
 
-    return lambda positions: passes(None if is_last else tiling.longest_step(size_hint(positions)))
+    return lambda positions: passes(None if is_last else tiling.step_in_planes(size_hint(positions)))
 
 
 def _prepare_totals(kernel: Any, a: Forward, **more: Any) -> Launcher:

@@ -9,47 +9,40 @@ from ..rows.tiling.rules import Tiling
 from ..runtime.device import Device
 from ..runtime.launcher import clamp
 
+# On each SM, if the image has that many tiles. Every program of the first pass adds partial sums.
+PROGRAMS_FOR_SUMS, PROGRAMS_FOR_RESULTS = 4, 32
+GROUP_WARPS, GROUP_STAGES = 4, 3
+_GROUP_TILE_BYTES = 4096
 
-class GroupTiling(NamedTuple):
+
+class GroupTile(NamedTuple):
     block: int  # channels
     step: int  # positions
-    warps: int
-    stages: int
-    programs: int  # on each SM, if the image has that many tiles
 
 
-class Passes(NamedTuple):
-    sums: GroupTiling
-    results: GroupTiling
-
-
-def longest_step(positions: int) -> int:
+def step_in_planes(positions: int) -> int:
     """All that group norm's tiling may know of an image's size, so that new sizes soon compile nothing."""
     return 64 if positions <= 128 else 256 if positions <= 2048 else 1024
 
 
-def group_norm(channels: int, longest_step: int | None, itemsize: int, backward: bool) -> Passes:
-    """`longest_step` is None if the channels are last."""
-    elements = 4096 // itemsize
-    if longest_step is None:
-        whole_lines = math.gcd(channels, 256)
-        block = whole_lines if whole_lines >= 32 else clamp(next_power_of_2(channels), 2, 64)
-    else:
-        block = elements // longest_step
-    tile = GroupTiling(block, elements // block, warps=4, stages=3, programs=4)
-    return Passes(tile, tile)
+def group_norm(channels: int, step: int | None, itemsize: int) -> GroupTile:
+    """`step` is None if the channels are last. Then a block that divides them leaves no lane idle."""
+    elements, divisor = _GROUP_TILE_BYTES // itemsize, math.gcd(channels, 256)
+    if step is not None:
+        return GroupTile(elements // step, step)
+    block = divisor if divisor >= 32 else clamp(next_power_of_2(channels), 2, 64)
+    return GroupTile(block, elements // block)
 
 
 def channel_norm(channels: int, itemsize: int, backward: bool, device: Device) -> Tiling:
-    """A tile's rows are positions, of which at least a memory sector's worth are adjacent."""
+    """A tile's rows are positions. The more bytes of them are adjacent, the faster memory serves them."""
     block = clamp(next_power_of_2(channels), 2, 1024)
-    rows = max(8192 // block, 32) * 2 // itemsize if block < 512 else 32 // itemsize
-    warps = min(max(rows * block // 1024, 4), 16, device.max_warps)
-    return Tiling(
-        rows,
-        block,
-        warps,
-        stages=3 if block < 1024 else 1,
-        programs=max(16 // warps, 1),
-        reload=block >= 32 * warps,
-    )
+    tile_bytes = 2**15 if block >= (256 if backward else 512) else 2**14
+    rows = min(tile_bytes // itemsize // block, 256)
+    if not backward:
+        return Tiling(rows, block, warps=max(rows * block // 2048, 2))
+    warps = 16 if block in (256, 1024) else 8
+    buffers = (device.shared_bytes - 2**14) // (2 * tile_bytes)  # each holds a tile of x and one of dy
+    stages = 1 + min(buffers, 3 if tile_bytes == 2**14 else 2)
+    # Triton gives parameters that fill the threads a layout of their own, unless the loop loads them.
+    return Tiling(rows, block, warps, stages, reload=block >= 32 * warps)

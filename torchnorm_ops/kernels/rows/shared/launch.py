@@ -79,7 +79,6 @@ def prepare_row_forward(
     input_names, inputs_of, absent, streamed = inputs
     device, width = device_of(streamed[0]), width or int(streamed[0].shape[-1]) // (heads or 1)
     tile = rules.forward(width, work, traffic_of(streamed), device) if isinstance(work, Work) else work
-    scratch = ("mailboxes_ptr",) if tile.in_teams else scratch
     launcher = Launcher(
         kernel,
         device,
@@ -95,13 +94,7 @@ def prepare_row_forward(
         rows = results.stats.shape[0]
         launcher.launch((ceil_div(rows, tile.rows), 1), *inputs_of(a), rows, *results, *more)
 
-    def launch_teams(a: Any, results: Any, empty: Empty) -> None:
-        rows, chunks = results.stats.shape[0], ceil_div(width, tile.block)
-        launcher.launch(
-            (rows * chunks, 1), *inputs_of(a), rows, *results, empty_mailboxes(empty, rows, chunks)
-        )
-
-    return launch_teams if tile.in_teams else launch
+    return launch
 
 
 def _parameter(name: str, made: Made, suffix: str) -> str:

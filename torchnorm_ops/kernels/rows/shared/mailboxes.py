@@ -34,7 +34,7 @@ def post(mailbox_ptr, first, second):
 
 @triton.jit
 def collect(mailboxes_ptr, COUNT: tl.constexpr):
-    """Waits for that many mailboxes, and pads them with zeros. A loop in Triton would end its pipelining."""
+    """Waits for that many mailboxes, and adds them up. A loop in Triton would end its pipelining."""
     box = tl.arange(0, triton.next_power_of_2(COUNT))
     first, second = tl.inline_asm_elementwise(
         """{
@@ -48,4 +48,4 @@ def collect(mailboxes_ptr, COUNT: tl.constexpr):
         is_pure=False,
         pack=1,
     )
-    return tl.where(box < COUNT, first, 0.0), tl.where(box < COUNT, second, 0.0)
+    return tl.sum(tl.where(box < COUNT, first, 0.0)), tl.sum(tl.where(box < COUNT, second, 0.0))

@@ -16,6 +16,7 @@ from .work import Traffic, Work
 WARP_COLUMNS = 32 * 8  # that a warp takes in one turn
 BYTES_IN_FLIGHT = 36 * 1024  # for each SM, going backward; both more and less measure slower
 WIDEST_PAIR = 16384
+WIDEST_TEAM = 65536
 SM_REGISTERS = 65536
 
 
@@ -54,7 +55,7 @@ class Tiling(NamedTuple):
     rows: int
     block: int
     warps: int
-    stages: int = 1  # backward only, like the next three
+    stages: int = 1  # backward only, like the next four
     programs: int = 1  # on each SM, all of which must fit it at once
     reload: bool = False  # whether to load the parameters at every step, which spares their registers
     paired: bool = False  # whether a row's two chunks each take the other's sums too, in one pass
@@ -130,22 +131,13 @@ def backward(width: int, work: Work, traffic: Traffic, device: Device) -> Tiling
     return tiling._replace(stages=clamp(1 + room // (tiles * tiling.block * element_bytes), 1, stages))
 
 
-DEFER = True
-
-
-def for_teams(width: int, work: Work, device: Device) -> Tiling | None:
-    """For a backward kernel whose programs exchange their sums, if that is the fastest way."""
-    if not (device.nvidia and device.hopper and 16384 < width <= 65536):
+def for_teams(width: int, work: Work, itemsize: int, device: Device) -> Tiling | None:
+    """For a plain norm's backward, where teams of programs beat two reads. They need pipelined loads."""
+    is_plain = work in (Work.LEAN, Work.AFFINE) and itemsize == 2 and width % 8 == 0
+    if not (device.nvidia and device.hopper and is_plain and WIDEST_PAIR < width <= WIDEST_TEAM):
         return None
-    return Tiling(
-        rows=1, block=4096 if work is Work.LEAN else 2048, warps=8, stages=4, programs=2, in_teams=True
-    )
-
-
-def forward_teams(width: int, work: Work, device: Device) -> Tiling | None:
-    if not (device.nvidia and device.hopper and 40960 < width <= 65536):
-        return None
-    return Tiling(rows=1, block=4096, warps=4, in_teams=True)
+    block, warps, programs = (8192, 8, 1) if work is Work.AFFINE and width % 8192 == 0 else (2048, 4, 4)
+    return Tiling(rows=1, block=block, warps=warps, stages=3, programs=programs, reload=True, in_teams=True)
 
 
 def register_share(tiling: Tiling) -> int | None:
