@@ -38,7 +38,7 @@ from torchnorm_ops.ops.mlp import matmuls
 MHA, DELTA = table.Sample(table.entry("hstu_mha")), table.Sample(table.entry("delta_hstu_mha"))
 LENGTHS = ([100, 0, 151], [701, 333], [2501, 2100])
 MASK = dict(max_attn_len=70, contextual_seq_len=5, min_full_attn_seq_len=9)
-WIDTHS = (3, 128, 300, 768, 2560, 4096, 5120, 7168, 8192, 12288, 14336, 14368, 16384, 40001, 45056)
+WIDTHS = (3, 128, 300, 768, 2560, 4096, 5120, 7168, 8192, 12288, 14336, 14368, 16384, 40001)
 
 
 def attention(dtype, precision, size, masked):
@@ -270,6 +270,8 @@ def jobs():
     shapes = ((3, 3, 49), (2, 96, 1000), (1, 384, 30_008), (2, 1101, 72))
     for setting in itertools.product((GROUP, CHANNEL), shapes, (False, True)):
         yield images, *setting
+    for width in (16392, 65536):
+        yield rows, table.Sample(table.entry("layer_norm")), width
     for width in (3, 768, 16384, 40001):
         yield trained_rowscale, width
     for form, width in itertools.product(

@@ -34,9 +34,8 @@ def results(a: Forward) -> Results:
     x = _by_channel(a, a.x)
     xhat, stats = standardize(_by_group(a, x), a.eps, center=True)
     z = affine(xhat.reshape(x.shape), *_gain_and_offset(a, x))
-    return Results(
-        _like_x(a, activate(z, a.activation)), stats.mT[..., None].expand(-1, -1, -1, a.channels // a.groups)
-    )
+    of_each_channel = stats.mT[..., None].expand(-1, -1, -1, a.channels // a.groups)
+    return Results(_like_x(a, activate(z, a.activation)), of_each_channel)
 
 
 def gradients(a: Backward) -> Gradients:

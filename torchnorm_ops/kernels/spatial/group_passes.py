@@ -60,10 +60,8 @@ def load_gain_and_offset(
     mask = channel < CHANNELS
     factor = 1 + load(scale_ptr, sample, channel, mask, CHANNELS, scale_gap)
     shift = load(shift_ptr, sample, channel, mask, CHANNELS, shift_gap)
-    weight, bias = (
-        load_parameter(weight_ptr, channel, mask, 1.0),
-        load_parameter(bias_ptr, channel, mask, 0.0),
-    )
+    weight = load_parameter(weight_ptr, channel, mask, 1.0)
+    bias = load_parameter(bias_ptr, channel, mask, 0.0)
     return weight * factor, bias * factor + shift
 
 
@@ -71,9 +69,8 @@ def load_gain_and_offset(
 def load_pair(pointer, sample, channel, CHANNELS: tl.constexpr):
     """From `[N, 2, C]`. With one pair for a group, these would be gathers, and cost layout conversions."""
     mask = channel < CHANNELS
-    return load(pointer, 2 * sample, channel, mask, CHANNELS), load(
-        pointer, 2 * sample + 1, channel, mask, CHANNELS
-    )
+    first = load(pointer, 2 * sample, channel, mask, CHANNELS)
+    return first, load(pointer, 2 * sample + 1, channel, mask, CHANNELS)
 
 
 @triton.jit
@@ -109,10 +106,8 @@ def group_moments(
     origin = load_origin(x_ptr, sample, own // GROUP, positions, own < CHANNELS, LAST, CHANNELS, GROUP)
 
     index, mask = locate(part, sample, channel, positions, LAST, CHANNELS, STEP)
-    x, count = (
-        load_at(x_ptr, index, mask),
-        tl.minimum(tl.maximum(positions - part * STEP, 0), STEP).to(tl.int64),
-    )
+    x = load_at(x_ptr, index, mask)
+    count = tl.minimum(tl.maximum(positions - part * STEP, 0), STEP).to(tl.int64)
     pivot = tl.sum(x, ALONG) / tl.maximum(count, 1).to(tl.float32)
     sums = tl.where(mask, x - tl.expand_dims(pivot, ALONG), 0.0)
     squares = sums * sums
@@ -207,23 +202,16 @@ def group_backward(
     else:
         means = load_pair(means_ptr, sample, channel, CHANNELS)
     for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
-        index, mask = locate(
-            tile if FIRST_PASS else tiles - 1 - tile, sample, channel, positions, LAST, CHANNELS, STEP
-        )
+        in_order = tile if FIRST_PASS else tiles - 1 - tile
+        index, mask = locate(in_order, sample, channel, positions, LAST, CHANNELS, STEP)
         xhat = tl.where(mask, (load_at(x_ptr, index, mask) - mean) * rstd, 0.0)
         dz = activate_grad(load_at(dy_ptr, index, mask), xhat * gain + offset, ACTIVATION)
         if FIRST_PASS:
             dgain += dz * xhat
             doffset += dz
         else:
-            store(
-                dx_ptr,
-                0,
-                index,
-                mask,
-                0,
-                standardize_grad(dz * gain, xhat, rstd, means, CENTER=True, WIDTH=1),
-            )
+            dx = standardize_grad(dz * gain, xhat, rstd, means, CENTER=True, WIDTH=1)  # as they are means
+            store(dx_ptr, 0, index, mask, 0, dx)
     if FIRST_PASS:
         ALONG: tl.constexpr = 0 if LAST else 1
         own = first + tl.arange(0, BLOCK)

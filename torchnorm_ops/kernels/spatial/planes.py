@@ -16,4 +16,5 @@ def count_positions(x: Tensor, channel_dim: int) -> int:
 
 @triton.jit
 def positions_in(plane_bytes, POINTER: tl.constexpr):
+    """Given the pointer of x, and not its type, Inductor would take x to be written."""
     return plane_bytes // (POINTER.element_ty.primitive_bitwidth // 8)

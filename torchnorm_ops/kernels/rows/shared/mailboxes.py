@@ -18,10 +18,9 @@ def empty_mailboxes(empty: Empty, rows: int, chunks: int) -> Tensor:
 
 @triton.jit
 def post(mailbox_ptr, first, second):
-    low, high = (
-        first.to(tl.uint32, bitcast=True).to(tl.int64),
-        second.to(tl.uint32, bitcast=True).to(tl.int64),
-    )
+    """Every thread has both sums, and the first one stores them."""
+    low = first.to(tl.uint32, bitcast=True).to(tl.int64)
+    high = second.to(tl.uint32, bitcast=True).to(tl.int64)
     tl.inline_asm_elementwise(
         "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p st.relaxed.gpu.global.b64 [$1], $2; }",
         constraints="=&r,l,l",
