@@ -99,7 +99,8 @@ def test_backward_raises_until_the_storage_is_back(sample, create_graph, backend
         storage = arguments[name].untyped_storage()
         contents = storage.clone()
         free(arguments[name])
-        is_viewed_first = name == "incoming" and result._is_view()  # by PyTorch, which has its own message
+        # A channels-last gradient is first permuted by PyTorch, which has its own message.
+        is_viewed_first = name == "incoming" and "last" in sample.flags
         with pytest.raises(RuntimeError, match="storage of size 0" if is_viewed_first else FREED):
             backward()
         storage.resize_(contents.nbytes()).copy_(contents)

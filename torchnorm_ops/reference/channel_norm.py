@@ -17,9 +17,8 @@ def results(a: Forward) -> Results:
 
 
 def gradients(a: Backward) -> Gradients:
-    dx, dweight, dbias, _ = norm.gradients(
-        _as_rows(
-            a, norm_meta.Backward, stats=a.stats, dy=a.dy.movedim(1, -1), needs=norm_meta.Gradients(*a.needs)
-        )
+    needs = norm_meta.Gradients(**a.needs._asdict())
+    found = norm.gradients(
+        _as_rows(a, norm_meta.Backward, stats=a.stats, dy=a.dy.movedim(1, -1), needs=needs)
     )
-    return Gradients(None if dx is None else dx.movedim(-1, 1), dweight, dbias)
+    return Gradients(None if found.x is None else found.x.movedim(-1, 1), found.weight, found.bias)
