@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from .case import Case, Workload
-
-Randn = Callable[..., Tensor]
+from .row_cases import Randn
 
 
 def _image(randn: Randn, shape: Sequence[int], channels_last: bool) -> Tensor:

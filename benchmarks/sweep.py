@@ -18,6 +18,7 @@ from unittest import mock
 import torch
 from tabulate import tabulate
 from tqdm import tqdm
+from triton import next_power_of_2
 from triton.runtime.errors import OutOfResources
 
 from torchnorm_ops.kernels.rows.tiling import h100, rules
@@ -48,15 +49,26 @@ class Point(NamedTuple):
 class Trial(NamedTuple):
     direction: str
     name: str
-    tiling: Tiling
+    rule: str  # the function in `rules` that is made to give the tiling
+    tiling: Tiling | None  # or no teams
 
 
 @contextlib.contextmanager
-def choosing(direction: str, choose: Any) -> Iterator[None]:
+def choosing(rule: str, choose: Any) -> Iterator[None]:
     for op in OPS:
         op.prepared.clear()
-    with mock.patch.object(rules, direction, choose):
+    with mock.patch.object(rules, rule, choose):
         yield
+
+
+def deciding_rule(direction: str, both: measure.Work) -> tuple[str, tuple[Any, ...]]:
+    """The rule that tiles that direction, and its arguments. Teams do not ask the direction's own rule."""
+    for rule in (direction, "for_teams"):
+        with choosing(rule, spy := mock.Mock(wraps=getattr(rules, rule))):
+            both()
+        if spy.called:
+            return rule, spy.call_args.args
+    raise LookupError(f"no rule tiles this op's {direction}")
 
 
 def neighbours(shipped: Tiling, direction: str, width: int) -> dict[str, Tiling]:
@@ -70,7 +82,10 @@ def neighbours(shipped: Tiling, direction: str, width: int) -> dict[str, Tiling]
         steps |= {"more rows": dict(rows=2 * shipped.rows), "fewer rows": dict(rows=shipped.rows // 2)}
     if block < width and not shipped.paired:
         steps |= {"wider chunks": dict(block=2 * block), "narrower chunks": dict(block=block // 2)}
-    if direction == "backward":
+    if direction == "forward":
+        steps |= {"two an SM": h100.TWO_AN_SM} if block > 4096 else {}
+        steps |= {"one read": dict(block=next_power_of_2(width), warps=16)} if block < width else {}
+    else:
         more = max(4 // warps, 1)
         steps |= {
             "more stages": dict(stages=shipped.stages + 1),
@@ -78,7 +93,7 @@ def neighbours(shipped: Tiling, direction: str, width: int) -> dict[str, Tiling]
             "more programs": dict(programs=programs + more),
             "fewer programs": dict(programs=programs - more),
         }
-        steps |= {"reload": dict(reload=not shipped.reload)} if block > 2048 else {}
+        steps |= {"reload": dict(reload=not shipped.reload)} if block > 2048 and not shipped.in_teams else {}
     found = {name: shipped._replace(**changes) for name, changes in steps.items()}
     return {
         name: t
@@ -92,22 +107,20 @@ def compile_trials(point: Point, rivals: bool) -> list[Trial]:
     workload = point.workload(rows=32)
     torch.autograd.set_multithreading_enabled(False)
     case.error_against_float64(workload)
+    _, both = case.prepare(workload, "normops")
     trials = []
     for direction in DIRECTIONS:
-        choose = getattr(rules, direction)
-        with choosing(direction, spy := mock.Mock(wraps=choose)):
-            _, both = case.prepare(workload, "normops")
-        width, work, traffic, device = spy.call_args.args
-        shipped = choose(width, work, traffic, device)
-        default = choose(width, work, traffic, device._replace(hopper=False))
-        trials.append(Trial(direction, "shipped", shipped))
+        rule, (width, *call, device) = deciding_rule(direction, both)
+        choose = functools.partial(getattr(rules, rule), width, *call)
+        shipped, default = choose(device), choose(device._replace(hopper=False))
+        trials.append(Trial(direction, "shipped", rule, shipped))
         for name, rival in (
             {"default": default} | neighbours(shipped, direction, width) if rivals else {}
         ).items():
             if rival != shipped:
-                with contextlib.suppress(OutOfResources), choosing(direction, mock.Mock(return_value=rival)):
+                with contextlib.suppress(OutOfResources), choosing(rule, mock.Mock(return_value=rival)):
                     both()
-                    trials.append(Trial(direction, name, rival))
+                    trials.append(Trial(direction, name, rule, rival))
     return trials
 
 
@@ -116,8 +129,8 @@ def time_trials(point: Point, trials: list[Trial], bandwidth: float) -> Iterator
     forward, both = case.prepare(workload, "normops")
     floors = dict(zip(DIRECTIONS, workload.bytes_moved or (), strict=True))
     forward_time = 0.0
-    for direction, name, tried in trials:
-        with choosing(direction, mock.Mock(return_value=tried)):
+    for direction, name, rule, tried in trials:
+        with choosing(rule, mock.Mock(return_value=tried)):
             took = (
                 measure.graph_time(forward)
                 if direction == "forward"

@@ -19,6 +19,7 @@ CHECKS = {
         "a_launch_keeps_its_kernel_loaded",
         "the_spatial_norms_fit_and_move_whole_vectors",
         "teams_keep_their_loads_in_flight",
+        "the_sweep_times_teams_beside_two_reads",
         "rope_moves_whole_vectors_at_any_usual_head_size",
         "float8_is_rounded_once",
     ],

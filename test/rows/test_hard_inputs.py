@@ -15,6 +15,7 @@ from compare import (
     trained,
 )
 from launches import recorded_launches
+from layouts import every_other, far_apart, from_a_wider_tensor, misaligned, transposed
 from table import DIFFERENTIABLE, ROW_OPS, TRAINED_NORMS, each, each_rich, forms
 
 from torchnorm_ops.kernels.runtime.device import device_of
@@ -231,22 +232,6 @@ def test_an_empty_batch_gives_zero_gradients(sample, backend, poisoned):
         assert_same(leaves[name].grad, torch.zeros_like(leaves[name]))
 
 
-def every_other(tensor):
-    return torch.stack([tensor, tensor], -1)[..., 0]
-
-
-def transposed(tensor):
-    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
-
-
-def from_a_wider_tensor(tensor):
-    return torch.nn.functional.pad(tensor, (3, 2), value=7)[..., 3:-2]
-
-
-def misaligned(tensor):
-    return torch.nn.functional.pad(tensor.flatten(), (1, 0))[1:].view(tensor.shape)
-
-
 def broadcast_rows(tensor):
     return tensor[:1].expand(tensor.shape) if tensor.is_floating_point() else tensor
 
@@ -269,13 +254,6 @@ def test_strided_inputs_and_gradients(sample, layout, backend):
 def test_the_gradient_of_a_sum(sample, backend):
     arguments = sample(device=backend.device)
     assert_accurate(sample, arguments, cotangent=lambda result, _: result.new_ones(()).expand(result.shape))
-
-
-def far_apart(tensor, buffer, offset):
-    """The same three rows, 2^30 elements apart."""
-    view = buffer.as_strided(tensor.shape, (2**30, *tensor.stride()[1:]), offset)
-    view.data.copy_(tensor)  # other views of the buffer are saved for backward
-    return view
 
 
 @pytest.mark.crossing

@@ -5,6 +5,7 @@ import table
 import torch
 from compare import assert_accurate, assert_same, cotangent, is_float, run
 from launches import recorded_launches
+from layouts import packed
 from table import TRAINED_NORMS, each
 
 RMS, ROPE = table.Sample(table.entry("rms_norm")), table.Sample(table.entry("rms_norm_rope"))
@@ -28,11 +29,6 @@ def test_one_pass_each_way(sample, kernels):
     assert forward.endswith("_forward") and backward.endswith("_backward")
     assert all(name.startswith("add_up") for name in (sums, *more_sums))
     assert_read_in_place(launches[0], **views)
-
-
-def packed(heads):
-    """Among other heads."""
-    return torch.nn.functional.pad(heads, (0, 0, 1, 2), value=torch.nan)[..., 1:-2, :]
 
 
 def packed_by_head(heads):

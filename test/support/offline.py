@@ -35,6 +35,7 @@ from rope_inputs import BY_POSITION
 from spatial_inputs import CHANNEL, GROUP, image
 from triton.runtime.jit import JITFunction
 
+from benchmarks import sweep
 from torchnorm_ops import backends, kernels
 from torchnorm_ops.meta.hstu.paged import Append, Place
 from torchnorm_ops.ops.hstu.paged import place_tokens
@@ -108,6 +109,20 @@ def teams_keep_their_loads_in_flight(gpu):
         assert [launch.name for launch in launches] == ["norm_forward", "wide_norm_backward", "add_up_kernel"]
         compile_and_fit(launches, gpu)
         assert "cp.async.cg" in ptx_of(launches[1])
+
+
+def the_sweep_times_teams_beside_two_reads(gpu):
+    def workload(point, rows):
+        return sweep.FAMILIES[point.family](lambda *shape: torch.empty(*shape).half(), rows, point.width)
+
+    with (
+        mock.patch.object(sweep.Point, "workload", workload),
+        mock.patch.object(sweep.case, "error_against_float64"),
+    ):
+        trials = sweep.compile_trials(sweep.Point("rms_norm", 45056, "bf16"), rivals=True)
+    tilings = {(trial.direction, trial.name): trial.tiling for trial in trials}
+    assert tilings["forward", "one read"].block == 65536
+    assert tilings["backward", "shipped"].in_teams and tilings["backward", "default"] is None
 
 
 def ptx_of(launch):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..internals import surely
+from ..internals import is_constant, surely
 from ..library.family import family
 from ..library.public import public_op
 from ..library.sharding import Rule
@@ -23,7 +23,7 @@ from .norm import norm
 
 def _has_fixed_sizes(a: Any) -> bool:
     """Otherwise a graph calls the op, whose kernels can then count on each image's alignment."""
-    return all(isinstance(size, int) for size in a.x.shape[1:])
+    return all(map(is_constant, a.x.shape[1:]))
 
 
 _by_group, _ = family(
@@ -92,7 +92,6 @@ def channel_norm(
     """LN or, unless `center`, RMS over dimension 1, then ·weight + bias, and with `silu` its silu."""
     channels, activation = int(check_channels(x)), "silu" if silu else "none"
     if _is_channels_last(x):
-        return norm(norm_meta.Forward(x.movedim(1, -1), weight, bias, eps, center, activation)).y.movedim(
-            -1, 1
-        )
+        y = norm(norm_meta.Forward(x.movedim(1, -1), weight, bias, eps, center, activation)).y
+        return y.movedim(-1, 1)
     return _by_position(channel_meta.Forward(x, channels, weight, bias, eps, center, activation)).y

@@ -23,7 +23,6 @@ from .shared.launch import prepare_row_forward, rounding_to
 from .tiling import rules
 from .tiling.work import Work, traffic_of
 
-_WORK = Work.RESIDUAL
 _GROUPS_TILE, _GROUPS_WARPS = 2048, 4
 
 
@@ -199,10 +198,10 @@ def prepare_forward(a: Forward) -> Launch:
         ROUND_SUM_TO=None if a.residual is None else rounding_to(a.residual.dtype, wanted=True),
         ROUND_TO=rounding_to(a.x.dtype, wanted=True),
     )
-    normalize = prepare_row_forward(float8_forward, inputs, _Written, work=_WORK, constants=constants)
+    tile = rules.forward(width, Work.RESIDUAL, traffic_of(inputs.streamed), device)
+    normalize = prepare_row_forward(float8_forward, inputs, _Written, work=tile, constants=constants)
 
-    block = rules.forward(width, _WORK, traffic_of(inputs.streamed), device).block
-    in_one_kernel = block % group == 0 or group == width <= block
+    in_one_kernel = tile.block % group == 0 or group == width <= tile.block
     block = clamp(triton.next_power_of_2(group), 8, _GROUPS_TILE)
     groups = _GROUPS_TILE // block
     constants = dict(shared, WIDTH=width, GROUPS=groups, BLOCK=block)

@@ -71,7 +71,7 @@ def prepare_row_forward(
     scratch: Sequence[str] = (),
     asserts: bool = False,
 ) -> Launch:
-    """`results` is the op's class for them. A kernel that the rules do not know gives a tiling as its `work`.
+    """`results` is the op's class for them. A caller that chooses the tiling gives that as its `work`.
 
     A row is the input's last dimension, or one of its `heads` parts, unless `width` says otherwise.
     `scratch` names further parameters, whose values the launch takes last.
@@ -148,13 +148,13 @@ def prepare_row_backward(
         if isinstance(work, Work)
         else work
     )
-    # Programs come in teams of one for each head, so that a row of a tile keeps its head, and its sum.
-    chunks, team_size = ceil_div(width, tile.block), heads or 1
-    rows_a_team, most_teams = tile.rows * team_size, device.sms * tile.programs // (chunks * team_size)
-    input_width, kept_rows = width * team_size, tile.rows if heads else 1
+    # Programs come in sets of one for each head, so that a row of a tile keeps its head, and its sum.
+    chunks, set_size = ceil_div(width, tile.block), heads or 1
+    rows_a_set, most_sets = tile.rows * set_size, device.sms * tile.programs // (chunks * set_size)
+    input_width, kept_rows = width * set_size, tile.rows if heads else 1
     parameter_size = int(getattr(a, summed[0]).numel()) if summed else width
     # A parameter with one value for each head gets a partial sum from each chunk, and not each column.
-    partials_a_team = kept_rows * (chunks if parameter_size == heads else input_width // parameter_size)
+    partials_a_set = kept_rows * (chunks if parameter_size == heads else input_width // parameter_size)
 
     overlap = can_overlap(device)
     add_up = prepare_add_up(device, parameter_size, len(summed), overlap)
@@ -193,10 +193,10 @@ def prepare_row_backward(
     def launch(a: Any, grads: Any, empty: Empty) -> None:
         inputs, rows = inputs_of(a), a.stats.shape[0]
         # With fewer than 2, a compiled graph would guard on whether there are 0, 1 or more.
-        teams = clamp(ceil_div(rows, rows_a_team), 2, most_teams)
-        grid, partial_rows, sums = (teams * team_size, chunks), teams * partials_a_team, None
+        sets = clamp(ceil_div(rows, rows_a_set), 2, most_sets)
+        grid, partial_rows, sums = (sets * set_size, chunks), sets * partials_a_set, None
         if tile.in_teams:
-            grid, sums = (chunks, teams), empty_mailboxes(empty, rows, chunks)
+            grid, sums = (chunks, sets), empty_mailboxes(empty, rows, chunks)
         elif chunks > 1 and not tile.paired:
             sums = empty((rows, norms, chunks, 2), torch.float32)
             reduction_pass.launch(grid, *inputs, rows, sums)
@@ -207,7 +207,7 @@ def prepare_row_backward(
         )
         of_rows = [empty((rows, chunks), torch.float32) for _ in by_row] if by_row else ()
         of_columns = (
-            [empty((teams * kept_rows, input_width), torch.float32) for _ in by_column] if by_column else ()
+            [empty((sets * kept_rows, input_width), torch.float32) for _ in by_column] if by_column else ()
         )
         gaps = [grad.stride(0) - grad.shape[1] for grad in gapped_of(grads)] if gapped else ()
         main_pass.launch(
@@ -220,6 +220,6 @@ def prepare_row_backward(
             for total, of_chunks in zip(row_totals_of(grads), of_rows, strict=True):
                 total.copy_(of_chunks.sum(1).view(total.shape))
         if by_column:
-            add_up_columns(teams * kept_rows, of_columns, column_totals_of(grads))
+            add_up_columns(sets * kept_rows, of_columns, column_totals_of(grads))
 
     return launch
