@@ -17,6 +17,10 @@ def plain(sample, x, **options):
     return ops.group_norm(x, 1, **options) if sample is GROUP else ops.channel_norm(x, **options)
 
 
+def sms_of(backend):
+    return torch.cuda.get_device_properties(0).multi_processor_count if backend.device == "cuda" else 1
+
+
 @pytest.mark.crossing(dtype=[FP16])
 @both_formats
 @pytest.mark.parametrize("dtype", [torch.float32, FP16, BF16], ids=str)
@@ -147,6 +151,18 @@ def test_a_group_whose_start_is_unlike_the_rest(kind, last, backend):
     torch.testing.assert_close(ops.group_norm(in_format(x, last), 1), want, rtol=2e-6, atol=1e-5)
 
 
+@both_formats
+@pytest.mark.parametrize("unlike", [1, 4, 64, 700], ids="{} positions".format)
+def test_a_flat_image_whose_start_is_unlike_the_rest(unlike, last, backend):
+    """With a sample for each SM, a program sums over a hundred tiles, which may have only four positions."""
+    x = (torch.randn(1, 256, 1) / 100).repeat(1, 1, 2050)
+    x[..., :unlike] += 3 * torch.randn(256, 1)
+    want = torch.nn.functional.group_norm(x.double(), 32).float().to(backend.device)
+    x = x.to(backend.device).expand(sms_of(backend), -1, -1)
+    got = ops.group_norm(in_format(x, last), 32)
+    torch.testing.assert_close(got, want.expand_as(got), rtol=2e-6, atol=1e-6)
+
+
 @both_norms
 @both_formats
 @pytest.mark.parametrize(("value", "eps"), [(1234567.1, 1e-5), (0.1, 1e-12)])
@@ -214,8 +230,7 @@ def test_one_sample_fills_the_gpu(last, kernels):
     x = in_format(torch.empty(1, 32, 2**17, dtype=FP16, device=kernels.device), last)
     with recorded_launches(start=False) as launches:
         ops.group_norm(x, 1)
-    sms = torch.cuda.get_device_properties(0).multi_processor_count if x.is_cuda else 1
-    assert all(math.prod(launch.grid) >= sms for launch in (launches[0], launches[2]))
+    assert all(math.prod(launch.grid) >= sms_of(kernels) for launch in (launches[0], launches[2]))
 
 
 @both_norms
@@ -229,6 +244,25 @@ def test_one_graph_serves_every_resolution(sample, last, device):
             got = run(sample, arguments, compiled, **options)
             assert_same(got, run(sample, arguments, **options))
             assert got["result 0"].stride() == arguments["x"].stride()
+
+
+@both_norms
+@both_formats
+def test_one_graph_of_kernels_serves_every_batch_size(sample, last, traced_kernels):
+    """From a batch whose images are cut into parts, to one where each has a single part."""
+    device = traced_kernels.device
+    compiled = torch.compile(sample.op, fullgraph=True, backend=compile_backend(device))
+    options = dict(cotangent=lambda y, _: in_format(cotangent(y), last))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for samples in (2, 3, 5 * sms_of(traced_kernels)):
+            arguments = image(sample, (samples, 2, 1100), last, device=device)
+
+            def on_any_batch(**given):
+                for name in {"x", "scale", "shift"} & given.keys():
+                    torch._dynamo.mark_dynamic(given[name], 0)
+                return compiled(**given)
+
+            assert_accurate(sample, arguments, run(sample, arguments, on_any_batch, **options))
 
 
 @pytest.mark.parametrize(

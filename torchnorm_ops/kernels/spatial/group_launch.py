@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from triton import next_power_of_2
 
 from ...internals import size_hint
@@ -84,6 +85,11 @@ def _parameters(a: Forward) -> dict[str, Any]:
     )
 
 
+def _empty_sums(a: Forward, parts: int, dtype: torch.dtype, empty: Empty) -> Tensor:
+    """`[N, C, parts, 2]`, but flat, or a compiled graph would guard on whether there is just one part."""
+    return empty((a.x.shape[0] * a.channels * parts * 2,), dtype)
+
+
 def prepare_forward(a: Forward) -> Launch:
     passes = _prepare_passes(
         a, (group_moments, dict(GROUP=a.channels // a.groups)), (group_forward, dict(ACTIVATION=a.activation))
@@ -95,7 +101,7 @@ def prepare_forward(a: Forward) -> Launch:
         image = dict(x_ptr=layout.contiguous(a.x), plane_bytes=positions * a.x.element_size())
         parameters, (first, second) = _parameters(a), passes(positions)
         _, parts = grid = first.grid(samples, positions)
-        sums = empty((samples, a.channels, parts, 2), torch.float64)
+        sums = _empty_sums(a, parts, torch.float64, empty)
         first.launcher.launch(grid, **image, sums_ptr=sums)
         totals.launch(
             (samples * a.groups, 1), **image, sums_ptr=sums, stats_ptr=results.stats, parts=parts, eps=a.eps
@@ -128,10 +134,7 @@ def prepare_backward(a: Backward) -> Launch:
         )
         first, second = passes(positions)
         _, parts = grid = first.grid(samples, positions)
-        sums, means = (
-            empty((samples, a.channels, parts, 2), torch.float32),
-            empty(a.stats.shape, torch.float32),
-        )
+        sums, means = _empty_sums(a, parts, torch.float32, empty), empty(a.stats.shape, torch.float32)
         partials = {name: empty((samples, a.channels), torch.float32) for name in summed}
         first.launcher.launch(grid, **inputs, sums_ptr=sums)
         totals.launch(

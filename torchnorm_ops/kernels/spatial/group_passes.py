@@ -82,6 +82,13 @@ def store_sums(sums_ptr, sample, channel, first_sum, second_sum, CHANNELS: tl.co
 
 
 @triton.jit
+def restated(sums, squares, count, distance):
+    """Σ d and Σ d² of that many values, with the distance added to each d."""
+    moved = sums + distance * count
+    return moved, squares + distance * (sums + moved)
+
+
+@triton.jit
 def group_moments(
     x_ptr,
     sums_ptr,
@@ -96,7 +103,8 @@ def group_moments(
 ):
     """Σ d and Σ d² in float64, where d = x − the group's origin.
 
-    The loop is in float32, and so sums about the first tile's mean: the origin could be an outlier.
+    The loop is in float32, and so sums about a pivot: the mean of at least a quarter of the values so far.
+    That is within two standard deviations of their mean, wherever the outliers are.
     """
     let_next_kernel_start(OVERLAP)
     ALONG: tl.constexpr = 0 if LAST else 1
@@ -110,18 +118,23 @@ def group_moments(
     count = tl.minimum(tl.maximum(positions - part * STEP, 0), STEP).to(tl.int64)
     pivot = tl.sum(x, ALONG) / tl.maximum(count, 1).to(tl.float32)
     sums = tl.where(mask, x - tl.expand_dims(pivot, ALONG), 0.0)
-    squares = sums * sums
+    squares, pivot_count = sums * sums, count
     for tile in tl.range(part + parts, tl.cdiv(positions, STEP), parts, num_stages=STAGES):
         index, mask = locate(tile, sample, channel, positions, LAST, CHANNELS, STEP)
-        deviation = tl.where(mask, load_at(x_ptr, index, mask) - tl.expand_dims(pivot, ALONG), 0.0)
+        x = load_at(x_ptr, index, mask)
+        if count == 4 * pivot_count:  # only the last tile can be short, so all lanes have equal counts
+            mean = pivot + tl.sum(sums, ALONG) / count.to(tl.float32)
+            steps = count.to(tl.float32) * (1.0 / STEP)
+            sums, squares = restated(sums, squares, steps, tl.expand_dims(pivot - mean, ALONG))
+            pivot, pivot_count = mean, count
+        deviation = tl.where(mask, x - tl.expand_dims(pivot, ALONG), 0.0)
         sums += deviation
         squares += deviation * deviation
         count += tl.minimum(positions - tile * STEP, STEP)
 
     total, total_squares = tl.sum(sums, ALONG).to(tl.float64), tl.sum(squares, ALONG).to(tl.float64)
-    distance = pivot.to(tl.float64) - origin
-    moved = total + distance * count.to(tl.float64)
-    store_sums(sums_ptr, sample, own, moved, total_squares + distance * (total + moved), CHANNELS)
+    total, total_squares = restated(total, total_squares, count.to(tl.float64), pivot.to(tl.float64) - origin)
+    store_sums(sums_ptr, sample, own, total, total_squares, CHANNELS)
 
 
 @triton.jit
