@@ -9,6 +9,7 @@ from exports import decomposed
 from jagged import from_jagged
 from launches import recorded_launches
 from table import FLOAT8_OPS, each, each_rich
+from torch.autograd import forward_ad
 
 ops = torch.ops.normops
 LAYER, RMS = table.samples(FLOAT8_OPS, ("base",))
@@ -182,9 +183,48 @@ def test_no_result_has_a_backward(used, backend):
         return ops.rms_norm_fp8(x, torch.ones_like(x))[used].float().sum()
 
     x = torch.randn(2, 8, device=backend.device, requires_grad=True)
-    for differentiate in (loss(x).backward, lambda: torch.func.grad(loss)(x)):
+    for differentiate in (
+        loss(x).backward,
+        lambda: torch.func.grad(loss)(x),
+        lambda: torch.vmap(loss)(x).sum().backward(),
+        lambda: torch.func.grad(lambda x: torch.vmap(loss)(x).sum())(x),
+    ):
         with pytest.raises(RuntimeError, match="serve inference and have no backward"):
             differentiate()
+
+
+def with_dual_tensors(function, primals, tangents):
+    with forward_ad.dual_level():
+        return function(*map(forward_ad.make_dual, primals, tangents))
+
+
+@pytest.mark.parametrize("push_forward", [torch.func.jvp, with_dual_tensors])
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("name", ["x", "residual", "weight"])
+def test_no_input_may_have_a_tangent(name, batched, push_forward, backend):
+    """It would be rounded to float8, and saturate."""
+    x = torch.randn(2, 8, device=backend.device)
+    inputs = dict(x=x, residual=x + 1, weight=x[0])
+
+    def scales(value):
+        return ops.rms_norm_fp8(**inputs | {name: value})[1]
+
+    primal = inputs[name][None].clone() if batched else inputs[name].clone()
+    with pytest.raises(RuntimeError, match="have no forward-mode derivative"):
+        push_forward(torch.vmap(scales) if batched else scales, (primal,), (torch.ones_like(primal),))
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_tangents_elsewhere_do_no_harm(batched, backend):
+    x, ones = torch.randn(3, 2, 8, device=backend.device), torch.ones(2, 1, device=backend.device)
+
+    def scales(x):
+        return ops.rms_norm_fp8(x)[1]
+
+    def scaled(factor):
+        return factor * (torch.vmap(scales)(x)[0] if batched else scales(x[0]))
+
+    torch.testing.assert_close(torch.func.jvp(scaled, (ones,), (ones,))[1], scales(x[0]))
 
 
 @each_rich(FLOAT8_OPS)

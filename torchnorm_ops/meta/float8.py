@@ -12,6 +12,7 @@ from .common import WHOLE_ROW, Empty, columns_a_group
 LARGEST = 448.0  # in float8_e4m3fn
 LEAST_SCALE = 1 / (LARGEST * 512)
 NO_BACKWARD = "layer_norm_fp8 and rms_norm_fp8 serve inference and have no backward: call them under no_grad"
+NO_TANGENTS = "layer_norm_fp8 and rms_norm_fp8 serve inference and have no forward-mode derivative"
 
 
 @dataclass(slots=True)
