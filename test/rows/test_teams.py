@@ -12,6 +12,11 @@ from launches import count_of, recorded_launches
 from layouts import far_apart, from_a_wider_tensor, misaligned, packed
 from teams import interpreted_teams
 
+from torchnorm_ops import backends
+from torchnorm_ops.kernels.rows.tiling.rules import for_teams
+from torchnorm_ops.kernels.rows.tiling.work import Work
+from torchnorm_ops.kernels.runtime.device import Device
+
 HAS_CUDA = torch.cuda.is_available()
 pytestmark = [
     pytest.mark.skipif(HAS_CUDA and not is_hopper, reason="needs a Hopper GPU, or the interpreter"),
@@ -95,6 +100,20 @@ def test_one_gradient_alone(name, poisoned):
     y = PLAIN.op(**arguments)
     y.backward(cotangent(y))
     torch.testing.assert_close(arguments[name].grad, want)
+
+
+@pytest.mark.parametrize("work", [Work.LEAN, Work.AFFINE])
+def test_a_gpu_without_room_for_a_team_gets_none(work):
+    small = Device(sms=7, shared_bytes=227 * 1024, max_warps=32, nvidia=True, hopper=True)
+    assert for_teams(65536, work, 2, small) is None
+    assert for_teams(65536, work, 2, small._replace(sms=8)).in_teams
+
+
+def test_they_can_be_turned_off(monkeypatch):
+    monkeypatch.setattr(backends, "DISABLED", {"hopper_teams"})
+    with recorded_launches() as launches:
+        assert_accurate(PLAIN, wide())
+    assert count_of("norm_backward", launches) == 2
 
 
 @needs_hopper

@@ -34,8 +34,8 @@ def collect(mailboxes_ptr, COUNT: tl.constexpr):
 def interpreted_teams():
     for_teams, launch = rules.for_teams, Launcher.launch_through_triton
 
-    def as_on_nvidia(width, work, itemsize, device):
-        return for_teams(width, work, itemsize, device._replace(nvidia=True))
+    def as_on_a_small_hopper(width, work, itemsize, device):
+        return for_teams(width, work, itemsize, device._replace(nvidia=True, sms=8))
 
     def launch_teams_twice(launcher, *args, **kwargs):
         for _ in range(2 if launcher.kernel is wide_norm.wide_norm_backward else 1):
@@ -43,7 +43,7 @@ def interpreted_teams():
 
     with (
         mock.patch.multiple(wide_norm, post=post, collect=collect),
-        mock.patch.object(rules, "for_teams", as_on_nvidia),
+        mock.patch.object(rules, "for_teams", as_on_a_small_hopper),
         mock.patch.object(Launcher, "launch_through_triton", launch_teams_twice),
     ):
         yield

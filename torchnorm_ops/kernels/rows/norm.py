@@ -5,6 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ... import backends
 from ...internals import size_hint
 from ...meta.common import Launch
 from ...meta.hstu.layer_steps import NormAndSkip, NormAndSkipResults
@@ -255,7 +256,8 @@ def prepare_with_skip(a: NormAndSkip) -> Launch:
 
 def _team_tiling(a: Backward) -> rules.Tiling | None:
     itemsize = max(a.x.element_size(), a.dy.element_size())
-    return rules.for_teams(size_hint(a.x.shape[-1]), _backward_work(a), itemsize, device_of(a.x))
+    tiling = rules.for_teams(size_hint(a.x.shape[-1]), _backward_work(a), itemsize, device_of(a.x))
+    return tiling if tiling and backends.serves("hopper_teams", "_norm_backward", None) else None
 
 
 def is_traceable(a: Forward) -> bool:
