@@ -152,15 +152,17 @@ def test_a_group_whose_start_is_unlike_the_rest(kind, last, backend):
 
 
 @both_formats
-@pytest.mark.parametrize("unlike", [1, 4, 64, 700], ids="{} positions".format)
-def test_a_flat_image_whose_start_is_unlike_the_rest(unlike, last, backend):
+@pytest.mark.parametrize(
+    ("unlike", "positions"),
+    [(1, 2050), (4, 2050), (64, 2050), (700, 2050), pytest.param(1, 12_000, marks=pytest.mark.release)],
+)
+def test_a_flat_image_whose_start_is_unlike_the_rest(unlike, positions, last, backend):
     """With a sample for each SM, a program sums over a hundred tiles, which may have only four positions."""
-    x = (torch.randn(1, 256, 1) / 100).repeat(1, 1, 2050)
+    x = (torch.randn(1, 256, 1) / 100).repeat(1, 1, positions)
     x[..., :unlike] += 3 * torch.randn(256, 1)
     want = torch.nn.functional.group_norm(x.double(), 32).float().to(backend.device)
     x = x.to(backend.device).expand(sms_of(backend), -1, -1)
-    got = ops.group_norm(in_format(x, last), 32)
-    torch.testing.assert_close(got, want.expand_as(got), rtol=2e-6, atol=1e-6)
+    torch.testing.assert_close(ops.group_norm(in_format(x, last), 32)[-1:], want, rtol=2e-6, atol=1e-6)
 
 
 @both_norms

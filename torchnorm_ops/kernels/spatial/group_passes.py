@@ -14,6 +14,8 @@ from ..rows.shared.standardize import standardize_grad
 from ..runtime.overlap import let_next_kernel_start, wait_for_last_kernel
 from .planes import positions_in
 
+LONGEST_RUN = tl.constexpr(128)  # tiles. A float32 sum's error grows with its number of terms.
+
 
 @triton.jit
 def own_block(CHANNELS: tl.constexpr, BLOCK: tl.constexpr):
@@ -103,8 +105,8 @@ def group_moments(
 ):
     """Σ d and Σ d² in float64, where d = x − the group's origin.
 
-    The loop is in float32, and so sums about a pivot: the mean of at least a quarter of the values so far.
-    That is within two standard deviations of their mean, wherever the outliers are.
+    The loop is in float32, and so sums each run of tiles about a pivot: the mean of those before it. They are
+    at least a quarter of all so far, so no outlier can move the pivot by two standard deviations.
     """
     let_next_kernel_start(OVERLAP)
     ALONG: tl.constexpr = 0 if LAST else 1
@@ -118,21 +120,24 @@ def group_moments(
     count = tl.minimum(tl.maximum(positions - part * STEP, 0), STEP).to(tl.int64)
     pivot = tl.sum(x, ALONG) / tl.maximum(count, 1).to(tl.float32)
     sums = tl.where(mask, x - tl.expand_dims(pivot, ALONG), 0.0)
-    squares, pivot_count = sums * sums, count
+    squares, run_end = sums * sums, 4 * count
+    total, total_squares = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for tile in tl.range(part + parts, tl.cdiv(positions, STEP), parts, num_stages=STAGES):
         index, mask = locate(tile, sample, channel, positions, LAST, CHANNELS, STEP)
         x = load_at(x_ptr, index, mask)
-        if count == 4 * pivot_count:  # only the last tile can be short, so all lanes have equal counts
-            mean = pivot + tl.sum(sums, ALONG) / count.to(tl.float32)
-            steps = count.to(tl.float32) * (1.0 / STEP)
-            sums, squares = restated(sums, squares, steps, tl.expand_dims(pivot - mean, ALONG))
-            pivot, pivot_count = mean, count
+        if count == run_end:
+            total, total_squares = total + tl.sum(sums, ALONG), total_squares + tl.sum(squares, ALONG)
+            mean = pivot + total / count.to(tl.float32)
+            total, total_squares = restated(total, total_squares, count.to(tl.float32), pivot - mean)
+            sums, squares = tl.zeros_like(sums), tl.zeros_like(sums)
+            pivot, run_end = mean, tl.minimum(4 * count, count + LONGEST_RUN * STEP)
         deviation = tl.where(mask, x - tl.expand_dims(pivot, ALONG), 0.0)
         sums += deviation
         squares += deviation * deviation
         count += tl.minimum(positions - tile * STEP, STEP)
 
-    total, total_squares = tl.sum(sums, ALONG).to(tl.float64), tl.sum(squares, ALONG).to(tl.float64)
+    total = (total + tl.sum(sums, ALONG)).to(tl.float64)
+    total_squares = (total_squares + tl.sum(squares, ALONG)).to(tl.float64)
     total, total_squares = restated(total, total_squares, count.to(tl.float64), pivot.to(tl.float64) - origin)
     store_sums(sums_ptr, sample, own, total, total_squares, CHANNELS)
 

@@ -137,9 +137,7 @@ def for_teams(width: int, work: Work, itemsize: int, device: Device) -> Tiling |
     if not (device.nvidia and device.hopper and is_plain and WIDEST_PAIR < width <= WIDEST_TEAM):
         return None
     block, warps, programs = (8192, 8, 1) if work is Work.AFFINE and width % 8192 == 0 else (2048, 4, 4)
-    if (
-        ceil_div(width, block) > device.sms * programs
-    ):  # a team that cannot all run at once would wait for ever
+    if ceil_div(width, block) > device.sms * programs:  # part of a team would wait for ever
         return None
     return Tiling(rows=1, block=block, warps=warps, stages=3, programs=programs, reload=True, in_teams=True)
 
