@@ -162,7 +162,8 @@ def test_a_flat_image_whose_start_is_unlike_the_rest(unlike, positions, last, ba
     x[..., :unlike] += 3 * torch.randn(256, 1)
     want = torch.nn.functional.group_norm(x.double(), 32).float().to(backend.device)
     x = x.to(backend.device).expand(sms_of(backend), -1, -1)
-    torch.testing.assert_close(ops.group_norm(in_format(x, last), 32)[-1:], want, rtol=2e-6, atol=1e-6)
+    got = ops.group_norm(in_format(x, last), 32)
+    torch.testing.assert_close(got, want.expand_as(got), rtol=2e-6, atol=1e-6)
 
 
 @both_norms
