@@ -28,7 +28,7 @@ from .rotary_tokens import (
 from .shared.inputs import match_inputs
 
 _WARPS = 4
-_VECTORS_A_THREAD = 4
+_VECTORS_A_THREAD = 2
 
 
 @triton.jit(do_not_specialize=["rows", "run", "table_rows", "positions_gap", "positions_2d_stride"])
