@@ -47,7 +47,7 @@ def test_every_tiling_of_group_norm(shape, groups, dtype, last, kernels, poisone
 @pytest.mark.parametrize("dtype", [torch.float32, FP16, BF16], ids=str)
 @pytest.mark.parametrize("center", [True, False])
 @pytest.mark.parametrize("positions", [49, 88])
-@pytest.mark.parametrize("channels", [3, 8, 16, 24, 40, 96, 192, 384, 768, 1100, 5000])
+@pytest.mark.parametrize("channels", [3, 8, 16, 24, 40, 96, 192, 256, 384, 512, 768, 1100, 5000])
 def test_every_tiling_of_channel_norm(channels, positions, center, dtype, kernels, poisoned):
     """A tile also spans the end of one sample and the start of the next."""
     arguments = image(CHANNEL, (2, channels, positions), False, dtype=dtype, device=kernels.device)
@@ -157,13 +157,14 @@ def test_a_group_whose_start_is_unlike_the_rest(kind, last, backend):
     [(1, 2050), (4, 2050), (64, 2050), (700, 2050), pytest.param(1, 12_000, marks=pytest.mark.release)],
 )
 def test_a_flat_image_whose_start_is_unlike_the_rest(unlike, positions, last, backend):
-    """With a sample for each SM, a program sums over a hundred tiles, which may have only four positions."""
+    """With a sample for each SM, a program sums over a hundred tiles, which may have only 16 positions."""
     x = (torch.randn(1, 256, 1) / 100).repeat(1, 1, positions)
     x[..., :unlike] += 3 * torch.randn(256, 1)
     want = torch.nn.functional.group_norm(x.double(), 32).float().to(backend.device)
     x = x.to(backend.device).expand(sms_of(backend), -1, -1)
     got = ops.group_norm(in_format(x, last), 32)
-    torch.testing.assert_close(got, want.expand_as(got), rtol=2e-6, atol=1e-6)
+    for extreme in got.aminmax(dim=0, keepdim=True):  # comparing every sample would take 20 GB
+        torch.testing.assert_close(extreme, want, rtol=2e-6, atol=1e-6)
 
 
 @both_norms

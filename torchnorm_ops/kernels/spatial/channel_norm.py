@@ -4,13 +4,15 @@ These are row kernels whose rows are the positions of all samples. Adjacent rows
 are adjacent in memory, so a tile is tall.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import triton
 import triton.language as tl
 
 from ...meta.channel_norm import Backward, Forward, Results
-from ...meta.common import Launch
+from ...meta.common import Empty, Launch
 from ..common.activations import activate, activate_grad
 from ..common.tile import load, load_parameter, store, tile_rows, trim
 from ..rows.shared.forward_loop import normalize_rows
@@ -153,26 +155,40 @@ def channel_norm_backward(
     store_partial(dbias_ptr, dbias, WIDTH)
 
 
-# An empty image counts as one position, since the kernels divide by that number.
-_PLANE: Numbers = dict(plane_bytes=lambda a: at_least(count_positions(a.x, 1), 1) * a.x.element_size())
+def _plane_bytes(a: Forward) -> int:
+    """An empty image counts as one position, since the kernels divide by that number."""
+    return at_least(count_positions(a.x, 1), 1) * a.x.element_size()
 
 
-def _settings(a: Forward) -> dict[str, Any]:
-    tile = tiling.channel_norm(a.channels, a.x.element_size(), isinstance(a, Backward), device_of(a.x))
-    return dict(work=tile, constants=dict(CENTER=a.center, ACTIVATION=a.activation), width=a.channels)
+_PLANE: Numbers = dict(plane_bytes=_plane_bytes)
+
+
+def _for_any_plane(a: Forward, prepare: Callable[..., Launch]) -> Launch:
+    """The tiling depends on whether planes are whole vectors, which a call's key does not tell."""
+    form = a.channels, a.x.element_size(), a.center, isinstance(a, Backward), device_of(a.x)
+    shared = dict(constants=dict(CENTER=a.center, ACTIVATION=a.activation), width=a.channels)
+    by_element = prepare(work=tiling.channel_norm(*form, in_vectors=False), **shared)
+    by_vector = prepare(work=tiling.channel_norm(*form, in_vectors=True), **shared)
+
+    def launch(a: Forward, results: Any, empty: Empty) -> None:
+        in_vectors = (_plane_bytes(a) % 16 == 0) is True  # a symbolic size compiles for any plane
+        (by_vector if in_vectors else by_element)(a, results, empty)
+
+    return launch
 
 
 def prepare_forward(a: Forward) -> Launch:
     inputs = match_inputs(channel_norm_forward, a, _PLANE | EPS)._replace(streamed=[a.x])
-    return prepare_row_forward(channel_norm_forward, inputs, Results, **_settings(a))
+    return _for_any_plane(a, functools.partial(prepare_row_forward, channel_norm_forward, inputs, Results))
 
 
 def prepare_backward(a: Backward) -> Launch:
-    return prepare_row_backward(
+    prepare = functools.partial(
+        prepare_row_backward,
         channel_norm_backward,
         match_inputs(channel_norm_backward, a, _PLANE)._replace(streamed=[a.x, a.dy]),
         a,
         gradients=dict(x=Made.STORED, weight=Made.SUMMED, bias=Made.SUMMED),
         pipelined=Pipelined(),
-        **_settings(a),
     )
+    return _for_any_plane(a, prepare)
