@@ -50,7 +50,7 @@ class Trial(NamedTuple):
     direction: str
     name: str
     rule: str  # the function in `rules` that is made to give the tiling
-    tiling: Tiling | None  # or no teams
+    tiling: Tiling | None  # or no wide kernel
 
 
 @contextlib.contextmanager
@@ -62,8 +62,8 @@ def choosing(rule: str, choose: Any) -> Iterator[None]:
 
 
 def deciding_rule(direction: str, both: measure.Work) -> tuple[str, tuple[Any, ...]]:
-    """The rule that tiles that direction, and its arguments. Teams do not ask the direction's own rule."""
-    for rule in (direction, "for_teams"):
+    """The rule that tiles that direction, and its arguments. The wide kernels have rules of their own."""
+    for rule in (direction, f"wide_{direction}"):
         with choosing(rule, spy := mock.Mock(wraps=getattr(rules, rule))):
             both()
         if spy.called:
@@ -81,9 +81,10 @@ def neighbours(shipped: Tiling, direction: str, width: int) -> dict[str, Tiling]
     if block <= 512:
         steps |= {"more rows": dict(rows=2 * shipped.rows), "fewer rows": dict(rows=shipped.rows // 2)}
     if block < width and not shipped.paired:
-        steps |= {"wider chunks": dict(block=2 * block), "narrower chunks": dict(block=block // 2)}
+        steps |= {"wider chunks": dict(block=2 * block)}
+        steps |= {} if shipped.in_teams else {"narrower chunks": dict(block=block // 2)}
     if direction == "forward":
-        steps |= {"two an SM": h100.TWO_AN_SM} if block > 4096 else {}
+        steps |= {"two an SM": h100.TWO_AN_SM} if 4096 < block <= 32768 else {}
         steps |= {"one read": dict(block=next_power_of_2(width), warps=16)} if block < width else {}
     else:
         more = max(4 // warps, 1)

@@ -4,7 +4,7 @@ import logging
 import os
 
 SWITCH = "TORCHNORM_OPS_DISABLE"
-NAMES = ("triton", "hopper_attention", "hopper_matmul", "hopper_teams", "direct_launch", "cpp_dropout")
+NAMES = ("triton", "hopper_attention", "hopper_matmul", "hopper_wide_norm", "direct_launch", "cpp_dropout")
 
 _log = logging.getLogger("torchnorm_ops")
 

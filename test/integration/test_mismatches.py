@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchnorm_ops.kernels.rows import norm as kernels_of_norm
+from torchnorm_ops.kernels.rows.tiling.work import Work
 from torchnorm_ops.kernels.runtime import triton_internals
 from torchnorm_ops.kernels.runtime.device import device_of
 from torchnorm_ops.kernels.runtime.launcher import Launcher, check_written
@@ -54,7 +55,9 @@ def test_a_result_that_no_kernel_writes(x):
         peak: Tensor
 
     with pytest.raises(TypeError, match=r"norm_forward has no parameters \['peak_ptr'\]"):
-        kernels_of_norm._prepare_forward(meta.Forward(x), Results, skip_bias_ptr=None)
+        kernels_of_norm._prepare_forward(
+            kernels_of_norm.norm_forward, meta.Forward(x), Results, Work.LEAN, skip_bias_ptr=None
+        )
 
 
 def test_a_gradient_that_no_kernel_makes(x):

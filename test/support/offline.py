@@ -16,6 +16,7 @@ from unittest import TestCase, mock
 import absent_gpu
 import pytest
 import sass
+import spills
 import table
 import torch
 import triton
@@ -77,7 +78,7 @@ def every_kernel_compiles(gpu):
             for sample in (ROPE, *BY_POSITION):
                 run(sample, sample(dtype=torch.bfloat16))
         run(RMS, RMS((2,), 40000, dtype=torch.float16))
-    only_for_hopper = {"few_rows_matmul", "attention_finish_dq", "wide_norm_backward"}
+    only_for_hopper = {"few_rows_matmul", "attention_finish_dq", "wide_norm_forward", "wide_norm_backward"}
     assert {launch.name for launch in launches} == every_kernel() - only_for_hopper
     compile_and_fit(launches, gpu)
 
@@ -101,17 +102,25 @@ def the_spatial_norms_fit_and_move_whole_vectors(gpu):
                 assert "st.global.v4.b32" in ptx_of(launch) and "st.global.b16" not in ptx_of(launch)
 
 
-def teams_keep_their_loads_in_flight(gpu):
+def channel_norm_spills_little_at_an_odd_image_size(gpu):
+    with recorded_launches(start=False) as launches:
+        for side in (32, 31):  # the first call prepares for both
+            x = torch.empty(2, 384, side, side, dtype=torch.bfloat16, requires_grad=True)
+            torch.ops.normops.channel_norm(x, center=False, silu=True).backward(torch.empty_like(x))
+    assert max(spills.resources(launch)[1] for launch in launches) <= spills.MOST_SPILLED_BYTES
+
+
+def the_wide_kernels_keep_their_loads_in_flight(gpu):
     for name, width in (("rms_norm", 16392), ("layer_norm", 65536)):
         sample = table.Sample(table.entry(name))
         with recorded_launches(start=False) as launches:
             run(sample, sample((2,), width, dtype=torch.bfloat16))
-        assert [launch.name for launch in launches] == ["norm_forward", "wide_norm_backward", "add_up_kernel"]
+        assert [launch.name for launch in launches[:2]] == ["wide_norm_forward", "wide_norm_backward"]
         compile_and_fit(launches, gpu)
-        assert "cp.async.cg" in ptx_of(launches[1])
+        assert "cp.async.bulk.prefetch" in ptx_of(launches[0]) and "cp.async.cg" in ptx_of(launches[1])
 
 
-def the_sweep_times_teams_beside_two_reads(gpu):
+def the_sweep_times_the_wide_kernels_beside_two_reads(gpu):
     def workload(point, rows):
         return sweep.FAMILIES[point.family](lambda *shape: torch.empty(*shape).half(), rows, point.width)
 
@@ -121,7 +130,7 @@ def the_sweep_times_teams_beside_two_reads(gpu):
     ):
         trials = sweep.compile_trials(sweep.Point("rms_norm", 45056, "bf16"), rivals=True)
     tilings = {(trial.direction, trial.name): trial.tiling for trial in trials}
-    assert tilings["forward", "one read"].block == 65536
+    assert tilings["forward", "shipped"].block == 65536 and tilings["forward", "default"] is None
     assert tilings["backward", "shipped"].in_teams and tilings["backward", "default"] is None
 
 

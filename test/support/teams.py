@@ -10,7 +10,7 @@ from unittest import mock
 import triton
 import triton.language as tl
 
-from torchnorm_ops.kernels.rows import wide_norm
+from torchnorm_ops.kernels.rows import wide_backward
 from torchnorm_ops.kernels.rows.tiling import rules
 from torchnorm_ops.kernels.runtime.launcher import Launcher
 
@@ -32,18 +32,21 @@ def collect(mailboxes_ptr, COUNT: tl.constexpr):
 
 @contextlib.contextmanager
 def interpreted_teams():
-    for_teams, launch = rules.for_teams, Launcher.launch_through_triton
+    launch = Launcher.launch_through_triton
 
-    def as_on_a_small_hopper(width, work, itemsize, device):
-        return for_teams(width, work, itemsize, device._replace(nvidia=True, sms=8))
+    def on_a_small_hopper(rule):
+        return lambda width, work, itemsize, device: rule(
+            width, work, itemsize, device._replace(nvidia=True, sms=8)
+        )
 
     def launch_teams_twice(launcher, *args, **kwargs):
-        for _ in range(2 if launcher.kernel is wide_norm.wide_norm_backward else 1):
+        for _ in range(2 if launcher.kernel is wide_backward.wide_norm_backward else 1):
             launch(launcher, *args, **kwargs)
 
     with (
-        mock.patch.multiple(wide_norm, post=post, collect=collect),
-        mock.patch.object(rules, "for_teams", as_on_a_small_hopper),
+        mock.patch.multiple(wide_backward, post=post, collect=collect),
+        mock.patch.object(rules, "wide_forward", on_a_small_hopper(rules.wide_forward)),
+        mock.patch.object(rules, "wide_backward", on_a_small_hopper(rules.wide_backward)),
         mock.patch.object(Launcher, "launch_through_triton", launch_teams_twice),
     ):
         yield

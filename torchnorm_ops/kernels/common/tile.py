@@ -69,17 +69,22 @@ def past_token_gaps(x_ptr, row, heads, x_gap, x_2d_stride, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def load(pointer, row, column, mask, WIDTH: tl.constexpr, gap=None, SHARED: tl.constexpr = False):
-    """Elements of a matrix of that width, with a gap after each row. Zeros if there is none.
+def load_packed(pointer, row, column, mask, WIDTH: tl.constexpr, gap=None, SHARED: tl.constexpr = False):
+    """Elements of a matrix of that width, with a gap after each row, in their own dtype.
 
     A SHARED row is read by many programs, so the caches keep it while other rows stream past.
     """
+    start = row * WIDTH if gap is None else row * WIDTH + row * gap
+    return tl.load(pointer + start + column, mask, other=0.0, eviction_policy="evict_last" if SHARED else "")
+
+
+@triton.jit
+def load(pointer, row, column, mask, WIDTH: tl.constexpr, gap=None, SHARED: tl.constexpr = False):
+    """Those elements in float32, or zeros if there is no matrix."""
     if pointer is None:
         values = tl.zeros(mask.shape, tl.float32)
     else:
-        start = row * WIDTH if gap is None else row * WIDTH + row * gap
-        POLICY: tl.constexpr = "evict_last" if SHARED else ""
-        values = widen(tl.load(pointer + start + column, mask, other=0.0, eviction_policy=POLICY))
+        values = widen(load_packed(pointer, row, column, mask, WIDTH, gap, SHARED))
     return values
 
 
@@ -91,12 +96,14 @@ def store(pointer, row, column, mask, WIDTH: tl.constexpr, values, gap=None):
 
 
 @triton.jit
-def load_parameter(pointer, index, mask, ABSENT: tl.constexpr, offset=None):
+def load_parameter(pointer, index, mask, ABSENT: tl.constexpr, offset=None, SHARED: tl.constexpr = False):
     """A weight or a bias, which is ABSENT if there is none."""
     if pointer is None:
         values = tl.full(index.shape, ABSENT, tl.float32)
     else:
-        values = widen(tl.load(pointer + index, mask, other=0.0))
+        values = widen(
+            tl.load(pointer + index, mask, other=0.0, eviction_policy="evict_last" if SHARED else "")
+        )
         if offset is not None:
             values += tl.cast(offset, tl.float32)
     return values

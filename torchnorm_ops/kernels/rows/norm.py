@@ -23,7 +23,8 @@ from .shared.standardize import gradient_sums, restandardize, standardize_grad
 from .shared.wide import in_pass_order, own_chunk, partners_chunk
 from .tiling import rules
 from .tiling.work import Work
-from .wide_norm import wide_norm_backward
+from .wide_backward import wide_norm_backward
+from .wide_forward import wide_norm_forward
 
 
 @triton.jit
@@ -241,32 +242,41 @@ def _backward_work(a: Backward) -> Work:
     return Work.HEAVY if a.needs.dskip_sums else Work.RESIDUAL
 
 
-def _prepare_forward(a: Forward, results: Any, **absent: None) -> Launch:
-    inputs = match_inputs(norm_forward, a, _numbers(a) | EPS)
-    return prepare_row_forward(norm_forward, inputs, results, work=_work(a), constants=_constants(a) | absent)
-
-
-def prepare_forward(a: Forward) -> Launch:
-    return _prepare_forward(a, Results, skip_bias_ptr=None, skip_ptr=None)
-
-
-def prepare_with_skip(a: NormAndSkip) -> Launch:
-    return _prepare_forward(a, NormAndSkipResults)
-
-
-def _team_tiling(a: Backward) -> rules.Tiling | None:
-    itemsize = max(a.x.element_size(), a.dy.element_size())
-    tiling = rules.for_teams(size_hint(a.x.shape[-1]), _backward_work(a), itemsize, device_of(a.x))
-    return tiling if tiling and backends.serves("hopper_teams", "_norm_backward", None) else None
+def _wide_tiling(a: Forward) -> rules.Tiling | None:
+    width, device = size_hint(a.x.shape[-1]), device_of(a.x)
+    if isinstance(a, Backward):
+        name, itemsize = "_norm_backward", max(a.x.element_size(), a.dy.element_size())
+        tiling = rules.wide_backward(width, _backward_work(a), itemsize, device)
+    else:
+        name, itemsize = "_norm", max(a.x.element_size(), (a.out_dtype or a.x.dtype).itemsize)
+        tiling = rules.wide_forward(width, _work(a), itemsize, device)
+    return tiling if tiling and backends.serves("hopper_wide_norm", name, None) else None
 
 
 def is_traceable(a: Forward) -> bool:
-    """Inductor cannot analyze a team's waits."""
-    return not isinstance(a, Backward) or _team_tiling(a) is None
+    """Inductor cannot analyze the wide kernels' prefetches and waits."""
+    return _wide_tiling(a) is None
+
+
+def _prepare_forward(
+    kernel: Any, a: Forward, results: Any, work: Work | rules.Tiling, **absent: None
+) -> Launch:
+    inputs = match_inputs(kernel, a, _numbers(a) | EPS)
+    return prepare_row_forward(kernel, inputs, results, work=work, constants=_constants(a) | absent)
+
+
+def prepare_forward(a: Forward) -> Launch:
+    if not device_of(a.x).traced and (wide := _wide_tiling(a)):
+        return _prepare_forward(wide_norm_forward, a, Results, wide)
+    return _prepare_forward(norm_forward, a, Results, _work(a), skip_bias_ptr=None, skip_ptr=None)
+
+
+def prepare_with_skip(a: NormAndSkip) -> Launch:
+    return _prepare_forward(norm_forward, a, NormAndSkipResults, _work(a))
 
 
 def prepare_backward(a: Backward) -> Launch:
-    for_teams = None if device_of(a.x).traced else _team_tiling(a)
+    for_teams = None if device_of(a.x).traced else _wide_tiling(a)
     kernel = wide_norm_backward if for_teams else norm_backward
     return prepare_row_backward(
         kernel,

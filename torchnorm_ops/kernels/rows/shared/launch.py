@@ -196,7 +196,7 @@ def prepare_row_backward(
         sets = clamp(ceil_div(rows, rows_a_set), 2, most_sets)
         grid, partial_rows, sums = (sets * set_size, chunks), sets * partials_a_set, None
         if tile.in_teams:
-            grid, sums = (chunks, sets), empty_mailboxes(empty, rows, chunks)
+            grid, sums = (chunks, sets), empty_mailboxes(empty, rows)
         elif chunks > 1 and not tile.paired:
             sums = empty((rows, norms, chunks, 2), torch.float32)
             reduction_pass.launch(grid, *inputs, rows, sums)

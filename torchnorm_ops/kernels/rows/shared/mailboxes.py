@@ -11,9 +11,12 @@ from torch import Tensor
 
 from ....meta.common import Empty
 
+# One cache line. Teams that poll the same line slow each other down.
+MAILBOXES_A_ROW = tl.constexpr(16)
 
-def empty_mailboxes(empty: Empty, rows: int, chunks: int) -> Tensor:
-    return empty((rows, chunks), torch.int64).fill_(-1)
+
+def empty_mailboxes(empty: Empty, rows: int) -> Tensor:
+    return empty((rows, MAILBOXES_A_ROW.value), torch.int64).fill_(-1)
 
 
 @triton.jit
@@ -34,6 +37,7 @@ def post(mailbox_ptr, first, second):
 @triton.jit
 def collect(mailboxes_ptr, COUNT: tl.constexpr):
     """Waits for that many mailboxes, and adds them up. A loop in Triton would end its pipelining."""
+    tl.static_assert(COUNT <= MAILBOXES_A_ROW)
     box = tl.arange(0, triton.next_power_of_2(COUNT))
     first, second = tl.inline_asm_elementwise(
         """{

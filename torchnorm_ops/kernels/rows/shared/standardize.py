@@ -16,6 +16,19 @@ def divide(total, count):
 
 
 @triton.jit
+def moments_about(rough, z, column, columns, DTYPE: tl.constexpr, WIDTH: tl.constexpr):
+    """The error of a tile's rough mean, and its sum of squares about the true one."""
+    deviation = trim(z - rough, column, WIDTH)
+    if z.shape[1] << DTYPE.fp_mantissa_width <= 2**23:  # equal values add up exactly in float32
+        squares, error = row_sum(deviation * deviation), -0.0
+    else:  # the deviations add up to the rough mean's error, which would otherwise be normalized too
+        squares, residue = row_sum(tl.join(deviation * deviation, deviation)).split()
+        error = divide(residue, columns)
+        squares = tl.abs(squares - residue * error)
+    return error, squares
+
+
+@triton.jit
 def add_to_moments(z, first, column, moments, DTYPE: tl.constexpr, CENTER: tl.constexpr, WIDTH: tl.constexpr):
     """Each row's mean, and its sum of squares about that, up to this tile's end. DTYPE holds z exactly."""
     BLOCK: tl.constexpr = z.shape[1]
@@ -23,13 +36,7 @@ def add_to_moments(z, first, column, moments, DTYPE: tl.constexpr, CENTER: tl.co
     columns = tl.minimum(WIDTH - first, BLOCK)
     if CENTER:
         rough = divide(row_sum(z), columns)
-        deviation = trim(z - rough, column, WIDTH)
-        if BLOCK << DTYPE.fp_mantissa_width <= 2**23:  # equal values add up exactly in float32
-            tile_squares, error = row_sum(deviation * deviation), -0.0
-        else:  # the deviations add up to the rough mean's error, which would otherwise be normalized too
-            tile_squares, residue = row_sum(tl.join(deviation * deviation, deviation)).split()
-            error = divide(residue, columns)
-            tile_squares = tl.abs(tile_squares - residue * error)
+        error, tile_squares = moments_about(rough, z, column, columns, DTYPE, WIDTH)
         if WIDTH > BLOCK:  # by the formula of Chan, Golub and LeVeque
             distance = (rough - mean + error).to(tl.float32)
             share = divide(columns, first + columns)

@@ -18,7 +18,7 @@ class Setting(NamedTuple):
 
 ANY_WIDER = 2**20
 # With a second program, an SM computes one row while it loads another.
-TWO_AN_SM = dict(warps=8, registers=128)
+TWO_AN_SM: dict[str, Any] = dict(warps=8, registers=128)
 FOUR_AN_SM = dict(block=4096, warps=8, registers=64)
 ONE_PASS = dict(block=16384, programs=1, reload=True, paired=False)
 FORWARD = [

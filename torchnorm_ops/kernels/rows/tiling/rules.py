@@ -131,15 +131,27 @@ def backward(width: int, work: Work, traffic: Traffic, device: Device) -> Tiling
     return tiling._replace(stages=clamp(1 + room // (tiles * tiling.block * element_bytes), 1, stages))
 
 
-def for_teams(width: int, work: Work, itemsize: int, device: Device) -> Tiling | None:
-    """For a plain norm's backward, where teams of programs beat two reads. They need pipelined loads."""
+def _suits_wide_kernels(width: int, work: Work, itemsize: int, device: Device) -> bool:
     is_plain = work in (Work.LEAN, Work.AFFINE) and itemsize == 2 and width % 8 == 0
-    if not (device.nvidia and device.hopper and is_plain and WIDEST_PAIR < width <= WIDEST_TEAM):
+    return device.nvidia and device.hopper and is_plain and WIDEST_PAIR < width <= WIDEST_TEAM
+
+
+def wide_forward(width: int, work: Work, itemsize: int, device: Device) -> Tiling | None:
+    """For a plain norm's own forward kernel on wide rows, where that beats the shared loop."""
+    if not _suits_wide_kernels(width, work, itemsize, device):
         return None
-    block, warps, programs = (8192, 8, 1) if work is Work.AFFINE and width % 8192 == 0 else (2048, 4, 4)
+    whole_sm = Tiling(rows=1, block=next_power_of_2(width), warps=32)
+    return whole_sm._replace(**h100.TWO_AN_SM) if width <= 28672 else whole_sm
+
+
+def wide_backward(width: int, work: Work, itemsize: int, device: Device) -> Tiling | None:
+    """For teams, where they beat two reads. Narrow chunks idle fewer lanes, but a team has at most 16."""
+    if not _suits_wide_kernels(width, work, itemsize, device):
+        return None
+    block, warps, programs = (2048, 2, 4) if width <= WIDEST_TEAM // 2 else (4096, 4, 2)
     if ceil_div(width, block) > device.sms * programs:  # part of a team would wait for ever
         return None
-    return Tiling(rows=1, block=block, warps=warps, stages=3, programs=programs, reload=True, in_teams=True)
+    return Tiling(rows=1, block=block, warps=warps, stages=3, programs=programs, in_teams=True)
 
 
 def register_share(tiling: Tiling) -> int | None:
