@@ -229,7 +229,7 @@ def test_inductor_sees_the_kernels_and_keeps_eagers_bits(sample):
     arguments = sample((512,), 4096, dtype=torch.bfloat16, device="cuda")
     got, sources = run_and_get_code(run, sample, arguments, compiled(sample, arguments))
     assert_same(got, run(sample, arguments))
-    assert len(sources) == 2
+    assert len(sources) == (2 if sample.differentiable else 1)
     assert all("user_autotune" in source and "= torch.ops.normops" not in source for source in sources)
 
 

@@ -10,7 +10,7 @@ def as_function(op, arguments):
 
     def function(*inputs):
         results = call(op, arguments | dict(zip(names, inputs, strict=True)))
-        return tuple(map(comparable, filter(is_float, results)))
+        return tuple(comparable(result) for result in results if is_float(result))
 
     return function, tuple(arguments[name] for name in names)
 
