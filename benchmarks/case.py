@@ -58,6 +58,12 @@ def _tensors(results: Any) -> list[Tensor]:
     return [results] if isinstance(results, Tensor) else [result for result in results if result is not None]
 
 
+def _cotangent(result: Tensor) -> Tensor:
+    """In the result's dtype and memory format, with values that depend on neither."""
+    values = torch.randn(result.shape, dtype=torch.bfloat16, device=result.device)
+    return torch.empty_like(result).copy_(values)
+
+
 def prepare(workload: Workload, contender: str) -> tuple[measure.Work, measure.Work]:
     """The forward, and the forward with its backward. Both have run once."""
     if contender == BARE and workload.bare:
@@ -75,9 +81,7 @@ def prepare(workload: Workload, contender: str) -> tuple[measure.Work, measure.W
         function = torch.compile(function, fullgraph=True, dynamic=False, options=options)  # type: ignore[assignment]
     inputs = [tensor.detach().requires_grad_(workload.trains) for tensor in workload.inputs]
     torch.manual_seed(0)
-    cotangents = [
-        torch.randn_like(result, dtype=torch.bfloat16).to(result.dtype) for result in function(*inputs)
-    ]
+    cotangents = [_cotangent(result) for result in function(*inputs)]
 
     def first_rows(tensors: list[Tensor], rows: int) -> list[Tensor]:
         return [

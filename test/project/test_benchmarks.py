@@ -40,6 +40,16 @@ def test_every_call_takes_the_next_row_count():
     assert [len(results[0]) for results in (forward(), both(), forward())] == [9, 5, 3]
 
 
+def test_contenders_get_the_same_gradient_whatever_their_results_memory_format():
+    def call(ops, x):
+        return x.clone(
+            memory_format=torch.channels_last if ops is torch.ops.normops else torch.contiguous_format
+        )
+
+    workload = case.Workload(call, [torch.randn(2, 3, 4, 5)])
+    torch.testing.assert_close(*[case.prepare(workload, name)[1]() for name in ("normops", "eager")])
+
+
 def assert_it_can_be_timed(workload):
     """It passes the command's own check, and its peer computes the same."""
     assert case.error_against_float64(workload) > 0
