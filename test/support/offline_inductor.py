@@ -164,6 +164,8 @@ def main():
             launches += traced_launches(sample, 304, trains=False, layer_heads=heads)
         for sample in images:  # which it also traces for a graph with one resolution
             launches += traced_launches(sample, 300)
+        # A package takes the general kernels for the wide rows that have their own in a compiled graph.
+        launches += traced_launches(table.Sample(table.entry("layer_norm")), 32768)
     launches += launches_that_place_tokens()
     with mock.patch("compare.FROZEN", ()):
         for sample in (ROPE, *BY_POSITION, SCALED):
@@ -175,6 +177,7 @@ def main():
     never_traced |= {
         "attention_table_gradients",
         "attention_finish_dq",
+        "wide_norm_forward",
         "wide_norm_backward",
     }
     assert {kernel.fn.__name__ for kernel in copies} == every_kernel() - never_traced
