@@ -101,9 +101,7 @@ def load_parameter(pointer, index, mask, ABSENT: tl.constexpr, offset=None, SHAR
     if pointer is None:
         values = tl.full(index.shape, ABSENT, tl.float32)
     else:
-        values = widen(
-            tl.load(pointer + index, mask, other=0.0, eviction_policy="evict_last" if SHARED else "")
-        )
+        values = load(pointer, 0, index, mask, 0, SHARED=SHARED)
         if offset is not None:
             values += tl.cast(offset, tl.float32)
     return values
