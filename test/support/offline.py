@@ -115,7 +115,8 @@ def the_wide_kernels_keep_their_loads_in_flight(gpu):
         sample = table.Sample(table.entry(name))
         with recorded_launches(start=False) as launches:
             run(sample, sample((2,), width, dtype=torch.bfloat16))
-        assert [launch.name for launch in launches[:2]] == ["wide_norm_forward", "wide_norm_backward"]
+        names = [launch.name for launch in launches]
+        assert names == ["wide_norm_forward", "wide_norm_backward", "add_up_kernel"]
         compile_and_fit(launches, gpu)
         assert "cp.async.bulk.prefetch" in ptx_of(launches[0]) and "cp.async.cg" in ptx_of(launches[1])
 
@@ -131,6 +132,8 @@ def the_sweep_times_the_wide_kernels_beside_two_reads(gpu):
         trials = sweep.compile_trials(sweep.Point("rms_norm", 45056, "bf16"), rivals=True)
     tilings = {(trial.direction, trial.name): trial.tiling for trial in trials}
     assert tilings["forward", "shipped"].block == 65536 and tilings["forward", "default"] is None
+    in_chunks = tilings["forward", "shipped"]._replace(block=32768)
+    assert sweep.neighbours(in_chunks, "forward", 45056)["one read"].block == 65536
     assert tilings["backward", "shipped"].in_teams and tilings["backward", "default"] is None
 
 
