@@ -18,6 +18,7 @@ from launches import recorded_launches
 from layouts import every_other, far_apart, from_a_wider_tensor, misaligned, transposed
 from table import DIFFERENTIABLE, ROW_OPS, TRAINED_NORMS, each, each_rich, forms
 
+from torchnorm_ops import backends
 from torchnorm_ops.kernels.runtime.device import device_of
 
 ops = torch.ops.normops
@@ -184,7 +185,8 @@ def test_wide_rows(sample, width, dtype, backend, poisoned):
 @pytest.mark.crossing(width=[12289])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("width", [12289, 16384])
-def test_rows_that_a_pair_of_programs_share(width, dtype, kernels, poisoned):
+def test_rows_that_a_pair_of_programs_share(width, dtype, kernels, poisoned, monkeypatch):
+    monkeypatch.setattr(backends, "DISABLED", {"hopper_wide_norm"})
     sample, rows = table.Sample(table.entry("layer_norm")), 301 if kernels.device == "cuda" else 3
     assert_accurate(sample, sample((rows,), width, dtype=dtype, device=kernels.device))
 

@@ -61,6 +61,18 @@ def test_each_direction_takes_one_launch(sample, width, dtype, poisoned):
         assert_accurate(sample, arguments, run_in_teams(sample, arguments))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [12296, 14336, 16384])
+def test_a_bias_brings_teams_at_a_smaller_width(width, dtype, poisoned):
+    arguments = wide(width=width, dtype=dtype)
+    with recorded_launches() as launches:
+        assert_accurate(PLAIN, arguments)
+    assert [launch.name for launch in launches if "norm" in launch.name] == [
+        "norm_forward",
+        "wide_norm_backward",
+    ]
+
+
 def test_no_rows_give_zero_gradients(poisoned):
     assert not any(value.any() for value in run(PLAIN, wide(lead=(0,))).values())
 

@@ -167,6 +167,8 @@ if __name__ == "__main__":
     import torch._inductor.codecache  # torch 2.11's loader uses it without importing it
 
     form, folder = sys.argv[1], Path(sys.argv[2])
+    if form == "packaged":
+        torch._inductor.cpu_vec_isa.pick_vec_isa()  # or each child's loader would take a minute over it
     assert _exit_codes(form, folder, [None]) == [0]  # which also fills the compilers' caches
     for first in range(0, len(CASES), 6):
         indices = range(len(CASES))[first : first + 6]

@@ -133,20 +133,20 @@ def backward(width: int, work: Work, traffic: Traffic, device: Device) -> Tiling
 
 def _suits_wide_kernels(width: int, work: Work, itemsize: int, device: Device) -> bool:
     is_plain = work in (Work.LEAN, Work.AFFINE) and itemsize == 2 and width % 8 == 0
-    return device.nvidia and device.hopper and is_plain and WIDEST_PAIR < width <= WIDEST_TEAM
+    return device.nvidia and device.hopper and is_plain and width <= WIDEST_TEAM
 
 
 def wide_forward(width: int, work: Work, itemsize: int, device: Device) -> Tiling | None:
     """For a plain norm's own forward kernel on wide rows, where that beats the shared loop."""
-    if not _suits_wide_kernels(width, work, itemsize, device):
+    if not _suits_wide_kernels(width, work, itemsize, device) or width <= 16384:
         return None
     whole_sm = Tiling(rows=1, block=next_power_of_2(width), warps=32)
     return whole_sm._replace(**h100.TWO_AN_SM) if width <= 28672 else whole_sm
 
 
 def wide_backward(width: int, work: Work, itemsize: int, device: Device) -> Tiling | None:
-    """For teams, where they beat two reads. Narrow chunks idle fewer lanes, but a team has at most 16."""
-    if not _suits_wide_kernels(width, work, itemsize, device):
+    """For teams, where one program cannot hold a row. Narrow chunks idle fewer lanes, but 16 is the most."""
+    if not _suits_wide_kernels(width, work, itemsize, device) or width <= WIDEST[work].backward:
         return None
     block, warps, programs = (2048, 2, 4) if width <= WIDEST_TEAM // 2 else (4096, 4, 2)
     if ceil_div(width, block) > device.sms * programs:  # part of a team would wait for ever
