@@ -66,6 +66,12 @@ def sustained_time(work: Work, seconds: float = 0.6) -> float:
     return middle.elapsed_time(end) * 1e3 / half
 
 
+def sustained_wall_time(work: Work, seconds: float = 1.2) -> float:
+    """As `sustained_time`, but with the host's share, since it captures no CUDA graph."""
+    half = math.ceil(seconds / 2 * 1e6 / min(wall_time(work, repeats=1) for _ in range(2)))
+    return [wall_time(work, calls=half, repeats=1) for _ in range(2)][1]
+
+
 def wall_time(work: Work, calls: int = 1, repeats: int = 15) -> float:
     """The median time that a caller waits."""
     times = []

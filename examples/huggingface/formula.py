@@ -11,6 +11,8 @@ from torch import Tensor, nn
 import torchnorm_ops  # noqa: F401
 
 MAX_WIDTH = 2**20
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+Settings = tuple[tuple[str, Any], ...]  # the attributes that a module read, with their values
 
 
 class Attribute(enum.Enum):
@@ -34,6 +36,26 @@ class Rounding(NamedTuple):
     before_weight: Literal["x", "weight"] | None = None
     # Which of "x" and "gate" the module saves for backward as they are, and not as a cast or a product.
     saves: tuple[str, ...] = ()
+
+
+class Operands(NamedTuple):
+    x: Tensor
+    gate: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def to(self, precision: Precision, device: torch.device) -> "Operands":
+        """Leaves out the gate if the precision has none."""
+
+        def cast(tensor: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
+            return None if tensor is None or dtype is None else tensor.to(device, dtype)
+
+        return Operands(
+            x=self.x.to(device, precision.x),
+            gate=cast(self.gate, precision.gate),
+            weight=cast(self.weight, precision.weight),
+            bias=cast(self.bias, precision.bias),
+        )
 
 
 @dataclass(frozen=True)
@@ -95,6 +117,20 @@ class Formula:
         return ", ".join(parts)
 
 
+class Call(NamedTuple):
+    """A call of a norm that its formula covers."""
+
+    formula: Formula
+    operands: Operands
+    rounding: Rounding
+
+    def result(self, **options: bool) -> Tensor:
+        x, gate, weight, bias = self.operands
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in self.operands):
+            x, gate = _safe_to_save(x, "x", self.rounding), _safe_to_save(gate, "gate", self.rounding)
+        return self.formula(x, gate, weight, bias, self.rounding, **options)
+
+
 @dataclass(frozen=True)
 class Match:
     """A module's formula, and the calls for which the probes have shown it to hold."""
@@ -105,11 +141,15 @@ class Match:
     bias_name: str | None
     shape: tuple[int, ...]  # that x ends in; empty if any width serves
     ranks: tuple[int, ...]
-    settings: tuple[tuple[str, Any], ...]  # the attributes that the module read, with their values
+    settings: Settings
     roundings: dict[Precision, Rounding]
 
-    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        """The module's result, or None for a call that the probes did not cover."""
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The module's result, or `NotImplemented` for a call that the probes did not cover."""
+        call = self.bind(module, args, kwargs)
+        return NotImplemented if call is None else call.result()
+
+    def bind(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         by_keyword = self.arguments[len(args) :]
         if len(args) > len(self.arguments) or any(name not in by_keyword for name in kwargs):
             return None
@@ -117,36 +157,41 @@ class Match:
         x, gate = values[:2]
         if not self._covers(x) or not (gate is None or (self._covers(gate) and gate.shape == x.shape)):
             return None
-        if not self.has_the_settings_of(module):
+        if not has_settings(module, self.settings):
             return None
         # Read on every call, since offloading and sharding replace the parameters.
         weight = getattr(module, self.weight_name) if self.weight_name else None
         bias = getattr(module, self.bias_name) if self.bias_name else None
         parameters = [parameter for parameter in (weight, bias) if parameter is not None]
-        if not all(_is_ordinary(parameter) and parameter.shape == self.shape for parameter in parameters):
+        if not all(is_ordinary(parameter) and parameter.shape == self.shape for parameter in parameters):
             return None
-        device_type = x.device.type
-        autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-        precision = Precision(device_type, autocast, x.dtype, _dtype(gate), _dtype(weight), _dtype(bias))
+        precision = Precision(
+            x.device.type, autocast_dtype(x), x.dtype, _dtype(gate), _dtype(weight), _dtype(bias)
+        )
         rounding = self.roundings.get(precision)
-        if rounding is None:
-            return None
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, gate, *parameters)):
-            x, gate = _safe_to_save(x, "x", rounding), _safe_to_save(gate, "gate", rounding)
-        return self.formula(x, gate, weight, bias, rounding)
-
-    def has_the_settings_of(self, module: nn.Module) -> bool:
-        now = [(frozen(getattr(module, name, Attribute.ABSENT)), value) for name, value in self.settings]
-        return all(not isinstance(setting, Tensor) and setting == value for setting, value in now)
+        return None if rounding is None else Call(self.formula, Operands(x, gate, weight, bias), rounding)
 
     def has_run_on(self, device: torch.device) -> bool:
         return any(precision.device_type == device.type for precision in self.roundings)
 
     def _covers(self, x: Any) -> bool:
-        is_dense = _is_ordinary(x) and not x.is_nested and (x.is_cuda or x.is_cpu)
-        if not is_dense or x.ndim not in self.ranks:
-            return False
+        return is_dense(x) and x.ndim in self.ranks and self._fits(x)
+
+    def _fits(self, x: Tensor) -> bool:
         return x.shape[-len(self.shape) :] == self.shape if self.shape else 0 < x.shape[-1] <= MAX_WIDTH
+
+
+def has_settings(module: nn.Module, settings: Settings) -> bool:
+    now = [(frozen(getattr(module, name, Attribute.ABSENT)), value) for name, value in settings]
+    return all(not isinstance(setting, Tensor) and setting == value for setting, value in now)
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
+
+
+def is_dense(x: Any) -> bool:
+    return is_ordinary(x) and not x.is_nested and (x.is_cuda or x.is_cpu)
 
 
 def frozen(setting: Any) -> Any:
@@ -155,7 +200,7 @@ def frozen(setting: Any) -> Any:
     return tuple(setting) if isinstance(setting, list) else setting
 
 
-def _is_ordinary(value: Any) -> bool:
+def is_ordinary(value: Any) -> bool:
     """A subclass with its own `__torch_function__`, as for per-sample gradients, may not know the ops."""
     if type(value) in (Tensor, nn.Parameter):
         return True

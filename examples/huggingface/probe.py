@@ -2,43 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 from unittest import mock
 
 import torch
 from torch import Tensor
 
 from . import backward
-from .formula import MAX_WIDTH, Formula, Match, Precision, Rounding
+from .formula import DTYPES, MAX_WIDTH, Formula, Match, Operands, Precision, Rounding
 from .stand_in import Blueprint, Mismatch, Refused, StandIn, isolated
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 UNROUNDED = Rounding(torch.float32)
 TOLERANCE = 1e-5  # in float32; dividing by n − 1 in place of n shows up to a width of 50,000
 BATCHES: tuple[tuple[int, ...], ...] = ((2, 3), (2, 3, 5), (2, 3, 2, 3), (5,), (), (1, 1), (1, 1, 1))
 WIDTHS = (24, 7, 4096)  # for a module that has no width of its own
-
-
-class Operands(NamedTuple):
-    x: Tensor
-    gate: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-
-    def to(self, precision: Precision, device: torch.device) -> "Operands":
-        """Leaves out the gate if the precision has none."""
-
-        def cast(tensor: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
-            return None if tensor is None or dtype is None else tensor.to(device, dtype)
-
-        return Operands(
-            x=self.x.to(device, precision.x),
-            gate=cast(self.gate, precision.gate),
-            weight=cast(self.weight, precision.weight),
-            bias=cast(self.bias, precision.bias),
-        )
 
 
 def recognize(blueprint: Blueprint, gpu: torch.device | None) -> Match:
@@ -47,7 +25,7 @@ def recognize(blueprint: Blueprint, gpu: torch.device | None) -> Match:
     names = [name for name, _ in blueprint.parameters]
     with isolated():
         for shape in shapes:
-            for weight_name, bias_name in _roles(names):
+            for weight_name, bias_name in roles(names):
                 try:
                     return Probe(stand_in, shape, weight_name, bias_name).match(gpu)
                 except Mismatch as mismatch:
@@ -71,7 +49,7 @@ def _normalized_shapes(blueprint: Blueprint) -> list[tuple[int, ...]]:
     return [shape]
 
 
-def _roles(names: list[str]) -> list[tuple[str | None, str | None]]:
+def roles(names: list[str]) -> list[tuple[str | None, str | None]]:
     """Each way to read the parameters as a weight and a bias."""
     padded = [*names, None, None]
     return list(dict.fromkeys([(padded[0], padded[1]), (padded[1], padded[0])]))
@@ -86,6 +64,8 @@ class Probe:
     weight_name: str | None
     bias_name: str | None
 
+    kind_of_match = Match
+
     def __post_init__(self) -> None:
         self.generator = torch.Generator().manual_seed(0)
         self.row_shape, self.is_gated = self.shape or WIDTHS[:1], len(self.stand_in.arguments) == 2
@@ -98,7 +78,7 @@ class Probe:
         self.check_magnitudes(formula)
         self.check_gradients(formula)
         devices = [torch.device("cpu"), *([gpu] if gpu else [])]
-        return Match(
+        return self.kind_of_match(
             formula,
             arguments=self.stand_in.arguments,
             weight_name=self.weight_name,
@@ -134,7 +114,7 @@ class Probe:
         return True
 
     def agrees(self, formula: Formula, operands: Operands) -> bool:
-        return _error(formula(*operands, UNROUNDED), self.run(operands)) <= TOLERANCE
+        return error(formula(*operands, UNROUNDED), self.run(operands)) <= TOLERANCE
 
     def check_layout(self) -> None:
         """A group norm is a layer norm on a matrix, so ask also whether the channels may come first."""
@@ -189,10 +169,10 @@ class Probe:
     def eps(self, formula: Formula) -> float:
         """A tiny row is divided by the root of eps alone. No attribute is trusted to hold it."""
         operands = _without_bias(self.operands())
-        tiny = operands._replace(x=operands.x * 2.0**-50)
+        tiny = operands._replace(x=operands.x * 2.0**-60)
         with_unit_eps = replace(formula, eps=1.0)(*tiny, UNROUNDED)
         eps = float((with_unit_eps.double().norm() / self.run(tiny).double().norm()).square())
-        return 0.0 if eps < 2.0**-90 else _shortest_decimal(eps)  # the former is the row's own variance
+        return 0.0 if eps < 2.0**-110 else _shortest_decimal(eps)  # the former is the row's own variance
 
     def check_shapes(self, formula: Formula) -> None:
         shapes = [(*batch, *self.row_shape) for batch in self.batches]
@@ -205,10 +185,13 @@ class Probe:
         if not all(self.agrees(formula, self.operands(shape)) for shape in shapes):
             raise Mismatch("its formula depends on its input's shape")
 
+    def small_scales(self, formula: Formula) -> tuple[float, ...]:
+        return formula.eps**0.5 or 1e-12, 1e-3
+
     def check_magnitudes(self, formula: Formula) -> None:
         """Rows near the root of eps show where it is added, and large values show a clamp."""
         operands = self.operands()
-        cases = [operands._replace(x=operands.x * scale) for scale in (formula.eps**0.5 or 1e-12, 1e-3)]
+        cases = [operands._replace(x=operands.x * scale) for scale in self.small_scales(formula)]
         cases += [
             operands._replace(**{name: tensor * 1e6})
             for name, tensor in operands._asdict().items()
@@ -219,22 +202,11 @@ class Probe:
 
     def check_gradients(self, formula: Formula) -> None:
         operands = self.operands()
-        leaves = [tensor.requires_grad_() for tensor in operands if tensor is not None]
-        dout = self.random(operands.x.shape)
+        leaves = [tensor for tensor in operands if tensor is not None]
+        check_gradients(lambda: formula(*operands, UNROUNDED), lambda: self.run(operands), leaves)
 
-        def gradients(out: Tensor) -> Tensor:
-            return torch.cat([gradient.flatten() for gradient in backward.gradients(out, leaves, dout)])
-
-        got = gradients(formula(*operands, UNROUNDED))
-        # Only autograd's engine would run a hook.
-        with mock.patch.object(Tensor, "register_hook", side_effect=Mismatch("it hooks its gradients")):
-            out = self.run(operands)
-        try:
-            want = gradients(out)
-        except RuntimeError as error:
-            raise Mismatch(f"its gradients raise an error: {error}") from error
-        if not _error(got, want) <= 10 * TOLERANCE:  # a gradient is a difference, and so less exact
-            raise Mismatch("its gradients are not its formula's")
+    def shape_that_shows_rounding(self) -> tuple[int, ...]:
+        return *self.batches[0][:-1], math.ceil(256 / math.prod(self.row_shape)), *self.row_shape
 
     def precisions(self, device_type: str) -> Iterator[Precision]:
         """Every one, since the model may be cast or moved after the swap."""
@@ -246,8 +218,7 @@ class Probe:
 
     def roundings(self, formula: Formula, device: torch.device) -> Iterator[tuple[Precision, Rounding]]:
         """The nearest rounding for each precision in which the module runs, and keeps to its formula."""
-        rows = math.ceil(256 / math.prod(self.row_shape))  # enough for the orders of rounding to differ
-        exact = self.operands((*self.batches[0][:-1], rows, *self.row_shape))
+        exact = self.operands(self.shape_that_shows_rounding())
         exact.x[0] *= max(formula.eps**0.5, 1e-4)  # eps may depend on the dtype
         for precision in self.precisions(device.type):
             try:
@@ -260,7 +231,7 @@ class Probe:
             # Our side stays on the CPU, so that no kernel is compiled for a precision that is never used.
             operands = exact.to(precision, torch.device("cpu"))
             errors = {
-                rounding: _error(formula(*operands, rounding), want)
+                rounding: error(formula(*operands, rounding), want)
                 for rounding in _possible_roundings(formula, precision, want.dtype)
             }
             nearest = min(errors, key=errors.__getitem__)
@@ -283,6 +254,27 @@ class Probe:
         )
 
 
+def check_gradients(
+    ours: Callable[[], Tensor], theirs: Callable[[], Tensor], leaves: Sequence[Tensor]
+) -> None:
+    def gradients(out: Tensor) -> Tensor:
+        dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(1), dtype=torch.float32)
+        return torch.cat([gradient.flatten() for gradient in backward.gradients(out, leaves, dout)])
+
+    for leaf in leaves:
+        leaf.requires_grad_()
+    got = gradients(ours())
+    # Only autograd's engine would run a hook.
+    with mock.patch.object(Tensor, "register_hook", side_effect=Mismatch("it hooks its gradients")):
+        out = theirs()
+    try:
+        want = gradients(out)
+    except RuntimeError as cause:
+        raise Mismatch(f"its gradients raise an error: {cause}") from cause
+    if not error(got, want) <= 10 * TOLERANCE:  # a gradient is a difference, and so less exact
+        raise Mismatch("its gradients are not its formula's")
+
+
 def _possible_roundings(formula: Formula, precision: Precision, out_dtype: torch.dtype) -> Iterator[Rounding]:
     yield Rounding(out_dtype)
     if not formula.center:
@@ -296,7 +288,7 @@ def _without_bias(operands: Operands) -> Operands:
     return operands if operands.bias is None else operands._replace(bias=torch.zeros_like(operands.bias))
 
 
-def _error(got: Tensor, want: Tensor) -> float:
+def error(got: Tensor, want: Tensor) -> float:
     return float((got.double() - want.double()).norm() / want.double().norm())
 
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import enum
+import functools
 import inspect
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 from unittest import mock
 
@@ -28,7 +29,8 @@ class Refused(Mismatch):
 def _is_plain(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return all(isinstance(item, int) for item in value)
-    return value is None or isinstance(value, int | float | str | enum.Enum | torch.dtype)
+    functions = FunctionType | BuiltinFunctionType | functools.partial  # such as an activation
+    return value is None or isinstance(value, int | float | str | enum.Enum | torch.dtype | functions)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Blueprint:
             if name in module._parameters and value is not None:
                 # DeepSpeed's ZeRO-3 empties a parameter between calls.
                 parameters.append((name, tuple(getattr(value, "ds_shape", value.shape))))
-            elif name != "training" and _is_plain(value):
+            elif name not in ("training", "forward") and _is_plain(value):
                 settings.append((name, frozen(value)))
             else:
                 withheld.add(name)
@@ -65,7 +67,7 @@ def _class_attributes(kind: type[nn.Module]) -> dict[str, Any]:
 class StandIn:
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint, self.arguments = blueprint, _argument_names(blueprint.kind)
-        self._parameters: dict[str, Tensor] = {}
+        self._members: dict[str, Any] = {}
         settings = dict(blueprint.settings)
         # Those of the class all count, since `type(self).eps` reads one unseen.
         self.settings_read = {
@@ -77,8 +79,8 @@ class StandIn:
                 raise Mismatch(f"it reads `{name}`, which may change between calls")
             if name in settings:
                 return self.settings_read.setdefault(name, settings[name])
-            if name in self._parameters:
-                return self._parameters[name]
+            if name in self._members:
+                return self._members[name]
             value = object.__getattribute__(module, name)
             if isinstance(value, FunctionType | MethodType):  # a helper, which may be replaced
                 self.settings_read[name] = frozen(value)
@@ -95,26 +97,36 @@ class StandIn:
         watched = type(blueprint.kind.__name__, (blueprint.kind,), watchers)
         self._module: nn.Module = object.__new__(watched)
 
-    def __call__(self, x: Tensor, gate: Tensor | None, parameters: dict[str, Tensor]) -> Tensor:
-        given = [x, *parameters.values(), *([] if gate is None else [gate])]
-        versions, random_state = [tensor._version for tensor in given], _random_state()
-        self._parameters = parameters
-        try:
-            out = self.blueprint.kind.forward(self._module, x, **dict.fromkeys(self.arguments[1:], gate))
-        except Mismatch:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            raise Refused(
-                f"on a {x.device.type} input of shape {list(x.shape)}, it raises {cause}"
-            ) from error
-        if _random_state() != random_state:
-            raise Mismatch("it draws random numbers")
-        if [tensor._version for tensor in given] != versions:
-            raise Mismatch("it writes to its input or its parameters")
+    def __call__(
+        self, x: Tensor, gate: Tensor | None, members: dict[str, Any], may_write: bool = False
+    ) -> Tensor:
+        """The members take the place of the module's parameters and children."""
+        self._members = members
+        keywords = dict.fromkeys(self.arguments[1:], gate)
+        given = [x, gate, *members.values()]
+        x = x.clone() if may_write else x
+        out = guarded(lambda: self.blueprint.kind.forward(self._module, x, **keywords), given)
         if not isinstance(out, Tensor) or out.shape != x.shape or not out.is_floating_point():
             raise Mismatch("its result is not a tensor like its input")
         return out
+
+
+def guarded(call: Callable[[], Any], given: Sequence[Any]) -> Any:
+    """Runs code that should only compute a result. The first of `given` is its input."""
+    tensors = [value for value in given if isinstance(value, Tensor)]
+    versions, random_state = [tensor._version for tensor in tensors], _random_state()
+    try:
+        out = call()
+    except Mismatch:
+        raise
+    except Exception as error:
+        x, cause = given[0], f"{type(error).__name__}: {error}".splitlines()[0]
+        raise Refused(f"on a {x.device.type} input of shape {list(x.shape)}, it raises {cause}") from error
+    if _random_state() != random_state:
+        raise Mismatch("it draws random numbers")
+    if [tensor._version for tensor in tensors] != versions:
+        raise Mismatch("it writes to its input or its parameters")
+    return out
 
 
 def _argument_names(kind: type[nn.Module]) -> tuple[str, ...]:

@@ -1,57 +1,81 @@
-"""Turns a norm into a subclass of itself, with the same name, that runs on the ops."""
+"""Turns a module into a subclass of itself, with the same name, that runs on the ops."""
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .formula import Match
+from .formula import Match, has_settings
 from .probe import recognize
+from .spatial import SpatialMatch, recognize_spatial
 from .stand_in import Blueprint, Mismatch
 
 
-class Fused(nn.Module):
+def entry_of(kind: type) -> str:
+    """An attention processor of diffusers is not a module."""
+    return "forward" if issubclass(kind, nn.Module) else "__call__"
+
+
+class Fused:
     """Only `forward` changes. The object stays, with its hooks, its attributes and all who share it."""
 
-    original_class: type[nn.Module]
+    original_class: Any
+    entry: str
     probed_forward: Callable[..., Any]
-    fused_match: Match | None = None  # a module that `type(norm)(...)` builds has not been probed
+    # A norm's match, an MLP's or a plan. A module that `type(module)(...)` builds has not been probed.
+    fused_match: Any = None
 
     def fused_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        own_forward, match, out = self.original_class.forward, self.fused_match, None
-        # A trace is for TorchScript or the legacy ONNX exporter, where the ops may be unknown.
-        if match is not None and own_forward is type(self).probed_forward and not torch.jit.is_tracing():
-            out = match.run(self, args, kwargs)
-        return own_forward(self, *args, **kwargs) if out is None else out
+        match = self.current_match()
+        out = NotImplemented if match is None else match.run(self, args, kwargs)
+        return (
+            getattr(self.original_class, self.entry)(self, *args, **kwargs) if out is NotImplemented else out
+        )
 
-    def probe_on(self, gpu: torch.device) -> None:
-        """Adds the GPU's roundings to the match, which all norms of one blueprint share."""
+    def current_match(self) -> Any:
+        """None wherever the module's own code has to run."""
+        # A compiler does better if it sees that code. In torch 2.11, `is_exporting()` is true for it too.
+        if torch.compiler.is_compiling() and not (
+            torch.compiler._is_exporting_flag and isinstance(self.fused_match, Match)
+        ):
+            return None
+        if (
+            torch.jit.is_tracing()
+        ):  # for TorchScript or the legacy ONNX exporter, where the ops may be unknown
+            return None
+        return self.fused_match if self.has_the_probed_forward() else None
+
+    def has_the_probed_forward(self) -> bool:
+        return getattr(self.original_class, self.entry) is type(self).probed_forward
+
+    def probe_on(self: Any, gpu: torch.device) -> None:
+        """Adds the GPU's roundings to a norm's match, which all norms of one blueprint share."""
         match = self.fused_match
-        if match is None or match.has_run_on(gpu) or not match.has_the_settings_of(self):
+        if not isinstance(match, Match) or match.has_run_on(gpu) or not has_settings(self, match.settings):
             return
         with contextlib.suppress(Mismatch):
-            found = recognize(Blueprint.of(self, self.original_class), gpu)
+            again = recognize_spatial if isinstance(match, SpatialMatch) else recognize
+            found = again(Blueprint.of(self, self.original_class), gpu)
             if replace(found, roundings=match.roundings) == match:
                 match.roundings.update(found.roundings)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         """`to` and `cuda` come here. A norm may have no parameter that would show where it goes."""
         moved = fn(torch.empty(0, device="cpu"))
         if type(moved) is Tensor and moved.is_cuda:
             self.probe_on(moved.device)
-        return super()._apply(fn, recurse)
+        return super()._apply(fn, *args, **kwargs)  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Pickle would find the original class under this one's name."""
-        state = self.__getstate__()
-        if self.original_class.forward is not type(self).probed_forward:
-            state["fused_match"] = None
-        return _new_fused, (self.original_class,), state
+        state = self.__getstate__() if isinstance(self, nn.Module) else vars(self)
+        return _new_fused, (self.original_class, _fingerprint(type(self).probed_forward)), state
 
 
 def _forward(self: Fused, /, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +88,8 @@ def _fused_class(original: type, own_forward: Any) -> type[Fused]:
     # With the original's source and globals, `torch.jit.script` compiles the module's own code.
     forward = functools.wraps(own_forward)(FunctionType(_forward.__code__.replace(), own_forward.__globals__))
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members = {"original_class": original, "probed_forward": own_forward, "forward": forward}
+    entry = entry_of(original)
+    members = {"original_class": original, "entry": entry, "probed_forward": own_forward, entry: forward}
     members["__jit_ignored_attributes__"] = [
         "fused_match",
         *getattr(original, "__jit_ignored_attributes__", ()),
@@ -72,8 +97,21 @@ def _fused_class(original: type, own_forward: Any) -> type[Fused]:
     return type(original.__name__, (Fused, original), names | members)
 
 
-def _new_fused(original: Any) -> Fused:
-    return object.__new__(_fused_class(original, original.forward))
+def _fingerprint(function: Any) -> tuple[Any, ...]:
+    code = inspect.unwrap(function).__code__
+    return (
+        code.co_code,
+        code.co_names,
+        [repr(value) for value in code.co_consts if not isinstance(value, CodeType)],
+    )
+
+
+def _new_fused(original: Any, fingerprint: tuple[Any, ...]) -> Any:
+    """If the class's code has changed since it was probed, as by an upgrade, the copy is not fused."""
+    forward = getattr(original, entry_of(original))
+    return object.__new__(
+        _fused_class(original, forward) if _fingerprint(forward) == fingerprint else original
+    )
 
 
 def calls_its_own_forward(module: nn.Module) -> bool:
@@ -95,9 +133,12 @@ def _saved_forwards(module: nn.Module) -> list[tuple[Any, str]]:
     ]
 
 
-def fuse(module: Any, match: Match) -> None:
-    saved_forwards = _saved_forwards(module)
+def install(module: Any, match: Any) -> None:
+    saved_forwards = _saved_forwards(module) if isinstance(module, nn.Module) else []
     original = module.__class__
-    module.__class__, module.fused_match = _fused_class(original, original.forward), match
+    module.__class__, module.fused_match = (
+        _fused_class(original, getattr(original, entry_of(original))),
+        match,
+    )
     for holder, name in saved_forwards:
         setattr(holder, name, MethodType(type(module).forward, module))

@@ -4,6 +4,7 @@ import functools
 import inspect
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -14,7 +15,7 @@ from .. import modules
 from .formula import Match
 from .probe import recognize
 from .stand_in import Blueprint, Mismatch
-from .swap import Fused, calls_its_own_forward, fuse
+from .swap import Fused, calls_its_own_forward, install
 
 
 @dataclass
@@ -45,6 +46,10 @@ def swap_norms(model: nn.Module) -> int:
 
 def swap_and_report(model: nn.Module) -> Report:
     """Swap in place every module whose result the ops compute. The parameters stay the same objects."""
+    return swap_recognized(model, recognize)
+
+
+def swap_recognized(model: nn.Module, recognize: Callable[[Blueprint, torch.device | None], Match]) -> Report:
     report, gpu = Report(), _gpu_for(model)
 
     @functools.cache
@@ -61,7 +66,7 @@ def swap_and_report(model: nn.Module) -> Report:
             continue  # these run on the ops already
         outcome = _obstacle(module) or verdict(Blueprint.of(module, type(module)))
         if isinstance(outcome, Match):
-            fuse(module, outcome)
+            install(module, outcome)
             report.swapped[name] = str(outcome.formula)
         elif _is_called_a_norm(module):
             report.left[name] = outcome
@@ -83,10 +88,14 @@ def _obstacle(module: nn.Module) -> str | None:
         return "it is parametrized"
     if list(module.children()):
         return "it holds other modules"
-    if isinstance(module, torch.jit.ScriptModule):
-        return "it is scripted"
     if any(map(nn.parameter.is_lazy, module.parameters())):
         return "its parameters have no shape yet"
+    return why_not_its_own_code(module)
+
+
+def why_not_its_own_code(module: nn.Module) -> str | None:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is scripted"
     if "forward" in vars(module) and not calls_its_own_forward(module):
         replacement = inspect.unwrap(module.forward)
         named = replacement if hasattr(replacement, "__qualname__") else type(replacement)

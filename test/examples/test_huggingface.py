@@ -15,11 +15,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 from programs import python
+from tiny_models import (
+    MODELS,
+    OpCalls,
+    assert_as_accurate,
+    error,
+    fused,
+    inputs_for,
+    randomized,
+    result_and_gradients,
+    tiny,
+)
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
-from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from examples import huggingface, modules
@@ -29,166 +38,18 @@ F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 WIDTH = 32
 
 
-def randomized(module):
-    for parameter in module.parameters():
-        nn.init.normal_(parameter)
-    return module
-
-
 def with_swapped_copy(original, norms=1):
     swapped = copy.deepcopy(original)
     assert swap_norms(swapped) == norms
     return original, swapped
 
 
-class OpCalls(TorchFunctionMode):
-    """Counts the calls of our ops, since a swapped norm that ran its old code would pass any comparison."""
-
-    count = 0
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.count += str(function).startswith("normops.")
-        return function(*args, **kwargs or {})
-
-
-def fused(module, *args, calls=1, **kwargs):
-    with OpCalls() as seen:
-        out = module(*args, **kwargs)
-    assert seen.count == calls
-    return out
-
-
-def error(got, want):
-    assert (got.dtype, got.shape) == (want.dtype, want.shape)
-    return (got.double() - want.double()).norm() / want.double().norm()
-
-
 # Whole models
-
-TINY = dict(vocab_size=50, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2)
-TINY |= dict(pad_token_id=0, bos_token_id=1, eos_token_id=2)
-HEADS = TINY | dict(num_key_value_heads=1, head_dim=16)
-# Every token takes every expert, or a last bit could change the route.
-EXPERTS = dict(num_experts_per_tok=2, experts_implementation="eager")
-VISION = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2)
-IMAGE_TOKEN = 50
-
-# The sizes, and the number of norms.
-LANGUAGE_MODELS = {
-    "GPT2LMHeadModel": (dict(vocab_size=50, n_embd=32, n_layer=2, n_head=2), 5),
-    "T5ForConditionalGeneration": (
-        dict(vocab_size=50, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=2),
-        12,
-    ),
-    "BertForMaskedLM": (TINY, 6),
-    "LlamaForCausalLM": (TINY, 5),
-    "GemmaForCausalLM": (HEADS, 5),
-    "Qwen3ForCausalLM": (HEADS, 9),
-    "Olmo2ForCausalLM": (TINY, 9),
-    "GptOssForCausalLM": (HEADS | EXPERTS | dict(num_local_experts=2), 5),
-    "Mamba2ForCausalLM": (
-        dict(vocab_size=50, hidden_size=32, num_hidden_layers=2, num_heads=4, head_dim=16)
-        | dict(n_groups=2, state_size=8, chunk_size=4),
-        5,
-    ),
-    "Qwen3NextForCausalLM": (
-        HEADS
-        | EXPERTS
-        | dict(layer_types=["linear_attention", "full_attention"], num_experts=2)
-        | dict(moe_intermediate_size=16, shared_expert_intermediate_size=16)
-        | dict(
-            linear_key_head_dim=8, linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=2
-        ),
-        8,
-    ),
-    "DeepseekV3ForCausalLM": (
-        TINY
-        | EXPERTS
-        | dict(n_routed_experts=2, n_group=1, topk_group=1, first_k_dense_replace=1, moe_intermediate_size=16)
-        | dict(num_key_value_heads=2, q_lora_rank=24, kv_lora_rank=16)
-        | dict(qk_rope_head_dim=8, qk_nope_head_dim=8, v_head_dim=8),
-        9,
-    ),
-    "Gemma3ForConditionalGeneration": (
-        dict(text_config=HEADS | dict(vocab_size=51), vision_config=VISION | dict(image_size=8, patch_size=2))
-        | dict(mm_tokens_per_image=4, image_token_index=IMAGE_TOKEN),
-        18,
-    ),
-}
-DIFFUSION_MODELS = {
-    "DiTTransformer2DModel": (
-        dict(
-            num_attention_heads=2, attention_head_dim=16, num_layers=2, sample_size=8, num_embeds_ada_norm=10
-        ),
-        5,
-    ),
-    "FluxTransformer2DModel": (
-        dict(num_attention_heads=2, attention_head_dim=16, num_layers=1, num_single_layers=1, in_channels=4)
-        | dict(joint_attention_dim=8, pooled_projection_dim=8, axes_dims_rope=(4, 6, 6)),
-        12,
-    ),
-}
-MODELS = LANGUAGE_MODELS | DIFFUSION_MODELS
-
-
-def tiny(name):
-    sizes = copy.deepcopy(MODELS[name][0])
-    if name in DIFFUSION_MODELS:
-        import diffusers
-
-        model = getattr(diffusers, name)(**sizes)
-    else:
-        import transformers
-
-        kind = getattr(transformers, name)
-        model = kind(kind.config_class(**sizes))
-    for module in model.modules():
-        if "Norm" in type(module).__name__ and not list(module.children()):
-            randomized(module)
-    for parameter in model.parameters():
-        if not parameter.any():  # such as Gemma 3's projection of the image, which would hide the image
-            nn.init.normal_(parameter, std=0.02)
-    return model.eval()
-
-
-def inputs_for(name):
-    tokens, steps = torch.randint(3, 50, (2, 9)), torch.tensor([3, 7])
-    if name == "DiTTransformer2DModel":
-        return dict(hidden_states=torch.randn(2, 4, 8, 8), timestep=steps, class_labels=steps)
-    if name == "FluxTransformer2DModel":
-        image = dict(hidden_states=torch.randn(2, 9, 4), img_ids=torch.rand(9, 3), timestep=steps / 8)
-        text = dict(encoder_hidden_states=torch.randn(2, 5, 8), txt_ids=torch.zeros(5, 3))
-        return image | text | dict(pooled_projections=torch.randn(2, 8))
-    if name == "Gemma3ForConditionalGeneration":
-        tokens[:, 1:5] = IMAGE_TOKEN
-        return dict(input_ids=tokens, pixel_values=torch.randn(2, 3, 8, 8))
-    return dict(input_ids=tokens) | (dict(decoder_input_ids=tokens) if name.startswith("T5") else {})
-
-
-@pytest.fixture
-def without_cudnn_attention():
-    """On torch 2.11, its backward is wrong if an earlier one of that shape had a gradient with other strides.
-
-    Flux has such a pair, swapped or not.
-    """
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        yield
-
-
-def result_and_gradients(model, inputs):
-    like = next(model.parameters())
-    out = model(
-        **{name: x.to(like) if x.is_floating_point() else x.to(like.device) for name, x in inputs.items()}
-    )[0]
-    dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out)
-    grads = torch.autograd.grad(out, list(model.parameters()), dout, materialize_grads=True)
-    return out, torch.cat([grad.flatten() for grad in grads])
 
 
 @pytest.mark.crossing(name=[*MODELS][:1])
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
-@pytest.mark.usefixtures("without_cudnn_attention")
 def test_every_norm_of_a_model_is_swapped(name, dtype, device):
     original, inputs = tiny(name).to(device, dtype), inputs_for(name)
     swapped = copy.deepcopy(original)
@@ -204,11 +65,7 @@ def test_every_norm_of_a_model_is_swapped(name, dtype, device):
         ours = result_and_gradients(swapped, inputs)
     assert op_calls.count == len(norm_calls) > 0
 
-    theirs = result_and_gradients(original, inputs)
-    exact = result_and_gradients(original.double(), inputs)
-    for got, eager, want in zip(ours, theirs, exact, strict=True):
-        assert got.dtype == eager.dtype
-        assert (got - want).norm() <= 2 * (eager - want).norm() + 1e-6 * want.norm()
+    assert_as_accurate(ours, original, inputs)
 
 
 # Real norms, one at a time

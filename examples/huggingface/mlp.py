@@ -1,0 +1,158 @@
+"""Recognizes a gated MLP, and runs it as one op for as long as its children are plain."""
+
+import functools
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .activation import ACTIVATIONS, Activation, recognize_activation, why_called
+from .formula import DTYPES, Settings, autocast_dtype, has_settings, is_dense
+from .probe import TOLERANCE, check_gradients, error
+from .stand_in import Blueprint, Mismatch, StandIn, isolated
+
+WIDTH, HIDDEN = 8, 12
+BATCHES: tuple[tuple[int, ...], ...] = ((2, 3), (5,), (2, 3, 2), (1, 1))
+LINEAR_FORWARD = nn.Linear.forward
+
+
+@dataclass(frozen=True)
+class GatedMLP:
+    gate: str
+    up: str  # the same as `gate` if one projection computes both
+    down: str
+    up_comes_first: bool  # in such a shared projection
+    activation: str
+    others: tuple[tuple[str, Activation], ...] = ()  # the children that are activations
+    settings: Settings = ()
+
+    @property
+    def projections(self) -> list[str]:
+        return list(dict.fromkeys([self.gate, self.up, self.down]))
+
+    def compute(self, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
+        gate, up = weights[self.gate], weights[self.up]
+        if self.gate == self.up:
+            gate, up = gate.chunk(2)[:: -1 if self.up_comes_first else 1]
+        return torch.ops.normops.gated_mlp(x, gate, up, weights[self.down], activation=self.activation)
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Looks at the children on every call, since an adapter or a hook may arrive at any time."""
+        children: Any = module._modules
+        if kwargs or len(args) != 1 or not is_dense(x := args[0]) or not 2 <= x.ndim <= 4:
+            return NotImplemented
+        if any(_why_not_plain(children.get(name)) for name in self.projections):
+            return NotImplemented
+        if not all(activation.stands_for(children.get(name)) for name, activation in self.others):
+            return NotImplemented
+        weights, autocast = {name: children[name].weight for name in self.projections}, autocast_dtype(x)
+        dtypes = {x.dtype, *(weight.dtype for weight in weights.values())}
+        takes_dtypes = dtypes.issubset(DTYPES) and (autocast or len(dtypes) == 1)
+        if (
+            not takes_dtypes
+            or not all(map(is_dense, weights.values()))
+            or not has_settings(module, self.settings)
+        ):
+            return NotImplemented
+        if any(hasattr(weight, "device_mesh") for weight in weights.values()):
+            return NotImplemented
+        return self.compute(x.to(autocast or x.dtype), weights)
+
+    def __str__(self) -> str:
+        return f"gated MLP, {self.activation}"
+
+
+def _why_not_plain(linear: Any) -> str | None:
+    kind = type(linear)
+    if kind is not nn.Linear or kind.forward is not LINEAR_FORWARD:
+        return f"is a {kind.__module__}.{kind.__qualname__}"
+    if linear.bias is not None:
+        return "has a bias"
+    # FSDP's weights are DTensors only between calls.
+    if type(linear.weight) not in (nn.Parameter, Tensor) and not hasattr(linear.weight, "device_mesh"):
+        return f"has a weight of type {type(linear.weight).__qualname__}"
+    return why_called(linear)
+
+
+def projections_in(module: nn.Module) -> list[str]:
+    """The names of its children that look like those of a gated MLP, whatever wraps them."""
+    sizes: dict[str, Any] = {
+        name: (child.in_features, child.out_features)
+        for name, child in module.named_children()
+        if hasattr(child, "in_features") and hasattr(child, "out_features")
+    }
+    for down, (hidden, width) in sizes.items():
+        others = [size for name, size in sizes.items() if name != down]
+        # Three square ones are an attention's.
+        if hidden != width and others in ([(width, hidden)] * 2, [(width, 2 * hidden)]):
+            return list(sizes)
+    return []
+
+
+def recognize_mlp(module: nn.Module) -> GatedMLP:
+    names = projections_in(module)
+    for name in names:
+        if reason := _why_not_plain(getattr(module, name)):
+            raise Mismatch(f"its `{name}` {reason}")
+    others = {}
+    for name, child in module.named_children():
+        if name not in names:
+            if reason := why_called(child):
+                raise Mismatch(f"its `{name}` {reason}")
+            try:
+                others[name] = recognize_activation(child)
+            except Mismatch as mismatch:
+                raise Mismatch(f"of its `{name}`, {mismatch}") from mismatch
+    if list(module.parameters(recurse=False)):
+        raise Mismatch("it has parameters of its own")
+    functions = tuple((name, activation.name) for name, activation in others.items())
+    with isolated():
+        found = _probe(Blueprint.of(module, type(module)), tuple(names), functions)
+    return replace(found, others=tuple(others.items()))
+
+
+def _probe(blueprint: Blueprint, names: tuple[str, ...], functions: tuple[tuple[str, str], ...]) -> GatedMLP:
+    stand_in, generator = StandIn(blueprint), torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+    def run(x: Tensor, weights: dict[str, Tensor]) -> Tensor:
+        linears = {name: functools.partial(F.linear, weight=weight) for name, weight in weights.items()}
+        return stand_in(x, None, linears | {name: ACTIVATIONS[function] for name, function in functions})
+
+    def check(mlp: GatedMLP) -> None:
+        rows = HIDDEN * (2 if mlp.gate == mlp.up else 1)
+        weights = {
+            name: random(*(WIDTH, HIDDEN) if name == mlp.down else (rows, WIDTH)) / 2 for name in names
+        }
+        for batch, scale in [*((batch, 1.0) for batch in BATCHES), (BATCHES[0], 1e-3), (BATCHES[0], 1e6)]:
+            x = random(*batch, WIDTH) * scale  # large values show a clamp
+            if not error(mlp.compute(x, weights), run(x, weights)) <= TOLERANCE:
+                raise Mismatch("no op has its formula")
+        x = random(2, 3, WIDTH)
+        for dtype in DTYPES[1:]:
+            found = {run(x.to(dtype), {name: weight.to(dtype) for name, weight in weights.items()}).dtype}
+            with torch.autocast("cpu", dtype):
+                found.add(run(x, weights).dtype)
+            if found != {dtype}:
+                raise Mismatch("it does not return the dtype of its matmuls")
+        check_gradients(lambda: mlp.compute(x, weights), lambda: run(x, weights), [x, *weights.values()])
+
+    if len(stand_in.arguments) > 1:
+        raise Mismatch("it takes a second argument")
+    failures = []
+    for (*first, down), activation in itertools.product(itertools.permutations(names), ACTIVATIONS):
+        for up_comes_first in (False, True)[: 3 - len(first)]:
+            mlp = GatedMLP(first[0], first[-1], down, up_comes_first, activation)
+            try:
+                check(mlp)
+            except Mismatch as mismatch:
+                failures.append(mismatch)
+            else:
+                return replace(mlp, settings=tuple(stand_in.settings_read.items()))
+    # A wrong reading of the children raises an error or gives other values, so any other cause says more.
+    raise min(failures, key=lambda failure: (type(failure) is not Mismatch, "no op" in str(failure)))

@@ -1,0 +1,79 @@
+"""Reads a function's bytecode, to see that it only computes, and later that it has not been replaced."""
+
+import builtins
+import dis
+import inspect
+import math
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from .activation import why_called
+from .stand_in import Mismatch
+
+IMPURE_NAMES = ("distributed", "ops", "data")
+
+
+class PureFunction:
+    def __init__(self, callee: Any) -> None:
+        self.callee, self.identity = callee, _identity(_function_of(callee))
+        self.globals_read = list(_globals_read(_function_of(callee), []))
+
+    def is_still(self, callee: Any) -> bool:
+        has_its_helpers = all(space.get(name) is value for space, name, value in self.globals_read)
+        return has_its_helpers and _identity(_function_of(callee)) == self.identity
+
+
+def _function_of(callee: Any) -> Any:
+    """The `kernels` package wraps some functions of transformers in a module, so that it can replace them."""
+    if isinstance(callee, nn.Module) and hasattr(callee, "kernel_layer_name") and not why_called(callee):
+        cells = type(callee).forward.__closure__ or ()
+        return next((cell.cell_contents for cell in cells if inspect.isfunction(cell.cell_contents)), None)
+    return callee
+
+
+def has_a_hub_kernel(module: Any) -> bool:
+    """Whether that package has replaced one for this module."""
+    return any(map(why_called, vars(module).get("_kernel_funcs", {}).values()))
+
+
+def _identity(function: Any) -> tuple[Any, ...]:
+    """A function that is defined inside `forward` is a new object on each call."""
+    if not isinstance(function, FunctionType):
+        return ()
+    return function.__code__, function.__defaults__, function.__kwdefaults__, id(function.__globals__)
+
+
+def _globals_read(function: Any, seen: list[Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
+    """Refuses a function that could do more than compute, since a probe would then leave a trace."""
+    if not isinstance(function, FunctionType) or function.__closure__:
+        raise Mismatch("it is not a plain function")
+    if function in seen:
+        return
+    seen.append(function)
+    for instruction in _instructions(function.__code__):
+        name = instruction.argval
+        if instruction.opname in ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME") or name in IMPURE_NAMES:
+            raise Mismatch(f"it uses `{name}`")
+        if instruction.opname == "LOAD_GLOBAL":
+            value = function.__globals__.get(name)
+            yield function.__globals__, name, value
+            if isinstance(value, FunctionType):
+                yield from _globals_read(value, seen)
+            elif not (_is_pure_builtin(name) if value is None else id(value) in map(id, (torch, F, math))):
+                raise Mismatch(f"it reads `{name}`, which may change between calls")
+
+
+def _is_pure_builtin(name: str) -> bool:
+    return isinstance(getattr(builtins, name, None), type) or name in ("len", "min", "max", "isinstance")
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)

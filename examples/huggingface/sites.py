@@ -1,0 +1,93 @@
+"""What a rewritten `forward` calls. Where a fusion no longer holds, a step makes the original call."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .activation import Activation, why_called
+from .formula import Call, Formula, Match
+from .rotary import Rotation
+from .spatial import SpatialFormula
+from .swap import Fused
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A norm that waits for the call that reads its result. Only that call ever sees this object."""
+
+    call: Call
+    version: int
+    transposes: tuple[tuple[int, int], ...] = ()
+
+    def transpose(self, first: int, second: int) -> "Deferred":
+        return replace(self, transposes=(*self.transposes, (first, second)))
+
+    def transposed(self, tensor: Tensor) -> Tensor:
+        if _version(self.call.operands.x) != self.version:
+            raise RuntimeError(
+                "fuse() delayed a norm, and its input was then overwritten. Use swap_norms() instead."
+            )
+        return functools.reduce(lambda view, axes: view.transpose(*axes), self.transposes, tensor)
+
+    def result(self, **options: bool) -> Tensor:
+        return self.transposed(self.call.result(**options))
+
+    def rotated(self, rotation: Rotation, tables: Any) -> Tensor | None:
+        """The norm and the rotation as one op, if there is one for them."""
+        formula, (x, _, weight, bias), rounding = self.call
+        is_plain = formula == Formula(eps=formula.eps, weight_offset=formula.weight_offset) and bias is None
+        moves_columns = any(axis in (-1, x.ndim - 1) for axes in self.transposes for axis in axes)
+        if not is_plain or moves_columns or rounding.before_weight == "weight":
+            return None
+        found = rotation.form_for(heads := self.transposed(x), tables)
+        if found is None or not x.dtype == rounding.out_dtype == found[1]:
+            return None
+        # The op saves x. Autograd notices a later write to it, except under a hook such as a checkpoint's.
+        if "x" not in rounding.saves and torch._C._autograd._top_saved_tensors_default_hooks(False):
+            heads = heads.clone()
+        options = dict(weight_offset=formula.weight_offset, round_before_weight=rounding.before_weight == "x")
+        op = functools.partial(torch.ops.normops.rms_norm_rope, weight=weight, eps=formula.eps, **options)
+        return found[0].apply(heads, tables, x.dtype, op)
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
+
+
+def _result(value: Any) -> Any:
+    return value.result() if isinstance(value, Deferred) else value
+
+
+@dataclass(frozen=True)
+class Sites:
+    rotations: tuple[Rotation, ...]
+    silus: tuple[Activation, ...]
+
+    def defer(self, norm: Any, x: Any) -> Any:
+        match = norm.current_match() if isinstance(norm, Fused) else None
+        call = match.bind(norm, (x,), {}) if isinstance(match, Match) and not why_called(norm) else None
+        return norm(x) if call is None else Deferred(call, _version(x))
+
+    def silu(self, function: Any, x: Any) -> Any:
+        is_spatial = isinstance(x, Deferred) and isinstance(x.call.formula, SpatialFormula)
+        if is_spatial and (function is F.silu or any(silu.stands_for(function) for silu in self.silus)):
+            return x.result(silu=True)
+        return function(_result(x))
+
+    def rotate(self, site: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        rotation = self.rotations[site]
+        if not rotation.function.is_still(function):
+            return function(*map(_result, args), **kwargs)
+        count, tables = rotation.signature.rotated, rotation.tables_in(args)
+        results = [x.rotated(rotation, tables) if isinstance(x, Deferred) else None for x in args[:count]]
+        if any(result is None for result in results):
+            args = tuple(map(_result, args))
+            forms: list[Any] = [rotation.form_for(x, tables) for x in args[:count]]
+            if not all(forms):
+                return function(*args, **kwargs)
+            results = [form.apply(x, tables, dtype) for (form, dtype), x in zip(forms, args, strict=False)]
+        return results[0] if count == 1 else tuple(results)
