@@ -32,9 +32,8 @@ class Block(nn.Module):
         self.weight, self.other, self.gate, self.scale = (nn.Parameter(torch.randn(width)) for _ in range(4))
         self.into, self.beside = (nn.Linear(THIN, width, bias=False) for _ in range(2))
         self.readers = nn.ModuleList(nn.Linear(width, THIN, bias=False) for _ in range(2))
-        self.mlp = nn.ModuleList(
-            nn.Linear(*sizes, bias=False) for sizes in [(width, 3 * width)] * 2 + [(3 * width, width)]
-        )
+        sizes = [(width, 3 * width), (width, 3 * width), (3 * width, width)] if "mlp" in step.__name__ else []
+        self.mlp = nn.ModuleList(nn.Linear(*pair, bias=False) for pair in sizes)
         self.cos, self.sin = (nn.Buffer(torch.randn(rows, 128)) for _ in range(2))
 
     def forward(self) -> Tensor:

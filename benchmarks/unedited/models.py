@@ -23,29 +23,29 @@ GEMMA3 = dict(
 def _language_model(kind: str, sizes: dict[str, int], layers: int) -> Any:
     import transformers
 
-    model = getattr(transformers, kind)
-    return model(model.config_class(vocab_size=1024, num_hidden_layers=layers, **sizes)).bfloat16()
+    config = transformers.AutoConfig.for_model(kind, vocab_size=1024, num_hidden_layers=layers, **sizes)
+    return transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
 
 
 def qwen3(shallow: bool) -> Built:
-    model, given = _language_model("Qwen3Model", QWEN3, 2 if shallow else 28), torch.randint(1024, (2, 4096))
+    model, given = _language_model("qwen3", QWEN3, 2 if shallow else 28), torch.randint(1024, (2, 4096))
     return model, lambda: model(given, use_cache=False)[0]
 
 
 def qwen3_prompt(shallow: bool) -> Built:
-    model, given = _language_model("Qwen3Model", QWEN3, 28), torch.randint(1024, (1, 8192))
+    model, given = _language_model("qwen3", QWEN3, 28), torch.randint(1024, (1, 8192))
     return model, lambda: model(given, use_cache=True)[0]
 
 
 def gemma3(shallow: bool) -> Built:
-    model, given = _language_model("Gemma3TextModel", GEMMA3, 4), torch.randint(1024, (8, 1024))
+    model, given = _language_model("gemma3_text", GEMMA3, 4), torch.randint(1024, (8, 1024))
     return model, lambda: model(given, use_cache=False)[0]
 
 
 def qwen3_decoding(shallow: bool) -> Built:
     from transformers import StaticCache
 
-    model, token = _language_model("Qwen3Model", QWEN3, 8), torch.randint(1024, (1, 1))
+    model, token = _language_model("qwen3", QWEN3, 8), torch.randint(1024, (1, 1))
     cache = StaticCache(config=model.config, max_cache_len=1024)
     with torch.no_grad():
         model(torch.randint(1024, (1, 512)), past_key_values=cache)

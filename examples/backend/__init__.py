@@ -4,10 +4,11 @@
 each guess, `gains` says whether it pays, and `rewrite` applies it.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
-import torch._inductor
+import torch._inductor.config
 from torch.fx import GraphModule
 
 from .rewrite import rewrite
@@ -20,6 +21,10 @@ def normops(
 ) -> Callable[..., Any]:
     """The mode and the options are Inductor's, apart from `normops.everywhere`."""
     settings = {key.replace("-", "_"): value for key, value in (options or {}).items()}
-    rewrite(graph, everywhere=settings.pop("normops.everywhere", False))
+    everywhere = settings.pop("normops.everywhere", False)
+    if settings.get("emulate_precision_casts", torch._inductor.config.emulate_precision_casts):
+        logging.getLogger(__name__).info("left the graph, because emulate_precision_casts is set")
+    else:
+        rewrite(graph, everywhere)
     settings = torch._inductor.list_mode_options(mode or "default") | settings
     return torch._inductor.compile(graph, inputs, settings)

@@ -25,12 +25,13 @@ TOLERANCE = 1e-5  # in float32; the exact GELU is 20 times as far from its tanh 
 @dataclass
 class Match:
     kind: str
-    inputs: Sequence[Node | None]  # the first is the value that flows through the subgraph
+    inputs: Sequence[Node | None]
     outputs: Sequence[Node]
     call: Callable[..., Any]  # from the inputs to the outputs, on tensors or on the proxies of torch.fx
-    sizes: dict[int, int]  # the check's size for each one that matters; it shrinks all others
+    sizes: dict[Any, int]  # the check's size for each one that matters; it shrinks all others
     scales: Sequence[float] = (1.0, 1 / 8)  # of the check's random values
     dtypes: Sequence[torch.dtype] = DTYPES
+    sources: int = 1  # how many of the first inputs flow through the subgraph, as opposed to its parameters
 
     def results(self, *inputs: Any) -> Sequence[Any]:
         found = self.call(*inputs)
@@ -74,7 +75,7 @@ class Match:
             raise Unsure("it has another device or dtype than the ops take")
 
     def _check_users(self) -> None:
-        flow, inside, last = {self.inputs[0]}, set(self.subgraph), self.subgraph[-1]
+        flow, inside, last = set(self.inputs[: self.sources]), set(self.subgraph), self.subgraph[-1]
         for node in self.subgraph:
             if flow.intersection(node.all_input_nodes):
                 flow.add(node)
@@ -147,7 +148,7 @@ def _unrounded(dtype: torch.dtype) -> torch.dtype:
 class _Shrinker:
     """Equal sizes stay equal, and different ones stay different."""
 
-    def __init__(self, sizes: dict[int, int]) -> None:
+    def __init__(self, sizes: dict[Any, int]) -> None:
         self.small = {str(size): small for size, small in (sizes | {1: 1}).items()}
         self.unused: Iterator[int] = (size for size in itertools.count(2) if size not in sizes.values())
 

@@ -31,7 +31,7 @@ class Norm:
         return int(example(self.x).shape[-1])
 
     @property
-    def sizes(self) -> dict[int, int]:
+    def sizes(self) -> dict[Any, int]:
         return {self.width: self.width}
 
     @property

@@ -44,7 +44,7 @@ def _guesses(graph: Graph) -> Iterator[Iterator[Match]]:
     finders: list[tuple[Callable[[Any], Iterator[Match]], Iterable[Any]]] = [
         (functools.partial(residual.sandwich, norms=norms), norms),
         (functools.partial(mlp.gated_mlp, norms=norms), graph.nodes),
-        (rotary.norm_and_rotation, norms),
+        (functools.partial(rotary.norm_and_rotation, norms=norms), norms),
         (residual.adaptive, norms),
         (residual.gated, norms),
         (residual.add_and_norm, norms),

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +14,12 @@ from .nodes import example, name
 from .norms import Norm, ops
 
 
-def norm_and_rotation(norm: Norm) -> Iterator[Match]:
-    views = _views_into_heads(norm.out)
-    heads = views[-1] if views else norm.out
+def norm_and_rotation(norm: Norm, norms: list[Norm]) -> Iterator[Match]:
+    parts, joined = _joined_parts(norm, norms)
+    views = _views_into_heads(joined)
+    heads = views[-1] if views else joined
     tables, out = _rotation(heads)
-    if out is None or not norm.is_plain_rms or not nodes.same_shape(heads, out):
+    if out is None or not all(part.is_plain_rms for part in parts) or not nodes.same_shape(heads, out):
         return
     rank, size = example(heads).ndim, int(example(heads).shape[-1])
     missing = rank - example(tables[0]).ndim
@@ -29,24 +30,55 @@ def norm_and_rotation(norm: Norm) -> Iterator[Match]:
     head_axis, columns = shared[-1], int(example(tables[0]).shape[-1])
     in_float64 = example(tables[0]).dtype == torch.float64 and example(out).dtype in DTYPES  # as Wan's are
 
-    def call(x: Any, weight: Any, *tables: Any, **form: bool) -> Any:
+    def rotated(part: Norm, x: Any, weight: Any, tables: Sequence[Any], form: dict[str, bool]) -> Any:
         for view in views:
             if name(view) in nodes.PERMUTES:
                 x = getattr(x, str(name(view)))(*view.args[1:], **view.kwargs)
             elif example(view).ndim > example(view.args[0]).ndim:
                 x = x.unflatten(-1, (-1, size))
-        cos, sin = (table[(None,) * missing].squeeze(head_axis) for table in tables)
-        if in_float64:
-            cos, sin = cos.float(), sin.float()
-        x = nodes.at_least(x, norm.x, out).movedim(head_axis, -2)
-        options = dict(across_heads=size != norm.width, weight_offset=norm.weight_offset)
-        return ops.rms_norm_rope(x, weight, cos, sin, norm.eps, **options, **form).movedim(-2, head_axis)
+        x = nodes.at_least(x, part.x, out).movedim(head_axis, -2)
+        cos, sin = ((table.float() if in_float64 else table).squeeze(head_axis) for table in tables)
+        options = dict(across_heads=size != part.width, weight_offset=part.weight_offset)
+        return ops.rms_norm_rope(x, weight, cos, sin, part.eps, **options, **form).movedim(-2, head_axis)
 
-    sizes = norm.sizes | {size: size, columns: columns}
-    dtypes = (*DTYPES, torch.float64) if in_float64 else DTYPES
+    def call(*inputs: Any, **form: bool) -> Any:
+        *rows, cos, sin = inputs
+        tables = [table[(None,) * missing] for table in (cos, sin)]
+        if len(parts) == 1:
+            return rotated(norm, rows[0], rows[1], tables, form)
+        start, results = 0, []
+        for part, x, weight in zip(parts, rows, rows[len(parts) :], strict=False):
+            results.append(rotated(part, x, weight, [t.narrow(1, start, x.size(1)) for t in tables], form))
+            start = start + x.size(1)
+        return torch.cat(results, 1)
+
+    sizes = _lengths(parts, joined) | norm.sizes | {size: size, columns: columns}
+    settings: dict[str, Any] = dict(
+        dtypes=(*DTYPES, torch.float64) if in_float64 else DTYPES, sources=len(parts)
+    )
     for order, interleaved, half in itertools.product((tables, tables[::-1]), (False, True), (False, True)):
+        inputs = [*(part.x for part in parts), *(part.weight for part in parts), *order]
         in_form = functools.partial(call, interleaved=interleaved, half_tables=half)
-        yield Match("norm and rotation", [norm.x, norm.weight, *order], [out], in_form, sizes, dtypes=dtypes)
+        yield Match("norm and rotation", inputs, [out], in_form, sizes, **settings)
+
+
+def _joined_parts(norm: Norm, norms: list[Norm]) -> tuple[list[Norm], Node]:
+    """Flux normalizes the text and the image apart, and joins their tokens before the rotation."""
+    user = nodes.only_user(norm.out)
+    if user and name(user) in ("cat", "concat"):
+        given, by_result = nodes.arguments(user, "tensors", "dim"), {other.out: other for other in norms}
+        if given.get("dim") == 1 and all(part in by_result for part in given["tensors"]):
+            return [by_result[part] for part in given["tensors"]], user
+    return [norm], norm.out
+
+
+def _lengths(parts: list[Norm], joined: Node) -> dict[Any, int]:
+    """In the check too, the parts' lengths must add up to the whole."""
+    if len(parts) == 1:
+        return {}
+    lengths = [str(example(part.x).shape[1]) for part in parts]
+    small = {length: 1 if length == "1" else 5 + place for place, length in enumerate(lengths)}
+    return small | {str(example(joined).shape[1]): sum(small[length] for length in lengths)}
 
 
 def _views_into_heads(node: Node) -> list[Node]:

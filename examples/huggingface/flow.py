@@ -1,45 +1,62 @@
-"""Finds, in a function's syntax tree, the norm calls whose result only one later call reads."""
+"""Finds, in a function's syntax tree, the norms that can wait for the one call that reads their result."""
 
 import ast
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+VIEWS = {
+    "view",
+    "reshape",
+    "transpose",
+    "permute",
+    "flatten",
+    "unflatten",
+    "contiguous",
+    "chunk",
+    "split",
+    "size",
+}
 
-def calls_in(function: Any) -> Iterator[ast.Call]:
+
+def calls_in(tree: Any) -> Iterator[ast.Call]:
     """Not those in an inner function, a lambda or a comprehension, which have their own scope."""
-    for child in ast.iter_child_nodes(function):
+    for child in ast.iter_child_nodes(tree):
+        if isinstance(child, ast.Call):
+            yield child
         if not isinstance(child, ast.FunctionDef | ast.ClassDef | ast.Lambda) and not hasattr(
             child, "generators"
         ):
-            if isinstance(child, ast.Call):
-                yield child
             yield from calls_in(child)
 
 
 def norms_read_by(
-    function: Any, norms: Collection[str], readers: Sequence[ast.Call]
+    function: Any, readers: Sequence[ast.Call], norms: Collection[str], harmless: Collection[str]
 ) -> Iterator[tuple[Any, ast.Call]]:
-    """Each call of one of these attributes whose result goes to one reader alone, with that reader."""
+    """Each call of one of the `norms` that can wait, with its reader.
+
+    While it waits, nothing may write to its input. So only views and the `harmless` attributes may be called.
+    """
+    allowed = {*VIEWS, *harmless}
     for reader in readers:
-        for argument in reader.args:
-            if norm := _norm_in(argument, norms):
-                yield norm, reader
+        if _is_harmless(reader, allowed, reader):
+            yield from ((norm, reader) for argument in reader.args if (norm := _norm_in(argument, norms)))
     for statement, following in _with_what_follows(function.body, []):
         is_named = isinstance(statement, ast.Assign) and [type(t) for t in statement.targets] == [ast.Name]
         if is_named and (norm := _norm_in(statement.value, norms)):
-            use = _only_use(statement.targets[0].id, following, function)
-            yield from ((norm, reader) for reader in readers if use in reader.args)
+            use, wait = _only_use(statement.targets[0].id, following, function)
+            for reader in readers:
+                if use in reader.args and all(_is_harmless(step, allowed, reader) for step in wait):
+                    yield norm, reader
 
 
 def _norm_in(value: Any, norms: Collection[str]) -> ast.Call | None:
     """Sees through transposes, as in `self.q_norm(q).transpose(1, 2)`."""
     if not isinstance(value, ast.Call) or not isinstance(value.func, ast.Attribute) or value.keywords:
         return None
-    if any(isinstance(argument, ast.Starred) for argument in value.args):
-        return None
-    if value.func.attr == "transpose" and len(value.args) == 2:
+    if value.func.attr == "transpose" and [type(argument) for argument in value.args] == [ast.Constant] * 2:
         return _norm_in(value.func.value, norms)
-    return value if value.func.attr in norms and len(value.args) == 1 else None
+    takes_one = len(value.args) == 1 and not isinstance(value.args[0], ast.Starred)
+    return value if value.func.attr in norms and takes_one else None
 
 
 def _with_what_follows(block: list[Any], after: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
@@ -54,18 +71,18 @@ def _with_what_follows(block: list[Any], after: list[Any]) -> Iterator[tuple[Any
             yield from _with_what_follows(statement.body, [])
 
 
-def _only_use(name: str, following: list[Any], function: Any) -> ast.Name | None:
-    """The one place that reads the variable's present value, if only harmless statements come before it."""
-    if _escapes(name, function):
-        return None
-    for statement in following:
-        if not isinstance(statement, ast.Assign | ast.Return) or _may_write(statement):
-            return None
-        reads, writes = _uses(name, statement, ast.Load), _uses(name, statement, ast.Store)
-        if reads or writes or isinstance(statement, ast.Return):
-            ends_here = writes or isinstance(statement, ast.Return) or _is_read_once(name, function)
-            return reads[0] if len(reads) == 1 and ends_here else None
-    return None
+def _only_use(name: str, following: list[Any], function: Any) -> tuple[ast.Name | None, list[Any]]:
+    """The one place that reads the variable's present value, and the statements up to there."""
+    for place, statement in enumerate(following):
+        if not isinstance(statement, ast.Assign | ast.Return):
+            break
+        reads = _uses(name, statement, ast.Load)
+        ends = isinstance(statement, ast.Return) or any(_uses(name, t, ast.Store) for t in statement.targets)
+        if len(reads) == 1 and (ends or _is_read_once(name, function)) and not _escapes(name, function):
+            return reads[0], following[: place + 1]
+        if reads or ends:
+            break
+    return None, []
 
 
 def _uses(name: str, tree: Any, context: type) -> list[ast.Name]:
@@ -93,13 +110,10 @@ def _escapes(name: str, function: Any) -> bool:
     return bool(_uses("locals", function, ast.Load))
 
 
-def _may_write(statement: Any) -> bool:
-    """To a tensor, such as the input of a norm that is waiting."""
-    for node in ast.walk(statement):
+def _is_harmless(tree: Any, allowed: Collection[str], reader: ast.Call) -> bool:
+    """A call that takes the reader's result runs after it."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store):
-            return True
-        if isinstance(node, ast.Attribute) and node.attr.endswith("_") and not node.attr.endswith("__"):
-            return True
-        if isinstance(node, ast.keyword) and node.arg in ("out", "inplace"):
-            return True
-    return False
+            return False
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and reader not in ast.walk(node)]
+    return all(getattr(call.func, "attr", "") in allowed for call in calls)

@@ -105,7 +105,8 @@ def _children(module: nn.Module) -> Children:
         with contextlib.suppress(Mismatch):
             if child is not None and (activation := recognize_activation(child)).name == "silu":
                 silus[name] = activation
-    return Children(rms, spatial, tuple(silus.items()))
+    projections = frozenset(name for name, child in module._modules.items() if hasattr(child, "in_features"))
+    return Children(rms, spatial, tuple(silus.items()), projections)
 
 
 def _is_a_sequence(owner: Any) -> bool:

@@ -59,6 +59,9 @@ class GatedMLP:
             return NotImplemented
         if any(hasattr(weight, "device_mesh") for weight in weights.values()):
             return NotImplemented
+        is_frozen = not weights[self.gate].requires_grad and not weights[self.up].requires_grad
+        if is_frozen and torch.is_grad_enabled() and (x.requires_grad or weights[self.down].requires_grad):
+            x = x.clone()  # the op saves it, and frozen projections do not, so the caller may overwrite it
         return self.compute(x.to(autocast or x.dtype), weights)
 
     def __str__(self) -> str:

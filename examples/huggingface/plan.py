@@ -32,6 +32,7 @@ class Children(NamedTuple):
     rms_norms: frozenset[str]
     spatial_norms: frozenset[str]
     silus: tuple[tuple[str, Activation], ...]
+    projections: frozenset[str]
 
 
 @dataclass
@@ -83,8 +84,9 @@ def _rewrite(plan: Plan, source: Source) -> None:
     children, calls = plan.children, list(flow.calls_in(source.tree))
     rotations = dict(_rotations(plan, source, calls))
     silus = [call for call in calls if _is_silu(call, source, children)]
-    before_rotations = list(flow.norms_read_by(source.tree, children.rms_norms, list(rotations)))
-    before_silus = list(flow.norms_read_by(source.tree, children.spatial_norms, silus))
+    harmless = children.rms_norms | children.spatial_norms | children.projections
+    before_rotations = list(flow.norms_read_by(source.tree, list(rotations), children.rms_norms, harmless))
+    before_silus = list(flow.norms_read_by(source.tree, silus, children.spatial_norms, harmless))
     if not rotations and not before_silus:
         return
     for pairs, step in ((before_rotations, "rotation"), (before_silus, "SiLU")):

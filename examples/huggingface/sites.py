@@ -20,17 +20,12 @@ class Deferred:
     """A norm that waits for the call that reads its result. Only that call ever sees this object."""
 
     call: Call
-    version: int
     transposes: tuple[tuple[int, int], ...] = ()
 
     def transpose(self, first: int, second: int) -> "Deferred":
         return replace(self, transposes=(*self.transposes, (first, second)))
 
     def transposed(self, tensor: Tensor) -> Tensor:
-        if _version(self.call.operands.x) != self.version:
-            raise RuntimeError(
-                "fuse() delayed a norm, and its input was then overwritten. Use swap_norms() instead."
-            )
         return functools.reduce(lambda view, axes: view.transpose(*axes), self.transposes, tensor)
 
     def result(self, **options: bool) -> Tensor:
@@ -54,10 +49,6 @@ class Deferred:
         return found[0].apply(heads, tables, x.dtype, op)
 
 
-def _version(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
-
-
 def _result(value: Any) -> Any:
     return value.result() if isinstance(value, Deferred) else value
 
@@ -70,7 +61,7 @@ class Sites:
     def defer(self, norm: Any, x: Any) -> Any:
         match = norm.current_match() if isinstance(norm, Fused) else None
         call = match.bind(norm, (x,), {}) if isinstance(match, Match) and not why_called(norm) else None
-        return norm(x) if call is None else Deferred(call, _version(x))
+        return norm(x) if call is None else Deferred(call)
 
     def silu(self, function: Any, x: Any) -> Any:
         is_spatial = isinstance(x, Deferred) and isinstance(x.call.formula, SpatialFormula)

@@ -640,7 +640,7 @@ def test_the_hooks_of_diffusers_keep_wrapping_the_norm():
 
 @pytest.mark.crossing(dynamic=[True])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_swapped_norms_compile_as_one_graph_of_our_ops(dynamic, device):
+def test_swapped_norms_show_the_compiler_their_own_code(dynamic, device):
     norms = nn.ModuleList(NORMS[name]() for name in ("Zamba2", "T5", "two dimensions")).to(device)
     (original, swapped), graphs = with_swapped_copy(norms, norms=3), []
 
@@ -655,15 +655,16 @@ def test_swapped_norms_compile_as_one_graph_of_our_ops(dynamic, device):
     inputs = torch.randn(2, 3, 8, WIDTH, device=device, requires_grad=True)
     got = torch.compile(chain, backend=backend, fullgraph=True, dynamic=dynamic)(swapped, *inputs)
     want, dout = chain(original, *inputs), torch.randn_like(got)
-    assert graphs == [["normops.gated_rms_norm", "normops.rms_norm", "normops.layer_norm"]]
+    assert graphs == [[]]
     assert error(got, want) < 1e-6
     assert error(*(torch.autograd.grad(out, inputs, dout)[0] for out in (got, want))) < 1e-5
 
 
-def test_a_swapped_model_exports(device):
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_swapped_model_exports(strict, device):
     original, swapped = with_swapped_copy(tiny("Qwen3ForCausalLM").to(device), norms=9)
     inputs = dict(input_ids=torch.randint(50, (2, 9), device=device), use_cache=False)
-    program = torch.export.export(swapped, (), inputs)
+    program = torch.export.export(swapped, (), inputs, strict=strict)
     assert sum("normops" in str(node.target) for node in program.graph.nodes) == 9
     torch.testing.assert_close(program.module()(**inputs).logits, original(**inputs).logits)
 

@@ -61,7 +61,7 @@ def test_the_examples_use_only_public_ops_and_relative_imports():
 
 
 USE = """
-import pickle, sys, torch
+import pickle, sys, torch, torch._inductor
 sys.modules.update(examples=None, transformers=None, torchrec=None)  # no checkout, and no extra
 from torchnorm_examples import dit, gemma, gpt, masks, modules, quickstart
 from torchnorm_examples.huggingface import swap_norms
@@ -75,6 +75,12 @@ want = model[1](layer(x, None, offsets, 3, None))
 assert swap_norms(model) == 1
 layer, norm, _ = pickle.loads(pickle.dumps(model))
 torch.testing.assert_close(norm(layer(x, None, offsets, 3, None)), want)
+
+graphs = []
+torch._inductor.compile = lambda graph, *_: graphs.append(graph.code) or graph
+compiled = torch.compile(lambda: norm(x + x), backend="normops", options={"normops.everywhere": True})
+torch.testing.assert_close(compiled(), norm(x + x))
+assert "dropout_add_layer_norm" in graphs[0]
 print(modules.__file__)
 """
 

@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from examples.backend.rewrite import rewrite
+
 
 def randomized(module):
     for parameter in module.parameters():
@@ -201,3 +203,18 @@ def assert_as_accurate(ours, original, inputs):
     for got, eager, want in zip(ours, theirs, exact, strict=True):
         assert got.dtype == eager.dtype
         assert (got - want).norm() <= 2 * (eager - want).norm() + 1e-6 * want.norm()
+
+
+class Backend:
+    """Takes every match, and counts them. On the CPU it leaves out Inductor, which is slow there."""
+
+    def __init__(self, on_cpu="aot_eager"):
+        self.on_cpu, self.fused = on_cpu, Counter()
+
+    def __call__(self, graph, inputs):
+        found = rewrite(graph, everywhere=True)
+        graph.graph.lint()
+        on_gpu = any(torch.is_tensor(value) and value.is_cuda for value in inputs)
+        compiled = torch._dynamo.lookup_backend("inductor" if on_gpu else self.on_cpu)(graph, inputs)
+        self.fused += found  # only now, since the line above may restart the trace
+        return compiled
