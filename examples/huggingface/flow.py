@@ -85,6 +85,14 @@ def _only_use(name: str, following: list[Any], function: Any) -> tuple[ast.Name 
     return None, []
 
 
+def is_read_in(name: str, function: Any, first: int) -> bool:
+    """Whether the function's statements from that one on may read the variable."""
+    rest = ast.Module(function.body[first:], [])
+    return _escapes(name, function) or any(
+        isinstance(node, ast.Name) and node.id == name for node in ast.walk(rest)
+    )
+
+
 def _uses(name: str, tree: Any, context: type) -> list[ast.Name]:
     found = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
     return [node for node in found if node.id == name and isinstance(node.ctx, context)]

@@ -11,7 +11,7 @@ from torch import nn
 
 from .activation import Activation, recognize_activation, why_called
 from .formula import Match
-from .mlp import projections_in, recognize_mlp
+from .mlp import GatedMLP, projections_in, recognize_mlp
 from .plan import Children, Plan, plan_for
 from .probe import recognize
 from .spatial import SpatialMatch, recognize_spatial
@@ -27,6 +27,7 @@ def fuse(model: nn.Module) -> Report:
     for name, module in model.named_modules():
         if projections_in(module):
             _fuse_mlp(name, module, report)
+    for name, module in model.named_modules():
         if list(module.children()):
             _fuse_calls(name, module, report, plans)
     return report
@@ -74,12 +75,10 @@ def _fuse_calls(name: str, module: nn.Module, report: Report, plans: Callable[..
         if plan.rotates:
             report.swapped[owner_name] = "rotary embedding"
         for child, step in fused_with.items():
-            norm: Any = module.get_submodule(child)
-            obstacle = why_called(norm)
-            note = (
-                f"without the {step} after it, as it {obstacle}" if obstacle else f"with the {step} after it"
-            )
-            report.swapped[_join(name, child)] = f"{norm.fused_match.formula}, {note}"
+            part: Any = module.get_submodule(child)
+            obstacle, match = why_called(part), part.fused_match
+            note = f"without the {step}, as it {obstacle}" if obstacle else f"with the {step}"
+            report.swapped[_join(name, child)] = f"{getattr(match, 'formula', match)}, {note}"
 
 
 def _join(parent: str, child: str) -> str:
@@ -100,13 +99,14 @@ def _children(module: nn.Module) -> Children:
     rms = frozenset(
         name for name, match in matches.items() if type(match) is Match and not match.formula.center
     )
+    mlps = frozenset(name for name, match in matches.items() if isinstance(match, GatedMLP))
     silus: dict[str, Activation] = {}
     for name, child in module._modules.items() if spatial else ():
         with contextlib.suppress(Mismatch):
             if child is not None and (activation := recognize_activation(child)).name == "silu":
                 silus[name] = activation
     projections = frozenset(name for name, child in module._modules.items() if hasattr(child, "in_features"))
-    return Children(rms, spatial, tuple(silus.items()), projections)
+    return Children(rms, spatial, tuple(silus.items()), projections, mlps)
 
 
 def _is_a_sequence(owner: Any) -> bool:
@@ -116,7 +116,7 @@ def _is_a_sequence(owner: Any) -> bool:
 def _in_sequence(module: nn.Module, children: Children) -> dict[str, str]:
     pairs = itertools.pairwise(module._modules)
     return {
-        norm: "SiLU"
+        norm: "SiLU after it"
         for norm, after in pairs
         if norm in children.spatial_norms and after in dict(children.silus)
     }

@@ -33,36 +33,39 @@ class GatedMLP:
     def projections(self) -> list[str]:
         return list(dict.fromkeys([self.gate, self.up, self.down]))
 
-    def compute(self, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
+    def options(self, weights: dict[str, Tensor]) -> dict[str, Any]:
         gate, up = weights[self.gate], weights[self.up]
         if self.gate == self.up:
             gate, up = gate.chunk(2)[:: -1 if self.up_comes_first else 1]
-        return torch.ops.normops.gated_mlp(x, gate, up, weights[self.down], activation=self.activation)
+        return dict(
+            gate_weight=gate, up_weight=up, down_weight=weights[self.down], activation=self.activation
+        )
+
+    def compute(self, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
+        return torch.ops.normops.gated_mlp(x, **self.options(weights))
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Looks at the children on every call, since an adapter or a hook may arrive at any time."""
-        children: Any = module._modules
-        if kwargs or len(args) != 1 or not is_dense(x := args[0]) or not 2 <= x.ndim <= 4:
-            return NotImplemented
-        if any(_why_not_plain(children.get(name)) for name in self.projections):
-            return NotImplemented
-        if not all(activation.stands_for(children.get(name)) for name, activation in self.others):
-            return NotImplemented
-        weights, autocast = {name: children[name].weight for name in self.projections}, autocast_dtype(x)
-        dtypes = {x.dtype, *(weight.dtype for weight in weights.values())}
-        takes_dtypes = dtypes.issubset(DTYPES) and (autocast or len(dtypes) == 1)
-        if (
-            not takes_dtypes
-            or not all(map(is_dense, weights.values()))
-            or not has_settings(module, self.settings)
-        ):
-            return NotImplemented
-        if any(hasattr(weight, "device_mesh") for weight in weights.values()):
+        if kwargs or len(args) != 1 or (weights := self.weights_for(module, x := args[0])) is None:
             return NotImplemented
         is_frozen = not weights[self.gate].requires_grad and not weights[self.up].requires_grad
         if is_frozen and torch.is_grad_enabled() and (x.requires_grad or weights[self.down].requires_grad):
             x = x.clone()  # the op saves it, and frozen projections do not, so the caller may overwrite it
-        return self.compute(x.to(autocast or x.dtype), weights)
+        return self.compute(x.to(autocast_dtype(x) or x.dtype), weights)
+
+    def weights_for(self, module: nn.Module, x: Any) -> dict[str, Tensor] | None:
+        """Looks at the children on every call, since an adapter or a hook may arrive at any time."""
+        children: Any = module._modules
+        if not is_dense(x) or not 2 <= x.ndim <= 4 or not has_settings(module, self.settings):
+            return None
+        if any(_why_not_plain(children.get(name)) for name in self.projections):
+            return None
+        if not all(activation.stands_for(children.get(name)) for name, activation in self.others):
+            return None
+        weights = {name: children[name].weight for name in self.projections}
+        dtypes = {x.dtype, *(weight.dtype for weight in weights.values())}
+        takes_dtypes = dtypes.issubset(DTYPES) and (len(dtypes) == 1 or autocast_dtype(x))
+        are_whole = not any(hasattr(weight, "device_mesh") for weight in weights.values())
+        return weights if takes_dtypes and are_whole else None
 
     def __str__(self) -> str:
         return f"gated MLP, {self.activation}"

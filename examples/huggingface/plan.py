@@ -15,6 +15,7 @@ from torch import nn
 
 from . import flow
 from .activation import Activation
+from .block import Block, find_block
 from .purity import has_a_hub_kernel
 from .rotary import Rotation, Signature, recognize_rotation
 from .sites import Deferred, Sites
@@ -33,6 +34,7 @@ class Children(NamedTuple):
     spatial_norms: frozenset[str]
     silus: tuple[tuple[str, Activation], ...]
     projections: frozenset[str]
+    mlps: frozenset[str]
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Plan:
     children: Children
     forward: Callable[..., Any] | None = None  # None if there is nothing to fuse
     rotates: bool = False
-    fused_with: dict[str, str] = field(default_factory=dict)  # for each norm that is deferred
+    fused_with: dict[str, str] = field(default_factory=dict)  # for each child that takes part
     left: str | None = None
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -87,9 +89,13 @@ def _rewrite(plan: Plan, source: Source) -> None:
     harmless = children.rms_norms | children.spatial_norms | children.projections
     before_rotations = list(flow.norms_read_by(source.tree, list(rotations), children.rms_norms, harmless))
     before_silus = list(flow.norms_read_by(source.tree, silus, children.spatial_norms, harmless))
-    if not rotations and not before_silus:
+    block = find_block(source.tree, children.rms_norms, children.mlps)
+    if not rotations and not before_silus and not block:
         return
-    for pairs, step in ((before_rotations, "rotation"), (before_silus, "SiLU")):
+    if block:
+        _put_in_front(block, source.tree)
+        plan.fused_with |= {block.norm.attr: "MLP after it", block.mlp.attr: "residual adds around it"}
+    for pairs, step in ((before_rotations, "rotation after it"), (before_silus, "SiLU after it")):
         for norm, _ in pairs:
             plan.fused_with[norm.func.attr] = step
             _redirect(norm, "defer")
@@ -104,6 +110,18 @@ def _rewrite(plan: Plan, source: Source) -> None:
 def _redirect(call: ast.Call, step: str, *first: ast.expr) -> None:
     call.args[:0] = [*first, call.func]
     call.func = ast.Attribute(ast.Name(SITES, ast.Load()), step, ast.Load())
+
+
+def _put_in_front(block: Block, function: Any) -> None:
+    """The model's own statements stay, for the calls that the op does not serve."""
+    arguments = ", ".join(map(ast.unparse, [block.norm, block.mlp, *block.summands]))
+    out = f"{SITES}_out"
+    text = f"if ({out} := {SITES}.block({arguments})) is not NotImplemented: {block.result} = {out}"
+    choice: Any = ast.parse(text).body[0]
+    for node in ast.walk(choice):
+        ast.copy_location(node, function.body[block.statements.start])
+    choice.orelse = function.body[block.statements]
+    function.body[block.statements] = [choice]
 
 
 def _callee(node: ast.expr, source: Source) -> Any:

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .activation import Activation, why_called
-from .formula import Call, Formula, Match
+from .formula import Call, Formula, Match, autocast_dtype, is_dense
+from .mlp import GatedMLP
 from .rotary import Rotation
 from .spatial import SpatialFormula
 from .swap import Fused
@@ -33,13 +34,12 @@ class Deferred:
 
     def rotated(self, rotation: Rotation, tables: Any) -> Tensor | None:
         """The norm and the rotation as one op, if there is one for them."""
-        formula, (x, _, weight, bias), rounding = self.call
-        is_plain = formula == Formula(eps=formula.eps, weight_offset=formula.weight_offset) and bias is None
+        formula, (x, _, weight, _), rounding = self.call
         moves_columns = any(axis in (-1, x.ndim - 1) for axes in self.transposes for axis in axes)
-        if not is_plain or moves_columns or rounding.before_weight == "weight":
+        if moves_columns or not _is_plain_rms(self.call):
             return None
         found = rotation.form_for(heads := self.transposed(x), tables)
-        if found is None or not x.dtype == rounding.out_dtype == found[1]:
+        if found is None or found[1] != x.dtype:
             return None
         # The op saves x. Autograd notices a later write to it, except under a hook such as a checkpoint's.
         if "x" not in rounding.saves and torch._C._autograd._top_saved_tensors_default_hooks(False):
@@ -47,6 +47,22 @@ class Deferred:
         options = dict(weight_offset=formula.weight_offset, round_before_weight=rounding.before_weight == "x")
         op = functools.partial(torch.ops.normops.rms_norm_rope, weight=weight, eps=formula.eps, **options)
         return found[0].apply(heads, tables, x.dtype, op)
+
+
+def _is_plain_rms(call: Call) -> bool:
+    formula, operands, rounding = call
+    has_no_extras = formula == Formula(eps=formula.eps, weight_offset=formula.weight_offset)
+    return has_no_extras and operands.bias is None and rounding.out_dtype == operands.x.dtype
+
+
+def _match_of(module: Any) -> Any:
+    """None if the module has to be called."""
+    return module.current_match() if isinstance(module, Fused) and not why_called(module) else None  # type: ignore[arg-type]
+
+
+def _bound(norm: Any, x: Any) -> Call | None:
+    match = _match_of(norm)
+    return match.bind(norm, (x,), {}) if isinstance(match, Match) else None
 
 
 def _result(value: Any) -> Any:
@@ -59,9 +75,26 @@ class Sites:
     silus: tuple[Activation, ...]
 
     def defer(self, norm: Any, x: Any) -> Any:
-        match = norm.current_match() if isinstance(norm, Fused) else None
-        call = match.bind(norm, (x,), {}) if isinstance(match, Match) and not why_called(norm) else None
-        return norm(x) if call is None else Deferred(call)
+        return norm(x) if (call := _bound(norm, x)) is None else Deferred(call)
+
+    def block(self, norm: Any, mlp: Any, first: Any, second: Any) -> Any:
+        """`s + mlp(norm(s))` for the sum s of the two, or `NotImplemented`."""
+        call, gated = _bound(norm, first), _match_of(mlp)
+        if (
+            call is None
+            or not _is_plain_rms(call)
+            or not isinstance(gated, GatedMLP)
+            or autocast_dtype(first)
+        ):
+            return NotImplemented
+        if not is_dense(second) or (first.shape, first.dtype) != (second.shape, second.dtype):
+            return NotImplemented
+        if not (
+            first.is_contiguous() and second.is_contiguous() and (weights := gated.weights_for(mlp, first))
+        ):
+            return NotImplemented
+        options = dict(gated.options(weights), eps=call.formula.eps, weight_offset=call.formula.weight_offset)
+        return torch.ops.normops.rms_norm_mlp(first, second, call.operands.weight, **options)
 
     def silu(self, function: Any, x: Any) -> Any:
         is_spatial = isinstance(x, Deferred) and isinstance(x.call.formula, SpatialFormula)

@@ -20,11 +20,11 @@ F32, BF16 = torch.float32, torch.bfloat16
 
 # The ops that one forward calls.
 MODELS = {
-    "Qwen3ForCausalLM": dict(rms_norm=5, rms_norm_rope=4, gated_mlp=2),
+    "Qwen3ForCausalLM": dict(rms_norm=3, rms_norm_rope=4, rms_norm_mlp=2),
     "AutoencoderKL": dict(group_norm=24),
-    "LlamaForCausalLM": dict(rms_norm=5, rope=4, gated_mlp=2),
+    "LlamaForCausalLM": dict(rms_norm=3, rope=4, rms_norm_mlp=2),
     "Phi3ForCausalLM": dict(rms_norm=5, rope=4, gated_mlp=2),
-    "GlmForCausalLM": dict(rms_norm=5, rope=4, gated_mlp=2),
+    "GlmForCausalLM": dict(rms_norm=3, rope=4, rms_norm_mlp=2),
     "Olmo2ForCausalLM": dict(rms_norm=9, rope=4, gated_mlp=2),
     "Gemma3ForCausalLM": dict(rms_norm=9, rms_norm_rope=4, gated_mlp=2),
     "Qwen3NextForCausalLM": dict(rms_norm=5, gated_rms_norm=1, rms_norm_rope=2, gated_mlp=2),
@@ -86,7 +86,8 @@ def test_the_report():
         "self_attn": "rotary embedding",
         "self_attn.q_norm": f"{norm}, with the rotation after it",
         "self_attn.k_norm": f"{norm}, with the rotation after it",
-        "mlp": "gated MLP, silu",
+        "post_attention_layernorm": f"{norm}, with the MLP after it",
+        "mlp": "gated MLP, silu, with the residual adds around it",
     }
     assert fuse(model) == Report()
 
@@ -247,10 +248,20 @@ def turned(x):
 def twist(x, cos, sin):
     return {rotation}
 
+class MLP(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.both, self.down = nn.Linear(16, 48, False), nn.Linear(24, 16, False)
+
+    def forward(self, x):
+        up, gate = self.both(x).chunk(2, -1)
+        return self.down(F.silu(gate) * up)
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm, self.group, self.act = nn.RMSNorm(16), nn.GroupNorm(2, 4), nn.SiLU(inplace=True)
+        self.mlp = MLP()
 
     def forward(self, x, cos, sin):
         {body}
@@ -316,6 +327,41 @@ def test_a_norm_and_its_rotation(name, written, device):
     body, ops = BODIES[name]
     original, fused, _ = with_fused_copy(randomized(written(body).Block()).to(device))
     assert_like(fused, original, *heads_and_tables(device), ops=ops)
+
+
+WHOLE, PARTS = dict(rms_norm_mlp=1), dict(rms_norm=1, gated_mlp=1)
+BLOCKS = {
+    "plain": ("s = x + y\nout = self.mlp(self.norm(s)) + s\nreturn out", WHOLE),
+    "step by step": (
+        "x = x + y\nkept = x\nx = self.norm(x)\nx = self.mlp(x)\nx = kept + x\nreturn x * y",
+        WHOLE,
+    ),
+    "the stream is read again": ("s = x + y\nout = self.mlp(self.norm(s)) + s\nreturn out * s", PARTS),
+    "the stream is updated": ("s = x + y\nout = self.mlp(self.norm(s)) + s\ns += out\nreturn out", PARTS),
+    "another stream": ("s = x + y\nout = self.mlp(self.norm(s)) + x\nreturn out", PARTS),
+    "a normed stream": ("s = self.norm(x + y)\nout = self.mlp(s) + s\nreturn out", PARTS),
+    "a scaled branch": ("s = x + y\nout = 2 * self.mlp(self.norm(s)) + s\nreturn out", PARTS),
+    "a summand that broadcasts": (
+        "y = y[:1]\ns = x + y\nout = self.mlp(self.norm(s)) + s\nreturn out",
+        PARTS,
+    ),
+    "a number": ("y = 1\ns = x + y\nout = self.mlp(self.norm(s)) + s\nreturn out", PARTS),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_an_mlp_with_its_norm_and_its_adds(name, written, device):
+    body, ops = BLOCKS[name]
+    original, fused, _ = with_fused_copy(written(f"y = x.cos()\n{body}").Block().to(device))
+    assert_like(fused, original, *heads_and_tables(device), ops=ops)
+
+
+@pytest.mark.parametrize(("part", "ops"), [("norm", PARTS), ("mlp", PARTS), ("mlp.down", dict(rms_norm=1))])
+def test_a_hook_inside_such_a_block_runs(part, ops, written):
+    original, fused, _ = with_fused_copy(written(f"y = x.cos()\n{BLOCKS['plain'][0]}").Block())
+    for block in (original, fused):
+        block.get_submodule(part).register_forward_hook(lambda module, args, out: out * 2)
+    assert_like(fused, original, *heads_and_tables(), ops=ops)
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_lora_that_arrives_after_fuse_and_is_then_merged():
     torch.testing.assert_close(models[0](tokens).logits, want)
     with OpCalls() as calls:
         torch.testing.assert_close(models[0].merge_and_unload()(tokens).logits, want)
-    assert calls.names["gated_mlp"] == 2
+    assert calls.names["rms_norm_mlp"] == 2
 
 
 def test_saving_and_loading(faster, device, tmp_path):

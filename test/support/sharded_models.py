@@ -32,7 +32,10 @@ def check(steps, mesh):
     with OpCalls() if "fuse" in steps else torch.enable_grad() as calls:
         model(tokens[dist.get_rank()], labels=tokens[dist.get_rank()]).loss.backward()
     if "fuse" in steps:
-        assert (calls.names["rms_norm_rope"], calls.names["gated_mlp"]) == (4, 0 if "finely" in steps else 2)
+        assert (calls.names["rms_norm_rope"], calls.names["rms_norm_mlp"]) == (
+            4,
+            0 if "finely" in steps else 2,
+        )
     else:
         assert backend.fused["MLP block"], backend.fused
     for got, want in zip(model.parameters(), original.parameters(), strict=True):
