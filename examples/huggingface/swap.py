@@ -106,7 +106,7 @@ def _fingerprint(function: Any) -> tuple[Any, ...]:
     )
 
 
-def _new_fused(original: Any, fingerprint: tuple[Any, ...]) -> Any:
+def _new_fused(original: Any, fingerprint: tuple[Any, ...] = ()) -> Any:
     """If the class's code has changed since it was probed, as by an upgrade, the copy is not fused."""
     forward = getattr(original, entry_of(original))
     return object.__new__(
