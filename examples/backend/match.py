@@ -64,6 +64,13 @@ class Match:
         self._check_what_runs_between()
         self.check_values()
 
+    def guard(self) -> None:
+        """The call has the symbolic settings built in, so the graph must recompile if one changes."""
+        for node in self.subgraph:
+            for value in map(example, node.all_input_nodes):
+                if isinstance(value, torch.SymFloat):
+                    float(value)
+
     def _tensors(self) -> list[Any]:
         return [tensor for node in (*self.inputs, *self.subgraph) for tensor in _tensors_of(node)]
 
@@ -110,11 +117,8 @@ class Match:
                     * scale
                     for node, shape in shapes.items()
                 }
-                try:
-                    got = self.results(*map(given.get, self.inputs))
-                    want = self._replay({node: tensor.clone() for node, tensor in given.items()}, shrink)
-                except (RuntimeError, IndexError, TypeError, ValueError) as error:
-                    raise Unsure(f"its check raised: {error}") from error
+                got = self.results(*map(given.get, self.inputs))
+                want = self._replay({node: tensor.clone() for node, tensor in given.items()}, shrink)
                 if not all(map(_agree, got, want)):
                     raise Unsure("it computes another formula")
 

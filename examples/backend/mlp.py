@@ -28,9 +28,9 @@ def gated_mlp(down: Node, norms: list[Norm]) -> Iterator[Match]:
     if not last or not first or len({nodes.source(projection.x) for projection in first}) > 1:
         return
     x, weights = nodes.source(first[0].x), [projection.weight for projection in first]
-    out_width, hidden = map(int, example(last.weight).shape)
+    out_width, hidden = map(nodes.static, example(last.weight).shape)
     sizes = {hidden: HIDDEN, 2 * hidden: 2 * HIDDEN} if len(weights) == 1 else {hidden: HIDDEN}
-    sizes |= {size: size for size in (out_width, int(example(x).shape[-1]))}
+    sizes |= {size: size for size in (out_width, nodes.static(example(x).shape[-1]))}
 
     def options(step: int, activation: str, *weights: Any) -> dict[str, Any]:
         halves = weights[0].chunk(2) if len(weights) == 2 else weights
@@ -48,7 +48,7 @@ def gated_mlp(down: Node, norms: list[Norm]) -> Iterator[Match]:
         match = Match("gated MLP", [x, *weights, last.weight], [down], functools.partial(alone, form), sizes)
         try:
             match.check_values()  # in a block, the residual could drown a difference
-        except Unsure:
+        except (Unsure, RuntimeError):
             continue
         total, stream = nodes.next_step(down, "add")
         for norm in norms:

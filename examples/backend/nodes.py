@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, is_concrete_int
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
 RESHAPES = {"view", "reshape", "flatten", "unflatten"}
@@ -56,15 +56,22 @@ def arguments(node: Node, *names: str) -> dict[str, Any]:
 
 
 def constant(argument: Any) -> Any:
-    """With `dynamic=True`, a setting such as eps is symbolic. Reading it makes the graph guard on it."""
+    """With `dynamic=True`, a setting such as eps is symbolic. `Match.guard` keeps it at this value."""
     value = example(argument)
-    if isinstance(value, torch.SymFloat) and not has_free_unbacked_symbols(value):
-        return float(value)
-    if isinstance(value, torch.SymInt) and is_concrete_int(value):
-        return int(value)
+    if isinstance(value, torch.SymFloat) and value.node.hint is not None:
+        return value.node.hint
+    if isinstance(value, torch.SymInt):
+        return static(value)
     if isinstance(argument, Node) and not isinstance(value, int | float):
         raise Unsure(f"`{argument}` is not a constant")
     return value
+
+
+def static(size: Any) -> int:
+    """The kernels are compiled for a width, so a graph with a dynamic one would recompile for each."""
+    if not is_concrete_int(size):
+        raise Unsure("its width is dynamic")
+    return int(size)
 
 
 def hint(size: Any) -> int:

@@ -11,7 +11,7 @@ import torchnorm_ops  # noqa: F401
 
 from . import nodes
 from .match import Match
-from .nodes import Unsure, example, name, source
+from .nodes import example, name, source
 
 ops = torch.ops.normops
 
@@ -28,7 +28,7 @@ class Norm:
 
     @property
     def width(self) -> int:
-        return int(example(self.x).shape[-1])
+        return nodes.static(example(self.x).shape[-1])
 
     @property
     def sizes(self) -> dict[Any, int]:
@@ -42,7 +42,8 @@ class Norm:
 def find_norms(graph: Graph) -> list[Norm]:
     found = []
     for node in graph.nodes:
-        with contextlib.suppress(Unsure):
+        # A spelling that the guess cannot read is no reason to fail the compilation.
+        with contextlib.suppress(Exception):
             if norm := _built_in(node) or _written_out(node):
                 _check(norm)
                 found.append(_with_parameters(norm))
@@ -91,8 +92,6 @@ def _check(norm: Norm) -> None:
             return ops.layer_norm(x, weight, bias, norm.eps, weight_offset=norm.weight_offset)
         return ops.rms_norm(x, weight, norm.eps, weight_offset=norm.weight_offset)
 
-    if not nodes.is_tensor(norm.x) or not example(norm.x).ndim or not nodes.hint(example(norm.x).shape[-1]):
-        raise Unsure("its width is unknown")
     scales = 1.0, abs(norm.eps) ** 0.5 or 1e-12
     Match("norm", [norm.x, norm.weight, norm.bias], [norm.out], call, norm.sizes, scales).check_values()
 

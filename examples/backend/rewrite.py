@@ -13,7 +13,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from . import mlp, nodes, residual, rotary, spatial
 from .gains import why_no_gain
 from .match import Match
-from .nodes import Unsure, example, name
+from .nodes import example, name
 from .norms import find_norms
 
 _log = logging.getLogger(__package__)
@@ -22,6 +22,8 @@ _log = logging.getLogger(__package__)
 def rewrite(module: GraphModule, everywhere: bool = False) -> Counter[str]:
     """Works in place, and counts the fusions of each kind. With `everywhere`, none has to promise a gain."""
     graph, fused = module.graph, Counter[str]()
+    if any(getattr(node.target, "__name__", "") == "_make_dual" for node in graph.nodes):
+        return fused  # the compiled ops have no forward-mode derivative
     for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
         fused += rewrite(getattr(module, node.args[0].target), everywhere)
     _drop_uses_for_dtype(graph)
@@ -67,9 +69,10 @@ def _choose(graph: Graph, everywhere: bool) -> list[Match]:
                 if not everywhere and (reason := why_no_gain(match)):
                     refusal = match.kind, reason
                     continue
-            except Unsure as unsure:
+            except Exception as unsure:  # `Unsure`, or a spelling that the check cannot run
                 refusal = refusal or (match.kind, str(unsure))
                 continue
+            match.guard()
             chosen.append(match)
             claimed.update(node for node in match.subgraph if not nodes.only_converts(node))
             break
@@ -85,8 +88,8 @@ def _choose(graph: Graph, everywhere: bool) -> list[Match]:
 def _while_sure(matches: Iterator[Match]) -> Iterator[Match]:
     try:
         yield from matches
-    except Unsure as unsure:
-        _log.info("left a subgraph, because %s", unsure)
+    except Exception as unsure:  # `Unsure`, or a spelling that a guess cannot read
+        _log.debug("gave up a guess, because %s", unsure)
 
 
 def _replace(graph: Graph, matches: list[Match]) -> None:
@@ -95,8 +98,12 @@ def _replace(graph: Graph, matches: list[Match]) -> None:
     readers: dict[Node, None] = {}
     for match in matches:
         with graph.inserting_before(match.subgraph[-1].next):
-            results = match.results(*(node and Proxy(node, tracer) for node in match.inputs))
-            new_outputs: dict[Any, Any] = dict(zip(match.outputs, results, strict=True))
+            results = match.results(
+                *(node and _safe_to_save(node, Proxy(node, tracer)) for node in match.inputs)
+            )
+            new_outputs: dict[Any, Any] = {
+                old: _safe_to_save(old, new) for old, new in zip(match.outputs, results, strict=True)
+            }
             for old in filter(match.output_in, match.subgraph):
                 new = new_outputs[match.output_in(old)].to(example(old).dtype)
                 # A later `view` may count on the strides. After one of these users, a copy is usually free.
@@ -117,6 +124,11 @@ def _replace(graph: Graph, matches: list[Match]) -> None:
     for node in sorted(replaced, reverse=True):
         if not node.users:
             graph.erase_node(node)
+
+
+def _safe_to_save(node: Node, value: Any) -> Any:
+    """An op may save what the subgraph did not, and the graph may write to it. Inductor removes the copy."""
+    return value.clone() if example(node)._version else value
 
 
 def _with_strides_of(node: Node, value: Any) -> Any:

@@ -21,13 +21,13 @@ def norm_and_rotation(norm: Norm, norms: list[Norm]) -> Iterator[Match]:
     tables, out = _rotation(heads)
     if out is None or not all(part.is_plain_rms for part in parts) or not nodes.same_shape(heads, out):
         return
-    rank, size = example(heads).ndim, int(example(heads).shape[-1])
+    rank, size = example(heads).ndim, nodes.static(example(heads).shape[-1])
     missing = rank - example(tables[0]).ndim
     table_shape = [*["1"] * missing, *map(str, example(tables[0]).shape)]
     shared = [axis for axis in range(rank - 1) if table_shape[axis] == "1"]
     if not shared or not nodes.same_shape(*tables) or missing == rank:
         return
-    head_axis, columns = shared[-1], int(example(tables[0]).shape[-1])
+    head_axis, columns = shared[-1], nodes.static(example(tables[0]).shape[-1])
     in_float64 = example(tables[0]).dtype == torch.float64 and example(out).dtype in DTYPES  # as Wan's are
 
     def rotated(part: Norm, x: Any, weight: Any, tables: Sequence[Any], form: dict[str, bool]) -> Any:

@@ -25,7 +25,7 @@ def group_norm_and_silu(norm: Node) -> Iterator[Match]:
     silu = nodes.only_user(nodes.after_conversions(last))
     if silu is None or name(silu) != "silu":
         return
-    out, channels = nodes.after_conversions(silu), int(example(x).shape[1])
+    out, channels = nodes.after_conversions(silu), nodes.static(example(x).shape[1])
     groups, eps = nodes.constant(given["num_groups"]), nodes.constant(given.get("eps", 1e-5))
     # Inductor runs convolutions channels-last, so any other format would cost two transposing copies.
     feeds_a_convolution = example(x).ndim == 4 and name(nodes.only_user(out)) == "conv2d"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 from .activation import Activation, recognize_activation, why_called
@@ -25,10 +26,10 @@ def fuse(model: nn.Module) -> Report:
     report = swap_recognized(model, _recognize_any_norm)
     plans = functools.cache(plan_for)
     for name, module in model.named_modules():
-        if projections_in(module):
-            _fuse_mlp(name, module, report)
+        if not isinstance(module, Fused) and (projections := projections_in(module)):
+            _fuse_mlp(name, module, projections, report)
     for name, module in model.named_modules():
-        if list(module.children()):
+        if list(module.children()) and not isinstance(module, torch.jit.ScriptModule):
             _fuse_calls(name, module, report, plans)
     return report
 
@@ -45,13 +46,11 @@ def _recognize_any_norm(*arguments: Any) -> Match:
             raise
 
 
-def _fuse_mlp(name: str, module: nn.Module, report: Report) -> None:
-    if isinstance(module, Fused):
-        return
+def _fuse_mlp(name: str, module: nn.Module, projections: tuple[list[str], int], report: Report) -> None:
     try:
         if reason := why_not_its_own_code(module):
             raise Mismatch(reason)
-        install(module, mlp := recognize_mlp(module))
+        install(module, mlp := recognize_mlp(module, *projections))
         report.swapped[name] = str(mlp)
     except Mismatch as mismatch:
         report.left[name] = str(mismatch)

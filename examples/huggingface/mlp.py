@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from .activation import ACTIVATIONS, Activation, recognize_activation, why_called
 from .formula import DTYPES, Settings, autocast_dtype, has_settings, is_dense
 from .probe import TOLERANCE, check_gradients, error
+from .purity import Helpers, are_in_place, helpers_of
 from .stand_in import Blueprint, Mismatch, StandIn, isolated
+from .watch import SIZE_BLIND
 
-WIDTH, HIDDEN = 8, 12
+WIDTH = 8  # in a probe, whose hidden size is the real one
 BATCHES: tuple[tuple[int, ...], ...] = ((2, 3), (5,), (2, 3, 2), (1, 1))
 LINEAR_FORWARD = nn.Linear.forward
 
@@ -28,6 +30,7 @@ class GatedMLP:
     activation: str
     others: tuple[tuple[str, Activation], ...] = ()  # the children that are activations
     settings: Settings = ()
+    helpers: Helpers = ()
 
     @property
     def projections(self) -> list[str]:
@@ -57,7 +60,9 @@ class GatedMLP:
         children: Any = module._modules
         if not is_dense(x) or not 2 <= x.ndim <= 4 or not has_settings(module, self.settings):
             return None
-        if any(_why_not_plain(children.get(name)) for name in self.projections):
+        if not are_in_place(self.helpers) or any(
+            _why_not_plain(children.get(name)) for name in self.projections
+        ):
             return None
         if not all(activation.stands_for(children.get(name)) for name, activation in self.others):
             return None
@@ -83,8 +88,8 @@ def _why_not_plain(linear: Any) -> str | None:
     return why_called(linear)
 
 
-def projections_in(module: nn.Module) -> list[str]:
-    """The names of its children that look like those of a gated MLP, whatever wraps them."""
+def projections_in(module: nn.Module) -> tuple[list[str], int] | None:
+    """The names of children that look like a gated MLP's, whatever wraps them, and the hidden size."""
     sizes: dict[str, Any] = {
         name: (child.in_features, child.out_features)
         for name, child in module.named_children()
@@ -94,12 +99,11 @@ def projections_in(module: nn.Module) -> list[str]:
         others = [size for name, size in sizes.items() if name != down]
         # Three square ones are an attention's.
         if hidden != width and others in ([(width, hidden)] * 2, [(width, 2 * hidden)]):
-            return list(sizes)
-    return []
+            return list(sizes), hidden
+    return None
 
 
-def recognize_mlp(module: nn.Module) -> GatedMLP:
-    names = projections_in(module)
+def recognize_mlp(module: nn.Module, names: list[str], hidden: int) -> GatedMLP:
     for name in names:
         if reason := _why_not_plain(getattr(module, name)):
             raise Mismatch(f"its `{name}` {reason}")
@@ -114,14 +118,17 @@ def recognize_mlp(module: nn.Module) -> GatedMLP:
                 raise Mismatch(f"of its `{name}`, {mismatch}") from mismatch
     if list(module.parameters(recurse=False)):
         raise Mismatch("it has parameters of its own")
+    helpers = helpers_of(type(module).forward)
     functions = tuple((name, activation.name) for name, activation in others.items())
     with isolated():
-        found = _probe(Blueprint.of(module, type(module)), tuple(names), functions)
-    return replace(found, others=tuple(others.items()))
+        found = _probe(Blueprint.of(module, type(module)), tuple(names), functions, hidden)
+    return replace(found, others=tuple(others.items()), helpers=helpers)
 
 
-def _probe(blueprint: Blueprint, names: tuple[str, ...], functions: tuple[tuple[str, str], ...]) -> GatedMLP:
-    stand_in, generator = StandIn(blueprint), torch.Generator().manual_seed(0)
+def _probe(
+    blueprint: Blueprint, names: tuple[str, ...], functions: tuple[tuple[str, str], ...], hidden: int
+) -> GatedMLP:
+    stand_in, generator = StandIn(blueprint, SIZE_BLIND), torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32)
@@ -131,9 +138,9 @@ def _probe(blueprint: Blueprint, names: tuple[str, ...], functions: tuple[tuple[
         return stand_in(x, None, linears | {name: ACTIVATIONS[function] for name, function in functions})
 
     def check(mlp: GatedMLP) -> None:
-        rows = HIDDEN * (2 if mlp.gate == mlp.up else 1)
+        rows = hidden * (2 if mlp.gate == mlp.up else 1)
         weights = {
-            name: random(*(WIDTH, HIDDEN) if name == mlp.down else (rows, WIDTH)) / 2 for name in names
+            name: random(*(WIDTH, hidden) if name == mlp.down else (rows, WIDTH)) / 2 for name in names
         }
         for batch, scale in [*((batch, 1.0) for batch in BATCHES), (BATCHES[0], 1e-3), (BATCHES[0], 1e6)]:
             x = random(*batch, WIDTH) * scale  # large values show a clamp

@@ -15,17 +15,28 @@ from torch import nn
 from .activation import why_called
 from .stand_in import Mismatch
 
-IMPURE_NAMES = ("distributed", "ops", "data")
+IMPURE_NAMES = ("distributed", "ops", "data", "requires_grad", "is_grad_enabled", "is_inference_mode_enabled")
+Helpers = tuple[
+    tuple[Any, str, Any], ...
+]  # a function, the name of a global function that it calls, and that one
 
 
 class PureFunction:
     def __init__(self, callee: Any) -> None:
         self.callee, self.identity = callee, _identity(_function_of(callee))
-        self.globals_read = list(_globals_read(_function_of(callee), []))
+        self.helpers = helpers_of(_function_of(callee))
 
     def is_still(self, callee: Any) -> bool:
-        has_its_helpers = all(space.get(name) is value for space, name, value in self.globals_read)
-        return has_its_helpers and _identity(_function_of(callee)) == self.identity
+        return are_in_place(self.helpers) and _identity(_function_of(callee)) == self.identity
+
+
+def helpers_of(function: Any) -> Helpers:
+    """Raises `Mismatch` if the function could do more than compute, or if its result could change unseen."""
+    return tuple(_helpers(function, []))
+
+
+def are_in_place(helpers: Helpers) -> bool:
+    return all(caller.__globals__.get(name) is helper for caller, name, helper in helpers)
 
 
 def _function_of(callee: Any) -> Any:
@@ -48,8 +59,7 @@ def _identity(function: Any) -> tuple[Any, ...]:
     return function.__code__, function.__defaults__, function.__kwdefaults__, id(function.__globals__)
 
 
-def _globals_read(function: Any, seen: list[Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
-    """Refuses a function that could do more than compute, since a probe would then leave a trace."""
+def _helpers(function: Any, seen: list[Any]) -> Iterator[tuple[Any, str, Any]]:
     if not isinstance(function, FunctionType) or function.__closure__:
         raise Mismatch("it is not a plain function")
     if function in seen:
@@ -61,10 +71,12 @@ def _globals_read(function: Any, seen: list[Any]) -> Iterator[tuple[dict[str, An
             raise Mismatch(f"it uses `{name}`")
         if instruction.opname == "LOAD_GLOBAL":
             value = function.__globals__.get(name)
-            yield function.__globals__, name, value
             if isinstance(value, FunctionType):
-                yield from _globals_read(value, seen)
-            elif not (_is_pure_builtin(name) if value is None else id(value) in map(id, (torch, F, math))):
+                yield function, name, value
+                yield from _helpers(value, seen)
+            elif not (
+                _is_pure_builtin(name) if value is None else id(value) in map(id, (torch, nn, F, math))
+            ):
                 raise Mismatch(f"it reads `{name}`, which may change between calls")
 
 

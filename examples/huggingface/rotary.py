@@ -13,11 +13,14 @@ from .formula import DTYPES, is_dense
 from .probe import TOLERANCE, check_gradients, error
 from .purity import PureFunction
 from .stand_in import Mismatch, Refused, guarded, isolated
+from .watch import SIZE_BLIND
 
 BATCH, HEADS, TOKENS = 2, 3, 5
-# Head sizes with the columns of their tables. Each list has one ratio, as `_ratio` tells them apart.
-SIZES = ([(16, 16), (24, 24)], [(16, 8), (24, 12)], [(16, 4), (24, 8)], [(16, 12), (24, 16)])
+# Head sizes with the columns of their tables. Each list has one ratio, as `_ratio` tells them apart. The
+# larger head shows a function that rotates only so many columns.
+SIZES = ([(16, 16), (520, 520)], [(16, 8), (520, 260)], [(16, 4), (520, 256)], [(16, 12), (520, 516)])
 COLUMNS = ("all", "half tables", "first half", "every other")  # which of its tables' a function reads
+ALLOWED = {*SIZE_BLIND, "setitem"}
 
 
 class Signature(NamedTuple):
@@ -135,9 +138,13 @@ class RotaryProbe:
     def results(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         count, packs_tables, literals, keywords = self.rotation.signature
         args = [*tensors[:count], tuple(tensors[count:])] if packs_tables else tensors
-        out = guarded(lambda: self.rotation.function.callee(*args, *literals, **dict(keywords)), tensors)
+        out = guarded(
+            lambda: self.rotation.function.callee(*args, *literals, **dict(keywords)), tensors, ALLOWED
+        )
         results = out if count > 1 and type(out) is tuple else (out,)
-        if [getattr(result, "shape", None) for result in results] != [x.shape for x in tensors[:count]]:
+        if [isinstance(result, Tensor) and result.shape for result in results] != [
+            x.shape for x in tensors[:count]
+        ]:
             raise Refused("its results are not like its inputs")
         return results
 

@@ -6,7 +6,7 @@ import functools
 import inspect
 import random
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .formula import Attribute, frozen
+from .watch import Watcher
 
 
 class Mismatch(Exception):
@@ -64,8 +65,16 @@ def _class_attributes(kind: type[nn.Module]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if not hasattr(value, "__get__")}
 
 
+class Unannounced:
+    """As a subclass's first base, it keeps the subclass out of any registry that the other base fills."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        pass
+
+
 class StandIn:
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, allowed: Collection[str] | None = None) -> None:
+        self.allowed = allowed
         self.blueprint, self.arguments = blueprint, _argument_names(blueprint.kind)
         self._members: dict[str, Any] = {}
         settings = dict(blueprint.settings)
@@ -94,7 +103,8 @@ class StandIn:
             raise Mismatch(f"it writes to its attribute `{name}`")
 
         watchers = {"__getattribute__": read, "__getattr__": miss, "__setattr__": write}
-        watched = type(blueprint.kind.__name__, (blueprint.kind,), watchers)
+        first = () if issubclass(blueprint.kind, Unannounced) else (Unannounced,)
+        watched = type(blueprint.kind.__name__, (*first, blueprint.kind), watchers)
         self._module: nn.Module = object.__new__(watched)
 
     def __call__(
@@ -105,18 +115,19 @@ class StandIn:
         keywords = dict.fromkeys(self.arguments[1:], gate)
         given = [x, gate, *members.values()]
         x = x.clone() if may_write else x
-        out = guarded(lambda: self.blueprint.kind.forward(self._module, x, **keywords), given)
+        out = guarded(lambda: self.blueprint.kind.forward(self._module, x, **keywords), given, self.allowed)
         if not isinstance(out, Tensor) or out.shape != x.shape or not out.is_floating_point():
             raise Mismatch("its result is not a tensor like its input")
         return out
 
 
-def guarded(call: Callable[[], Any], given: Sequence[Any]) -> Any:
-    """Runs code that should only compute a result. The first of `given` is its input."""
+def guarded(call: Callable[[], Any], given: Sequence[Any], allowed: Collection[str] | None) -> Any:
+    """Runs code that should only compute a result, by the `allowed` ops. `given` starts with its input."""
     tensors = [value for value in given if isinstance(value, Tensor)]
     versions, random_state = [tensor._version for tensor in tensors], _random_state()
     try:
-        out = call()
+        with Watcher(allowed) as watcher:
+            out = call()
     except Mismatch:
         raise
     except Exception as error:
@@ -126,10 +137,14 @@ def guarded(call: Callable[[], Any], given: Sequence[Any]) -> Any:
         raise Mismatch("it draws random numbers")
     if [tensor._version for tensor in tensors] != versions:
         raise Mismatch("it writes to its input or its parameters")
+    if watcher.objection:
+        raise Mismatch(watcher.objection)
     return out
 
 
 def _argument_names(kind: type[nn.Module]) -> tuple[str, ...]:
+    if not inspect.isfunction(inspect.getattr_static(kind, "forward")):
+        raise Mismatch("its forward is not a method")
     _, *arguments = inspect.signature(kind.forward).parameters.values()
     named = [
         argument

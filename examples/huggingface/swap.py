@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .formula import Match, has_settings
 from .probe import recognize
 from .spatial import SpatialMatch, recognize_spatial
-from .stand_in import Blueprint, Mismatch
+from .stand_in import Blueprint, Mismatch, Unannounced
 
 
 def entry_of(kind: type) -> str:
@@ -22,7 +22,7 @@ def entry_of(kind: type) -> str:
     return "forward" if issubclass(kind, nn.Module) else "__call__"
 
 
-class Fused:
+class Fused(Unannounced):
     """Only `forward` changes. The object stays, with its hooks, its attributes and all who share it."""
 
     original_class: Any
@@ -136,9 +136,8 @@ def _saved_forwards(module: nn.Module) -> list[tuple[Any, str]]:
 def install(module: Any, match: Any) -> None:
     saved_forwards = _saved_forwards(module) if isinstance(module, nn.Module) else []
     original = module.__class__
-    module.__class__, module.fused_match = (
-        _fused_class(original, getattr(original, entry_of(original))),
-        match,
-    )
+    # A processor may be a frozen dataclass.
+    object.__setattr__(module, "__class__", _fused_class(original, getattr(original, entry_of(original))))
+    object.__setattr__(module, "fused_match", match)
     for holder, name in saved_forwards:
         setattr(holder, name, MethodType(type(module).forward, module))

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from hopper_inputs import needs_hopper
 from tiny_models import Backend, assert_as_accurate, inputs_for, result_and_gradients, tiny
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from examples.backend import gains, normops
@@ -213,6 +214,10 @@ NEAR_MISSES = {
     "a scale without gradient": scale_without_gradient,
     "a scaled summand": lambda t: rms(torch.add(t.x, t.y, alpha=2)),
     "a summand that broadcasts": lambda t: rms(t.x + t.scale),
+    "keyword arguments": lambda t: (
+        torch.sub(input=(s := t.x + t.y), other=s.mean(-1, True)) * (s.var(-1, keepdim=True) + 1e-5).rsqrt()
+    ),
+    "a complex offset": lambda t: (layer(t.x) * (t.w + 1j)).abs(),
     "float64": lambda t: rms(t.x.double() + t.y.double()),
     "an overwritten summand": overwrites_a_summand,
     "an overwritten sum": overwrites_the_sum,
@@ -264,6 +269,62 @@ def test_a_checkpoint_inside_the_graph(reentrant, device):
     assert_fuses(
         lambda t: checkpoint(lambda x: mlp(t, x), t.x, use_reentrant=reentrant), {"gated MLP": 1}, device
     )
+
+
+@pytest.mark.parametrize(
+    ("step", "fused"),
+    [
+        (lambda h, t: rms(h.float()), ADD),
+        (lambda h, t: rms(h.float()) * F.silu(t.y), "gated norm"),
+        (lambda h, t: layer(h.float()) * (1 + t.scale), ADD_ADAPTIVE),
+    ],
+)
+def test_a_write_to_what_the_subgraph_did_not_save(step, fused, device):
+    def function(t):
+        h = t.x.bfloat16() + t.y.bfloat16()
+        h += step(h, t).bfloat16()
+        return h.float().square().sum()
+
+    t, backend = operands(device), Backend()
+    got, want = (
+        torch.autograd.grad(call(t), t.x)[0] for call in (torch.compile(function, backend=backend), function)
+    )
+    assert backend.fused == {fused: 1} and (got - want).norm() < 2**-6 * want.norm()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, scale: x / (x.sum(-1, keepdim=True) + scale),
+        lambda x, scale: rms(x + x.cos()) * scale,
+        lambda x, scale: (
+            F.linear(F.gelu(F.linear(x.mT, x.new_ones(5, 3))), x.new_ones(x.shape[1], 5)) * scale
+        ),
+    ],
+    ids=["not a norm", "a norm", "not an MLP"],
+)
+def test_a_dynamic_width_and_a_changing_float_stay_dynamic(function):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(rewrite(graph, everywhere=True))
+        return graph
+
+    compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
+    for width in (7, 9, 12):
+        x = torch.rand(3, width)
+        torch.testing.assert_close(compiled(x, width / 8), function(x, width / 8))
+    assert graphs == [{}]
+
+
+def test_forward_mode_derivatives_are_left():
+    def function(x, y):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(rms(forward_ad.make_dual(x, y) + y)).tangent
+
+    (x, y), backend = torch.randn(2, 3, 16), Backend(on_cpu="eager")
+    torch.testing.assert_close(torch.compile(function, backend=backend)(x, y), function(x, y))
+    assert not backend.fused
 
 
 def test_dropout_stays_outside_the_match():

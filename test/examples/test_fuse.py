@@ -140,9 +140,15 @@ def product(act, gate, up):
         (MLP(bias=True), "its `c` has a bias"),
         (MLP(activation=nn.GELU), "neither SiLU nor GELU"),
         (MLP(lambda act, gate, up: act(gate) + up), "no op"),
-        (MLP(lambda act, gate, up: act(gate.clamp(max=7)) * up), "no op"),
+        (MLP(lambda act, gate, up: act(gate.clamp(max=7)) * up), "`clamp`"),
         (MLP(lambda act, gate, up: act(gate) * (up + 1)), "no op"),
-        (MLP(lambda act, gate, up: act(gate) * up.detach()), "gradients"),
+        (MLP(lambda act, gate, up: act(gate) * up.detach()), "`detach`"),
+        (MLP(lambda act, gate, up: act(gate) * up * (torch.arange(up.shape[-1]) < 32)), "`arange`"),
+        (
+            MLP(lambda act, gate, up: torch.cat([(act(gate) * up)[..., :32, :], up[..., 32:, :]], -2)),
+            "some rows",
+        ),
+        (MLP(lambda act, gate, up: torch.cat([(act(gate) * up)[..., :20], up[..., 20:]], -1)), "no op"),
         (MLP(lambda act, gate, up: F.dropout(act(gate) * up, 1e-9)), "random"),
     ],
 )
@@ -203,6 +209,45 @@ def test_nothing_on_a_child_of_an_mlp_is_bypassed(name):
     change(original), change(fused)
     assert_like(fused, original, x, ops={})
     assert reason in fuse(original).left[""]
+
+
+SCALE, SEEN = 1, []
+
+
+def helper(x):
+    return x
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda m, x: m.c(m.act(m.a(x)) * m.b(x)) * SCALE, "`SCALE`"),
+        (lambda m, x: SEEN.append(x) or m.c(m.act(m.a(x)) * m.b(x)), "`SEEN`"),
+        (lambda m, x: m.c(m.act(m.a(x)) * m.b(x)) if torch.is_grad_enabled() else x, "`is_grad_enabled`"),
+    ],
+)
+def test_an_mlp_that_depends_on_more_than_its_input(forward, reason):
+    assert reason in fuse(type("Other", (MLP,), dict(forward=forward))()).left[""] and not SEEN
+
+
+def test_an_mlps_replaced_helper_takes_effect(monkeypatch):
+    mlp = type("Other", (MLP,), dict(forward=lambda m, x: helper(m.c(m.act(m.a(x)) * m.b(x)))))()
+    (original, fused, _), x = with_fused_copy(mlp), torch.randn(3, 16)
+    assert_like(fused, original, x, ops=dict(gated_mlp=1))
+    monkeypatch.setitem(globals(), "helper", torch.neg)
+    assert_like(fused, original, x, ops={})
+
+
+def test_odd_modules_are_left_and_no_registry_hears_of_a_subclass():
+    registry = []
+
+    class Registered(nn.LayerNorm):
+        def __init_subclass__(cls, *, name):
+            registry.append(name)
+
+    static = type("Static", (nn.Module,), dict(forward=staticmethod(torch.relu)))()
+    scripted = torch.jit.script(nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU()))
+    assert list(fuse(nn.ModuleList([Registered(8), static, scripted])).swapped) == ["0"] and not registry
 
 
 def test_a_global_hook_sees_every_module():
@@ -402,9 +447,12 @@ def test_a_result_keeps_the_modules_memory_format(name, memory_format):
     ("rotation", "reason"),
     [
         ("x * cos[:, None] - turned(x) * sin[:, None]", "no op"),
-        ("x * cos[:, None] + turned(x) * sin[:, None].flip(0)", "no op"),
-        (f"({ROTATION}).clamp(max=1e4)", "very large"),
-        ("x * cos[:, None] + turned(x.detach()) * sin[:, None]", "gradients"),
+        ("x * cos[:, None] + turned(x) * sin[:, None].flip(0)", "`flip`"),
+        (f"torch.cat([({ROTATION})[..., :64], x[..., 64:]], -1)", "no op"),
+        (f"torch.cat([({ROTATION})[:, :, :8], x[:, :, 8:]], 2)", "some rows"),
+        ("x.shape", "no op"),
+        (f"({ROTATION}).clamp(max=1e4)", "`clamp`"),
+        ("x * cos[:, None] + turned(x.detach()) * sin[:, None]", "`detach`"),
         (f"x.copy_({ROTATION})", "writes"),
         (f"({ROTATION}) * FACTOR", "`FACTOR`"),
         (f"SEEN.append(1) or {ROTATION}", "`SEEN`"),

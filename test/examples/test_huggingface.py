@@ -276,6 +276,10 @@ IMPOSTORS = {
         module_of(lambda m, x: channels_first(x) if x.shape[1] == m.size else rms(x), [], size=96),
         "shape",
     ),
+    "by position": (
+        module_of(lambda m, x: torch.cat([rms(x)[..., :64, :], x[..., 64:, :]], -2), []),
+        "some rows",
+    ),
     "by width": (module_of(lambda m, x: rms(x) * (x.shape[-1] / 24), []), "input's shape"),
     "channels first": (module_of(lambda m, x: channels_first(x), []), "another dimension"),
     "one group": (nn.GroupNorm(1, WIDTH), "another dimension"),
