@@ -76,9 +76,17 @@ def main() -> None:
     workers = [ProcessPoolExecutor(1, spawn, worker.start, (lock,)) for _ in range(count)]
     jobs.sort(key=lambda job: not job[1].endswith(("compile", "backend")))  # spreads the slow ones
     homes = {job: workers[place % count] for place, job in enumerate(jobs)}
-    compiling = [home.submit(worker.compile_ahead, case.name, name) for (case, name), home in homes.items()]
+    compiling = {
+        home.submit(worker.compile_ahead, case.name, name): (case, name)
+        for (case, name), home in homes.items()
+    }
     for future in tqdm(as_completed(compiling), "compiling", len(compiling)):
-        future.result()
+        case, name = compiling[future]
+        if error := future.exception():
+            if "Liger" not in name:
+                raise error
+            tqdm.write(f"{name} fails on {case.name}, and is left out: {error}")
+            del homes[case, name]
     rows = []
     for case in tqdm(args.cases, "timing"):
         record = time_case(
