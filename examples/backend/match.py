@@ -1,4 +1,4 @@
-"""A subgraph with the call that may replace it, and the proof that it may."""
+"""A subgraph with the call that may replace it, and the checks that it can."""
 
 import functools
 import itertools
@@ -109,14 +109,14 @@ class Match:
         """Runs both in float32 on the CPU. With few rows, that takes neither memory nor a kernel's build."""
         shrink, generator = _Shrinker(self.sizes), torch.Generator().manual_seed(0)
         shapes = {node: shrink(example(node).shape) for node in self.inputs if node is not None}
+
+        def random(shape: list[int]) -> Tensor:
+            """A mean tells a layer norm from an RMS norm."""
+            return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") + 0.25
+
         with torch.no_grad(), torch.autocast("cpu", enabled=False), _InFloat32():
             for scale in self.scales:
-                given: dict[Any, Any] = {
-                    # A mean tells a layer norm from an RMS norm.
-                    node: (torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") + 0.25)
-                    * scale
-                    for node, shape in shapes.items()
-                }
+                given: dict[Any, Any] = {node: random(shape) * scale for node, shape in shapes.items()}
                 got = self.results(*map(given.get, self.inputs))
                 want = self._replay({node: tensor.clone() for node, tensor in given.items()}, shrink)
                 if not all(map(_agree, got, want)):
@@ -175,13 +175,9 @@ def _run(node: Node, values: dict[Node, Any]) -> Any:
     if name(node) in ("view", "reshape"):  # their arguments have the real number of rows
         given = node.all_input_nodes[0]
         before, after = example(given).shape, example(node).shape
-        kept = len(
-            list(
-                itertools.takewhile(
-                    lambda pair: str(pair[0]) == str(pair[1]), zip(before, after, strict=False)
-                )
-            )
-        )
+        kept = 0
+        while kept < min(len(before), len(after)) and str(before[kept]) == str(after[kept]):
+            kept += 1
         return values[given].reshape(*values[given].shape[:kept], *map(nodes.hint, after[kept:]))
     args, kwargs = map_arg(
         (node.args, node.kwargs), lambda n: values[n] if n in values else nodes.constant(n)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .formula import Settings, has_settings
 from .probe import TOLERANCE, check_gradients, error
 from .stand_in import Blueprint, Mismatch, StandIn, isolated
+from .watch import SIZE_BLIND
 
 # By the names that the ops have for them.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -48,7 +49,7 @@ class Activation:
 def recognize_activation(module: nn.Module) -> Activation:
     if [*module.parameters(), *module.children()]:
         raise Mismatch("it is not an activation")
-    stand_in = StandIn(Blueprint.of(module, type(module)))
+    stand_in = StandIn(Blueprint.of(module, type(module)), SIZE_BLIND)
 
     def run(x: Tensor) -> Tensor:
         return stand_in(x, None, {}, may_write=True)

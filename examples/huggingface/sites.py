@@ -80,18 +80,12 @@ class Sites:
     def block(self, norm: Any, mlp: Any, first: Any, second: Any) -> Any:
         """`s + mlp(norm(s))` for the sum s of the two, or `NotImplemented`."""
         call, gated = _bound(norm, first), _match_of(mlp)
-        if (
-            call is None
-            or not _is_plain_rms(call)
-            or not isinstance(gated, GatedMLP)
-            or autocast_dtype(first)
-        ):
+        if call is None or not _is_plain_rms(call) or not isinstance(gated, GatedMLP):
             return NotImplemented
-        if not is_dense(second) or (first.shape, first.dtype) != (second.shape, second.dtype):
+        are_alike = is_dense(second) and (first.shape, first.dtype) == (second.shape, second.dtype)
+        if not are_alike or not first.is_contiguous() or not second.is_contiguous() or autocast_dtype(first):
             return NotImplemented
-        if not (
-            first.is_contiguous() and second.is_contiguous() and (weights := gated.weights_for(mlp, first))
-        ):
+        if (weights := gated.weights_for(mlp, first)) is None:
             return NotImplemented
         options = dict(gated.options(weights), eps=call.formula.eps, weight_offset=call.formula.weight_offset)
         return torch.ops.normops.rms_norm_mlp(first, second, call.operands.weight, **options)

@@ -41,6 +41,8 @@ MODELS = {
 def test_a_model(name, dtype, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, inputs, backend = tiny(name).to(device, dtype), inputs_for(name), Backend(on_cpu="eager")
+    if name == "Qwen3NextForCausalLM":  # Inductor takes many minutes over its unrolled delta rule
+        backend.on_gpu = "eager"
     ours = result_and_gradients(model, inputs, torch.compile(model, backend=backend))
     assert type(MODELS[name])(backend.fused) == MODELS[name]
     assert_as_accurate(ours, model, inputs)

@@ -134,9 +134,15 @@ def product(act, gate, up):
     return up * act(gate)
 
 
+class SparseSiLU(nn.Module):
+    def forward(self, x):
+        return F.silu(x) * (x >= x.topk(min(20, x.shape[-1])).values[..., -1:])
+
+
 @pytest.mark.parametrize(
     ("mlp", "reason"),
     [
+        (MLP(activation=SparseSiLU), "`topk`"),
         (MLP(bias=True), "its `c` has a bias"),
         (MLP(activation=nn.GELU), "neither SiLU nor GELU"),
         (MLP(lambda act, gate, up: act(gate) + up), "no op"),

@@ -208,13 +208,13 @@ def assert_as_accurate(ours, original, inputs):
 class Backend:
     """Takes every match, and counts them. On the CPU it leaves out Inductor, which is slow there."""
 
-    def __init__(self, on_cpu="aot_eager"):
-        self.on_cpu, self.fused = on_cpu, Counter()
+    def __init__(self, on_cpu="aot_eager", on_gpu="inductor"):
+        self.on_cpu, self.on_gpu, self.fused = on_cpu, on_gpu, Counter()
 
     def __call__(self, graph, inputs):
         found = rewrite(graph, everywhere=True)
         graph.graph.lint()
         on_gpu = any(torch.is_tensor(value) and value.is_cuda for value in inputs)
-        compiled = torch._dynamo.lookup_backend("inductor" if on_gpu else self.on_cpu)(graph, inputs)
+        compiled = torch._dynamo.lookup_backend(self.on_gpu if on_gpu else self.on_cpu)(graph, inputs)
         self.fused += found  # only now, since the line above may restart the trace
         return compiled
