@@ -19,6 +19,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
+UNKNOWN = "it is neither SiLU nor GELU with the tanh approximation"
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -52,7 +53,10 @@ def recognize_activation(module: nn.Module) -> Activation:
     stand_in = StandIn(Blueprint.of(module, type(module)), SIZE_BLIND)
 
     def run(x: Tensor) -> Tensor:
-        return stand_in(x, None, {}, may_write=True)
+        try:
+            return stand_in(x, None, {}, may_write=True)
+        except Mismatch as mismatch:
+            raise Mismatch(f"{UNKNOWN}: {mismatch}") from mismatch
 
     with isolated():
         x = torch.randn(2, 3, 4, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
@@ -61,4 +65,4 @@ def recognize_activation(module: nn.Module) -> Activation:
                 check_gradients(partial(function, x), partial(run, x), [x])
                 settings = tuple(stand_in.settings_read.items())
                 return Activation(name, type(module), type(module).forward, settings)
-    raise Mismatch("it is neither SiLU nor GELU with the tanh approximation")
+    raise Mismatch(UNKNOWN)
