@@ -22,7 +22,7 @@ def entry_of(kind: type) -> str:
     return "forward" if issubclass(kind, nn.Module) else "__call__"
 
 
-class Fused(Unannounced):
+class Fused:
     """Only `forward` changes. The object stays, with its hooks, its attributes and all who share it."""
 
     original_class: Any
@@ -94,7 +94,13 @@ def _fused_class(original: type, own_forward: Any) -> type[Fused]:
         "fused_match",
         *getattr(original, "__jit_ignored_attributes__", ()),
     ]
-    return type(original.__name__, (Fused, original), names | members)
+    bases = (Fused, original) if _knows_itself(own_forward) else (Fused, Unannounced, original)
+    return type(original.__name__, bases, names | members)
+
+
+def _knows_itself(wrapper: Any) -> bool:
+    """Transformers wraps each new subclass's `forward`, and only the outermost wrapper checkpoints."""
+    return any(cell.cell_contents is wrapper for cell in getattr(wrapper, "__closure__", None) or ())
 
 
 def _fingerprint(function: Any) -> tuple[Any, ...]:

@@ -53,6 +53,8 @@ def test_every_hidden_state(faster, device):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+# With `kernels` installed, attention sets a context variable, and Dynamo would capture no graph at all.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_checkpointing(reentrant, faster, device):
     model, tokens = tiny(NAME, use_cache=False).to(device).train(), torch.randint(50, (2, 9), device=device)
     checkpointed = faster(model, each_layer=True)
@@ -147,3 +149,12 @@ def test_smollm2_generates_the_same_tokens(faster, device):
     settings = dict(prompt.to(device), max_new_tokens=24, do_sample=False)
     assert torch.equal(faster(model).generate(**settings), model.generate(**settings))
     assert faster.fused_an_mlp()
+
+
+def test_a_fused_layer_is_still_checkpointed():
+    model, tokens, calls = tiny(NAME, use_cache=False).train(), torch.randint(50, (2, 9)), []
+    fuse(model)
+    model.gradient_checkpointing_enable()
+    model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: calls.append(1))
+    model(tokens, labels=tokens).loss.backward()
+    assert len(calls) == 2
