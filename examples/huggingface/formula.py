@@ -163,7 +163,7 @@ class Match:
         weight = getattr(module, self.weight_name) if self.weight_name else None
         bias = getattr(module, self.bias_name) if self.bias_name else None
         parameters = [parameter for parameter in (weight, bias) if parameter is not None]
-        if not all(is_ordinary(parameter) and parameter.shape == self.shape for parameter in parameters):
+        if not all(_is_ordinary(parameter) and parameter.shape == self.shape for parameter in parameters):
             return None
         precision = Precision(
             x.device.type, autocast_dtype(x), x.dtype, _dtype(gate), _dtype(weight), _dtype(bias)
@@ -191,7 +191,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def is_dense(x: Any) -> bool:
-    return is_ordinary(x) and not x.is_nested and (x.is_cuda or x.is_cpu)
+    return _is_ordinary(x) and not x.is_nested and (x.is_cuda or x.is_cpu)
 
 
 def frozen(setting: Any) -> Any:
@@ -200,7 +200,7 @@ def frozen(setting: Any) -> Any:
     return tuple(setting) if isinstance(setting, list) else setting
 
 
-def is_ordinary(value: Any) -> bool:
+def _is_ordinary(value: Any) -> bool:
     """A subclass with its own `__torch_function__`, as for per-sample gradients, may not know the ops."""
     if type(value) in (Tensor, nn.Parameter):
         return True

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from .activation import why_called
+from .source import nested_code
 from .stand_in import Mismatch
 
 IMPURE_NAMES = ("distributed", "ops", "data", "requires_grad", "is_grad_enabled", "is_inference_mode_enabled")
@@ -85,7 +86,5 @@ def _is_pure_builtin(name: str) -> bool:
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+    for part in (code, *nested_code(code)):
+        yield from dis.get_instructions(part)

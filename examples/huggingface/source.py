@@ -37,10 +37,10 @@ class Source:
     def _compiled(self) -> CodeType:
         file = compile(ast.fix_missing_locations(self.file), self.code.co_filename, "exec", dont_inherit=True)
         place = self.code.co_name, self.code.co_firstlineno
-        return next(code for code in _nested(file) if (code.co_name, code.co_firstlineno) == place)
+        return next(code for code in nested_code(file) if (code.co_name, code.co_firstlineno) == place)
 
     def inner_function(self, name: str) -> FunctionType | None:
-        found = [code for code in _nested(self.code) if code.co_name == name and not code.co_freevars]
+        found = [code for code in nested_code(self.code) if code.co_name == name and not code.co_freevars]
         return FunctionType(found[0], self.function.__globals__) if len(found) == 1 else None
 
     def rebuilt(self, name: str, value: Any) -> FunctionType:
@@ -65,11 +65,11 @@ class Source:
         )
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def _copy(function: FunctionType, code: CodeType, closure: tuple[CellType, ...] | None) -> FunctionType:

@@ -110,8 +110,9 @@ class SpatialProbe(Probe):
         formulas = [SpatialFormula(center=True), SpatialFormula(center=False)]
         if reached and self.channels % reached == 0:
             formulas.insert(0, SpatialFormula(center=True, groups=self.channels // reached))
+        turns = self.turns()
         for formula in formulas:
-            formula = replace(formula, eps=self.eps(formula), turns=self.turns())
+            formula = replace(formula, eps=self.eps(formula), turns=turns)
             if self.agrees(formula, self.operands()):
                 return formula
         raise Mismatch("no op has its formula")

@@ -45,14 +45,11 @@ class Fused:
             torch.compiler._is_exporting_flag and isinstance(self.fused_match, Match)
         ):
             return None
-        if (
-            torch.jit.is_tracing()
-        ):  # for TorchScript or the legacy ONNX exporter, where the ops may be unknown
+        # A trace is for TorchScript or the legacy ONNX exporter, where the ops may be unknown.
+        if torch.jit.is_tracing():
             return None
-        return self.fused_match if self.has_the_probed_forward() else None
-
-    def has_the_probed_forward(self) -> bool:
-        return getattr(self.original_class, self.entry) is type(self).probed_forward
+        is_as_probed = getattr(self.original_class, self.entry) is type(self).probed_forward
+        return self.fused_match if is_as_probed else None
 
     def probe_on(self: Any, gpu: torch.device) -> None:
         """Adds the GPU's roundings to a norm's match, which all norms of one blueprint share."""
