@@ -32,9 +32,14 @@ def qwen3(shallow: bool) -> Built:
     return model, lambda: model(given, use_cache=False)[0]
 
 
-def qwen3_prompt(shallow: bool) -> Built:
+def qwen3_prompt(shallow: bool, **options: Any) -> Built:
     model, given = _language_model("qwen3", QWEN3, 28), torch.randint(1024, (1, 8192))
-    return model, lambda: model(given, use_cache=True)[0]
+    return model, lambda: model(given, use_cache=True, **options)[0]
+
+
+def qwen3_prompt_with_no_mask(shallow: bool) -> Built:
+    """Attention is then causal by its flag, as in eager mode. Before torch 2.14, a compiled model builds a mask."""
+    return qwen3_prompt(shallow, attention_mask={"full_attention": None})
 
 
 def gemma3(shallow: bool) -> Built:
@@ -109,6 +114,7 @@ CASES = [
         loop,
     ),
     Case("Qwen3-1.7B, a long prompt", qwen3_prompt, ("plain", *LIGER, "fuse", *COMPILED), False, loop),
+    Case("Qwen3-1.7B, a long prompt, with no mask", qwen3_prompt_with_no_mask, COMPILED, False, loop),
     Case("Flux, 3 blocks, inference", flux, ("plain", "fuse", *COMPILED), False, loop),
     Case(
         "Qwen3, 8 layers, one token, in a CUDA graph",

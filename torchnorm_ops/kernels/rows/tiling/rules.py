@@ -138,7 +138,7 @@ def _suits_wide_kernels(width: int, work: Work, itemsize: int, device: Device) -
 
 def wide_forward(width: int, work: Work, itemsize: int, device: Device) -> Tiling | None:
     """For a plain norm's own forward kernel on wide rows, where that beats the shared loop."""
-    if not _suits_wide_kernels(width, work, itemsize, device) or width <= 16384:
+    if not _suits_wide_kernels(width, work, itemsize, device) or width <= WIDEST_PAIR:
         return None
     whole_sm = Tiling(rows=1, block=next_power_of_2(width), warps=32)
     return whole_sm._replace(**h100.TWO_AN_SM) if width <= 28672 else whole_sm
