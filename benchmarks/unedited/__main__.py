@@ -18,7 +18,6 @@ from . import blocks, models, worker
 from .contenders import Case
 
 SUITES = {"models": models.CASES, "fusions": blocks.CASES}
-ROUNDS = 3
 MOST_ERROR = 0.1  # between contenders, after up to 28 layers in bfloat16
 
 
@@ -51,7 +50,7 @@ def time_case(case: Case, homes: dict[str, ProcessPoolExecutor]) -> dict[str, An
         raise AssertionError(f"the contenders of {case.name} disagree: {errors}")
     rounds = [
         [home.submit(worker.time, case.name, name).result() for name, home in homes.items()]
-        for _ in range(ROUNDS)
+        for _ in range(case.rounds)
     ]
     for home in homes.values():
         home.submit(worker.unload).result()

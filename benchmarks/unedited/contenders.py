@@ -26,6 +26,7 @@ class Case:
     trains: bool
     clock: Callable[[measure.Work], float]
     compiles_each_layer: bool = False
+    rounds: int = 3
 
 
 def prepare(case: Case, contender: str, shallow: bool = False) -> Callable[[], Tensor]:

@@ -38,7 +38,7 @@ def qwen3_prompt(shallow: bool, **options: Any) -> Built:
 
 
 def qwen3_prompt_with_no_mask(shallow: bool) -> Built:
-    """Attention is then causal by its flag, as in eager mode. Before torch 2.14, a compiled model builds a mask."""
+    """Attention is then causal by its flag. Before torch 2.14, a compiled model builds a mask instead."""
     return qwen3_prompt(shallow, attention_mask={"full_attention": None})
 
 
@@ -115,7 +115,8 @@ CASES = [
     ),
     Case("Qwen3-1.7B, a long prompt", qwen3_prompt, ("plain", *LIGER, "fuse", *COMPILED), False, loop),
     Case("Qwen3-1.7B, a long prompt, with no mask", qwen3_prompt_with_no_mask, COMPILED, False, loop),
-    Case("Flux, 3 blocks, inference", flux, ("plain", "fuse", *COMPILED), False, loop),
+    # Its gain is little more than the spread between rounds.
+    Case("Flux, 3 blocks, inference", flux, ("plain", "fuse", *COMPILED), False, loop, rounds=9),
     Case(
         "Qwen3, 8 layers, one token, in a CUDA graph",
         qwen3_decoding,
