@@ -174,11 +174,13 @@ def _run(node: Node, values: dict[Node, Any]) -> Any:
         return torch.full_like(values[node.all_input_nodes[0]], math.nan)
     if name(node) in ("view", "reshape"):  # their arguments have the real number of rows
         given = node.all_input_nodes[0]
-        before, after = example(given).shape, example(node).shape
+        before, after = nodes.sizes(given), nodes.sizes(node)
         kept = 0
-        while kept < min(len(before), len(after)) and str(before[kept]) == str(after[kept]):
+        while kept < min(len(before), len(after)) and before[kept] == after[kept]:
             kept += 1
-        return values[given].reshape(*values[given].shape[:kept], *map(nodes.hint, after[kept:]))
+        return values[given].reshape(
+            *values[given].shape[:kept], *map(nodes.hint, example(node).shape[kept:])
+        )
     args, kwargs = map_arg(
         (node.args, node.kwargs), lambda n: values[n] if n in values else nodes.constant(n)
     )

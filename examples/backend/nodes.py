@@ -79,10 +79,13 @@ def hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 0
 
 
+def sizes(node: Any) -> list[str]:
+    """As text, since to compare symbolic sizes would put a guard on them."""
+    return [str(size) for size in example(node).shape]
+
+
 def same_shape(a: Any, b: Any) -> bool:
-    return (
-        is_tensor(a) and is_tensor(b) and list(map(str, example(a).shape)) == list(map(str, example(b).shape))
-    )
+    return is_tensor(a) and is_tensor(b) and sizes(a) == sizes(b)
 
 
 def only_converts(node: Any) -> bool:

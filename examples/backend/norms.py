@@ -73,7 +73,7 @@ def _written_out(node: Node) -> Norm | None:
 
 
 def _is_one_a_row(node: Any) -> bool:
-    return nodes.is_tensor(node) and [str(size) for size in example(node).shape[-1:]] == ["1"]
+    return nodes.is_tensor(node) and nodes.sizes(node)[-1:] == ["1"]
 
 
 def _eps(statistic: Any) -> float | None:
@@ -98,7 +98,7 @@ def _check(norm: Norm) -> None:
 
 def _with_parameters(norm: Norm) -> Norm:
     def is_a_row(node: Any) -> bool:
-        return nodes.is_tensor(node) and [str(size) for size in example(node).shape] == [str(norm.width)]
+        return nodes.is_tensor(node) and nodes.sizes(node) == [str(norm.width)]
 
     product, factor = nodes.next_step(norm.out, "mul")
     if product and is_a_row(factor) and norm.weight is None and norm.bias is None:

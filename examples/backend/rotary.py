@@ -23,7 +23,7 @@ def norm_and_rotation(norm: Norm, norms: list[Norm]) -> Iterator[Match]:
         return
     rank, size = example(heads).ndim, nodes.static(example(heads).shape[-1])
     missing = rank - example(tables[0]).ndim
-    table_shape = [*["1"] * missing, *map(str, example(tables[0]).shape)]
+    table_shape = [*["1"] * missing, *nodes.sizes(tables[0])]
     shared = [axis for axis in range(rank - 1) if table_shape[axis] == "1"]
     if not shared or not nodes.same_shape(*tables) or missing == rank:
         return
@@ -76,9 +76,9 @@ def _lengths(parts: list[Norm], joined: Node) -> dict[Any, int]:
     """In the check too, the parts' lengths must add up to the whole."""
     if len(parts) == 1:
         return {}
-    lengths = [str(example(part.x).shape[1]) for part in parts]
+    lengths = [nodes.sizes(part.x)[1] for part in parts]
     small = {length: 1 if length == "1" else 5 + place for place, length in enumerate(lengths)}
-    return small | {str(example(joined).shape[1]): sum(small[length] for length in lengths)}
+    return small | {nodes.sizes(joined)[1]: sum(small[length] for length in lengths)}
 
 
 def _views_into_heads(node: Node) -> list[Node]:
