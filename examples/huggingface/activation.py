@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .formula import Settings, has_settings
 from .probe import TOLERANCE, check_gradients, error
+from .settings import Settings, has_settings
 from .stand_in import Blueprint, Mismatch, StandIn, isolated
 from .watch import SIZE_BLIND
 

@@ -1,8 +1,6 @@
 """What a norm computes, and the op that computes it too."""
 
-import enum
 from dataclasses import dataclass
-from types import MethodType
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,13 +8,10 @@ from torch import Tensor, nn
 
 import torchnorm_ops  # noqa: F401
 
+from .settings import Settings, has_settings
+
 MAX_WIDTH = 2**20
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-Settings = tuple[tuple[str, Any], ...]  # the attributes that a module read, with their values
-
-
-class Attribute(enum.Enum):
-    ABSENT = enum.auto()  # the value of a setting that a module looks for, and does not have
 
 
 class Precision(NamedTuple):
@@ -181,23 +176,12 @@ class Match:
         return x.shape[-len(self.shape) :] == self.shape if self.shape else 0 < x.shape[-1] <= MAX_WIDTH
 
 
-def has_settings(module: nn.Module, settings: Settings) -> bool:
-    now = [(frozen(getattr(module, name, Attribute.ABSENT)), value) for name, value in settings]
-    return all(not isinstance(setting, Tensor) and setting == value for setting, value in now)
-
-
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
 
 
 def is_dense(x: Any) -> bool:
     return _is_ordinary(x) and not x.is_nested and (x.is_cuda or x.is_cpu)
-
-
-def frozen(setting: Any) -> Any:
-    if isinstance(setting, MethodType):
-        return setting.__func__
-    return tuple(setting) if isinstance(setting, list) else setting
 
 
 def _is_ordinary(value: Any) -> bool:

@@ -16,7 +16,7 @@ from .mlp import GatedMLP, projections_in, recognize_mlp
 from .plan import Children, Plan, plan_for
 from .probe import recognize
 from .spatial import SpatialMatch, recognize_spatial
-from .stand_in import Mismatch
+from .stand_in import Mismatch, OtherDimension
 from .swap import Fused, install
 from .walk import Report, swap_recognized, why_not_its_own_code
 
@@ -41,9 +41,9 @@ def _recognize_any_norm(*arguments: Any) -> Match:
         try:
             return recognize_spatial(*arguments)
         except Mismatch:
-            if "another dimension" not in str(mismatch):
-                raise mismatch from None
-            raise
+            if isinstance(mismatch, OtherDimension):
+                raise
+            raise mismatch from None
 
 
 def _fuse_mlp(name: str, module: nn.Module, projections: tuple[list[str], int], report: Report) -> None:

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .activation import ACTIVATIONS, Activation, recognize_activation, why_called
-from .formula import DTYPES, Settings, autocast_dtype, has_settings, is_dense
+from .formula import DTYPES, autocast_dtype, is_dense
 from .probe import TOLERANCE, check_gradients, error
-from .purity import Helpers, are_in_place, helpers_of
+from .purity import check_purity
+from .settings import Settings, has_settings
 from .stand_in import Blueprint, Mismatch, StandIn, isolated
 from .watch import SIZE_BLIND
 
@@ -30,7 +31,6 @@ class GatedMLP:
     activation: str
     others: tuple[tuple[str, Activation], ...] = ()  # the children that are activations
     settings: Settings = ()
-    helpers: Helpers = ()
 
     @property
     def projections(self) -> list[str]:
@@ -60,9 +60,7 @@ class GatedMLP:
         children: Any = module._modules
         if not is_dense(x) or not 2 <= x.ndim <= 4 or not has_settings(module, self.settings):
             return None
-        if not are_in_place(self.helpers) or any(
-            _why_not_plain(children.get(name)) for name in self.projections
-        ):
+        if any(_why_not_plain(children.get(name)) for name in self.projections):
             return None
         if not all(activation.stands_for(children.get(name)) for name, activation in self.others):
             return None
@@ -118,11 +116,11 @@ def recognize_mlp(module: nn.Module, names: list[str], hidden: int) -> GatedMLP:
                 raise Mismatch(f"of its `{name}`, {mismatch}") from mismatch
     if list(module.parameters(recurse=False)):
         raise Mismatch("it has parameters of its own")
-    helpers = helpers_of(type(module).forward)
+    check_purity(type(module).forward)
     functions = tuple((name, activation.name) for name, activation in others.items())
     with isolated():
         found = _probe(Blueprint.of(module, type(module)), tuple(names), functions, hidden)
-    return replace(found, others=tuple(others.items()), helpers=helpers)
+    return replace(found, others=tuple(others.items()))
 
 
 def _probe(

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from unittest import mock
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import backward
 from .formula import DTYPES, MAX_WIDTH, Formula, Match, Operands, Precision, Rounding
-from .stand_in import Blueprint, Mismatch, Refused, StandIn, isolated
+from .stand_in import Blueprint, Mismatch, OtherDimension, Refused, StandIn, isolated
 
 UNROUNDED = Rounding(torch.float32)
 TOLERANCE = 1e-5  # in float32; dividing by n − 1 in place of n shows up to a width of 50,000
@@ -21,16 +21,7 @@ WIDTHS = (24, 7, 4096)  # for a module that has no width of its own
 
 def recognize(blueprint: Blueprint, gpu: torch.device | None) -> Match:
     """Raises `Mismatch` unless the ops compute what the module does."""
-    shapes, stand_in, failures = _normalized_shapes(blueprint), StandIn(blueprint), []
-    names = [name for name, _ in blueprint.parameters]
-    with isolated():
-        for shape in shapes:
-            for weight_name, bias_name in roles(names):
-                try:
-                    return Probe(stand_in, shape, weight_name, bias_name).match(gpu)
-                except Mismatch as mismatch:
-                    failures.append(mismatch)
-    raise failures[0]
+    return Probe.first_match(blueprint, _normalized_shapes(blueprint), gpu)
 
 
 def _normalized_shapes(blueprint: Blueprint) -> list[tuple[int, ...]]:
@@ -49,12 +40,6 @@ def _normalized_shapes(blueprint: Blueprint) -> list[tuple[int, ...]]:
     return [shape]
 
 
-def roles(names: list[str]) -> list[tuple[str | None, str | None]]:
-    """Each way to read the parameters as a weight and a bias."""
-    padded = [*names, None, None]
-    return list(dict.fromkeys([(padded[0], padded[1]), (padded[1], padded[0])]))
-
-
 @dataclass
 class Probe:
     """Tests one reading of a module: its normalized shape, and which parameter is which."""
@@ -70,6 +55,21 @@ class Probe:
         self.generator = torch.Generator().manual_seed(0)
         self.row_shape, self.is_gated = self.shape or WIDTHS[:1], len(self.stand_in.arguments) == 2
         self.batches = [batch for batch in BATCHES if self.accepts((*batch, *self.row_shape))]
+
+    @classmethod
+    def first_match(
+        cls, blueprint: Blueprint, shapes: Iterable[tuple[int, ...]], gpu: torch.device | None
+    ) -> Match:
+        """Tries each shape, and each way to read the parameters as a weight and a bias."""
+        stand_in, failures = StandIn(blueprint), []
+        first, second, *_ = *(name for name, _ in blueprint.parameters), None, None
+        with isolated():
+            for shape, names in itertools.product(shapes, dict.fromkeys([(first, second), (second, first)])):
+                try:
+                    return cls(stand_in, shape, *names).match(gpu)
+                except Mismatch as mismatch:
+                    failures.append(mismatch)
+        raise failures[0]
 
     def match(self, gpu: torch.device | None) -> Match:
         self.check_layout()
@@ -121,7 +121,7 @@ class Probe:
         if len(self.shape) == 1:
             other = 5 if self.shape == (3,) else 3
             if any(self.accepts((2, *self.shape, *[other] * rank)) for rank in (1, 2, 3)):
-                raise Mismatch("it works along another dimension than the last")
+                raise OtherDimension
         if not any(len(batch) > 1 for batch in self.batches):
             self.run(self.operands((*BATCHES[0], *self.row_shape)))  # raises, with the module's own error
 
@@ -147,7 +147,7 @@ class Probe:
         reached = self.run(operands).isnan().flatten()
         size = int(reached.sum())
         if reached[width:].any():
-            raise Mismatch("it works along another dimension than the last")
+            raise OtherDimension
         if size == width:
             return -1
         if size < 2 or width % size or not self.shape:

@@ -1,11 +1,10 @@
 """Reads a function's bytecode, to see that it only computes, and later that it has not been replaced."""
 
 import builtins
-import dis
 import inspect
 import math
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,31 +12,28 @@ import torch.nn.functional as F
 from torch import nn
 
 from .activation import why_called
-from .source import nested_code
+from .settings import instructions
 from .stand_in import Mismatch
 
 IMPURE_NAMES = ("distributed", "ops", "data", "requires_grad", "is_grad_enabled", "is_inference_mode_enabled")
-Helpers = tuple[
-    tuple[Any, str, Any], ...
-]  # a function, the name of a global function that it calls, and that one
 
 
 class PureFunction:
     def __init__(self, callee: Any) -> None:
         self.callee, self.identity = callee, _identity(_function_of(callee))
-        self.helpers = helpers_of(_function_of(callee))
+        self.helpers = check_purity(_function_of(callee))
 
     def is_still(self, callee: Any) -> bool:
-        return are_in_place(self.helpers) and _identity(_function_of(callee)) == self.identity
+        are_in_place = all(caller.__globals__.get(name) is helper for caller, name, helper in self.helpers)
+        return are_in_place and _identity(_function_of(callee)) == self.identity
 
 
-def helpers_of(function: Any) -> Helpers:
-    """Raises `Mismatch` if the function could do more than compute, or if its result could change unseen."""
-    return tuple(_helpers(function, []))
+def check_purity(function: Any) -> list[tuple[Any, str, Any]]:
+    """Raises `Mismatch` if the function could do more than compute, or if its result could change unseen.
 
-
-def are_in_place(helpers: Helpers) -> bool:
-    return all(caller.__globals__.get(name) is helper for caller, name, helper in helpers)
+    Returns each global function that it reaches, after its caller and the name that the caller uses.
+    """
+    return list(_helpers(function, []))
 
 
 def _function_of(callee: Any) -> Any:
@@ -66,7 +62,7 @@ def _helpers(function: Any, seen: list[Any]) -> Iterator[tuple[Any, str, Any]]:
     if function in seen:
         return
     seen.append(function)
-    for instruction in _instructions(function.__code__):
+    for instruction in instructions(function.__code__):
         name = instruction.argval
         if instruction.opname in ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME") or name in IMPURE_NAMES:
             raise Mismatch(f"it uses `{name}`")
@@ -83,8 +79,3 @@ def _helpers(function: Any, seen: list[Any]) -> Iterator[tuple[Any, str, Any]]:
 
 def _is_pure_builtin(name: str) -> bool:
     return isinstance(getattr(builtins, name, None), type) or name in ("len", "min", "max", "isinstance")
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    for part in (code, *nested_code(code)):
-        yield from dis.get_instructions(part)

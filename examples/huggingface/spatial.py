@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .formula import MAX_WIDTH, Formula, Match, Rounding
-from .probe import Probe, roles
-from .stand_in import Blueprint, Mismatch, StandIn, isolated
+from .probe import Probe
+from .stand_in import Blueprint, Mismatch
 
 POSITIONS = ((3, 5), (5,), (2, 3, 5))
 
@@ -68,16 +68,10 @@ def recognize_spatial(blueprint: Blueprint, gpu: torch.device | None) -> Match:
         shapes = {(size,) for size in sizes}
     elif len(shapes) > 1 or len(blueprint.parameters) > 2:
         shapes = set()
-    failure = Mismatch("its parameters are not a weight and a bias for each channel")
-    with isolated():
-        for shape in sorted(shapes, reverse=True):
-            if shape and 1 < math.prod(shape) == max(shape) <= MAX_WIDTH:
-                for names in roles([name for name, _ in blueprint.parameters])[::-1]:
-                    try:
-                        return SpatialProbe(StandIn(blueprint), shape, *names).match(gpu)
-                    except Mismatch as mismatch:
-                        failure = mismatch
-    raise failure
+    shapes = {shape for shape in shapes if shape and 1 < math.prod(shape) == max(shape) <= MAX_WIDTH}
+    if not shapes:
+        raise Mismatch("its parameters are not a weight and a bias for each channel")
+    return SpatialProbe.first_match(blueprint, sorted(shapes, reverse=True), gpu)
 
 
 class SpatialProbe(Probe):

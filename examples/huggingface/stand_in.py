@@ -1,21 +1,20 @@
 """Runs a module's code on tensors of the probe's choosing, and never touches the module."""
 
 import contextlib
-import enum
-import functools
 import inspect
 import random
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from .formula import Attribute, frozen
+from .settings import Attribute, Path, frozen, is_plain, read_outside
 from .watch import Watcher
 
 
@@ -23,15 +22,13 @@ class Mismatch(Exception):
     """Says why a module is left as it is."""
 
 
+class OtherDimension(Mismatch):
+    def __str__(self) -> str:
+        return "it works along another dimension than the last"
+
+
 class Refused(Mismatch):
     """The module raised an error, which rules out only that kind of call."""
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return all(isinstance(item, int) for item in value)
-    functions = FunctionType | BuiltinFunctionType | functools.partial  # such as an activation
-    return value is None or isinstance(value, int | float | str | enum.Enum | torch.dtype | functions)
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ class Blueprint:
             if name in module._parameters and value is not None:
                 # DeepSpeed's ZeRO-3 empties a parameter between calls.
                 parameters.append((name, tuple(getattr(value, "ds_shape", value.shape))))
-            elif name not in ("training", "forward") and _is_plain(value):
+            elif name not in ("training", "forward") and is_plain(value):
                 settings.append((name, frozen(value)))
             else:
                 withheld.add(name)
@@ -79,9 +76,13 @@ class StandIn:
         self._members: dict[str, Any] = {}
         settings = dict(blueprint.settings)
         # Those of the class all count, since `type(self).eps` reads one unseen.
-        self.settings_read = {
+        self.settings_read: dict[str | Path, Any] = {
             name: settings[name] for name in _class_attributes(blueprint.kind) if name in settings
         }
+        for path, value in read_outside(blueprint.kind).items():
+            if any(isinstance(leaf, Tensor) for leaf in tree_leaves(value)):
+                raise Mismatch("it reads a tensor from outside the module, which may change between calls")
+            self.settings_read[path] = value
 
         def read(module: nn.Module, name: str) -> Any:
             if name in blueprint.withheld:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .formula import Match, has_settings
+from .formula import Match
 from .probe import recognize
+from .settings import has_settings
 from .spatial import SpatialMatch, recognize_spatial
 from .stand_in import Blueprint, Mismatch, Unannounced
 
@@ -110,7 +111,7 @@ def _fingerprint(function: Any) -> tuple[Any, ...]:
 
 
 def _new_fused(original: Any, fingerprint: tuple[Any, ...] = ()) -> Any:
-    """If the class's code has changed since it was probed, as by an upgrade, the copy is not fused."""
+    """If the class's code may have changed since it was probed, as by an upgrade, the copy is not fused."""
     forward = getattr(original, entry_of(original))
     return object.__new__(
         _fused_class(original, forward) if _fingerprint(forward) == fingerprint else original

@@ -1,6 +1,7 @@
 """`fuse` on Hugging Face models, and on modules that it must leave or must notice changing."""
 
 import copy
+import functools
 import importlib
 import inspect
 import linecache
@@ -244,6 +245,22 @@ def test_an_mlps_replaced_helper_takes_effect(monkeypatch):
     assert_like(fused, original, x, ops={})
 
 
+@pytest.mark.parametrize("reader", ["a method", "the activation"])
+def test_a_global_that_an_mlp_reads_indirectly(reader, monkeypatch):
+    if reader == "a method":
+        members = dict(
+            forward=lambda m, x: m.scaled(m.c(m.act(m.a(x)) * m.b(x))), scaled=lambda _, x: x * SCALE
+        )
+        mlp = type("Other", (MLP,), members)()
+    else:
+        mlp = MLP()
+        mlp.act = type("Scaled", (nn.Module,), dict(forward=lambda _, x: F.silu(x) * SCALE))()
+    (original, fused, _), x = with_fused_copy(mlp), torch.randn(3, 16)
+    assert_like(fused, original, x, ops=dict(gated_mlp=1))
+    monkeypatch.setitem(globals(), "SCALE", 2)
+    assert_like(fused, original, x, ops={})
+
+
 def test_odd_modules_are_left_and_no_registry_hears_of_a_subclass():
     registry = []
 
@@ -286,6 +303,8 @@ def test_an_mlps_input_may_be_overwritten_where_its_projections_allow_it(why, ch
 # Code around a norm. Each case is a file, as `fuse` reads the source.
 
 TEMPLATE = """
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -298,6 +317,11 @@ def turned(x):
 
 def twist(x, cos, sin):
     return {rotation}
+
+@dataclass(frozen=True)
+class Processor:
+    def __call__(self, block, x, cos, sin):
+        return twist(block.norm(x), cos, sin)
 
 class MLP(nn.Module):
     def __init__(self):
@@ -488,6 +512,33 @@ def test_a_change_around_a_norm_takes_effect(change, written):
         file.Block.forward = lambda self, x, cos, sin: x
     assert not torch.allclose(original(*inputs), before)
     torch.testing.assert_close(fused(*inputs), original(*inputs))
+
+
+@pytest.mark.parametrize("knows_itself", [False, True])
+def test_a_wrapper_that_a_base_class_puts_around_forward_stays(knows_itself, written):
+    class Base:
+        def __init_subclass__(cls):
+            inner = cls.forward
+
+            def doubles(self, *args):
+                return 2 * inner(self, *args)
+
+            def doubles_if_outermost(self, *args):
+                return (2 if type(self).forward is doubles_if_outermost else 1) * inner(self, *args)
+
+            cls.forward = functools.wraps(inner)(doubles_if_outermost if knows_itself else doubles)
+
+    block = type("Wrapped", (Base, written(TWISTS).Block), {})()
+    original, fused, _ = with_fused_copy(block)
+    assert_like(fused, original, *heads_and_tables(), ops=BOTH)
+
+
+def test_a_frozen_processor(written):
+    file = written("return self.processor(self, x, cos, sin)")
+    block = file.Block()
+    block.processor = file.Processor()
+    original, fused, _ = with_fused_copy(block)
+    assert_like(fused, original, *heads_and_tables(), ops=BOTH)
 
 
 def test_source_that_has_changed_since_its_import_is_not_used(written):

@@ -8,7 +8,7 @@ import pickle
 import random
 import runpy
 import sys
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -391,6 +391,73 @@ def test_a_change_after_the_swap_takes_effect(name):
     assert not torch.allclose(original(x), before)
     assert torch.equal(swapped(x), original(x))
     assert torch.equal(copy.deepcopy(swapped)(x), original(x))
+
+
+EPS, CONFIG, OPTIONS = 1e-6, SimpleNamespace(eps=1e-6, shape=(WIDTH,)), {}
+
+
+def with_global_eps(x):
+    return rms(x, EPS)
+
+
+class ReadsOutside(nn.Module):
+    """It pickles, and `CONFIG.unpicklable` would not."""
+
+    @property
+    def eps(self):
+        return CONFIG.eps
+
+    @torch.enable_grad()
+    def forward(self, x):
+        return OPTIONS.get("scale", 1) * rms(x, self.eps) if CONFIG.unpicklable else x
+
+
+class Inherits(ReadsOutside):
+    def forward(self, x):
+        return super().forward(x)
+
+
+CONFIG.unpicklable = lambda: None
+OUTSIDE = {
+    "a global": (lambda: module_of(lambda m, x: rms(x, EPS), []), globals(), "EPS", 0.5),
+    "a helper's global": (lambda: module_of(lambda m, x: with_global_eps(x), []), globals(), "EPS", 0.5),
+    "a global helper": (ReadsOutside, globals(), "rms", lambda x, eps: x * 2),
+    "a config's attribute": (ReadsOutside, vars(CONFIG), "eps", 0.5),
+    "the config": (ReadsOutside, globals(), "CONFIG", SimpleNamespace(eps=0.5, unpicklable=True)),
+    "a new key": (ReadsOutside, OPTIONS, "scale", 2),
+    "through the base class": (Inherits, vars(CONFIG), "eps", 0.5),
+}
+
+
+@pytest.mark.parametrize("name", OUTSIDE)
+def test_a_change_outside_the_module_takes_effect(name, monkeypatch):
+    build, *change = OUTSIDE[name]
+    (original, swapped), x = with_swapped_copy(build()), torch.randn(3, WIDTH)
+    clone = pickle.loads(pickle.dumps(swapped)) if isinstance(build, type) else copy.deepcopy(swapped)
+    before = fused(swapped, x)
+    assert torch.equal(fused(clone, x), before)
+    monkeypatch.setitem(*change)
+    assert not torch.allclose(original(x), before)
+    assert torch.equal(swapped(x), original(x)) and torch.equal(clone(x), original(x))
+
+
+def test_a_changed_closure_variable_takes_effect():
+    eps, x = 1e-6, torch.randn(3, WIDTH)
+    _, swapped = with_swapped_copy(module_of(lambda m, x: rms(x, eps), []))
+    fused(swapped, x)
+    eps = 0.5
+    assert torch.equal(swapped(x), rms(x, 0.5))
+
+
+def test_an_attribute_is_not_taken_for_the_global_of_that_name(monkeypatch):
+    monkeypatch.setitem(globals(), "weight", torch.ones(WIDTH))
+    assert swap_norms(module_of(lambda m, x: rms(x) * m.weight)) == 1
+
+
+def test_a_norm_that_reads_a_tensor_from_outside_is_left():
+    eps, other = torch.tensor(1e-6), nn.LayerNorm(WIDTH)
+    for forward in (lambda m, x: rms(x, eps), lambda m, x: rms(x) * other.weight, lambda m, x: other(x)):
+        assert "a tensor from outside" in swap_and_report(module_of(forward, [])).left[""]
 
 
 @pytest.mark.parametrize("build", [with_defaults, NORMS["nn.LayerNorm"], NORMS["Gemma"]])
