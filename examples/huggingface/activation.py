@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -21,12 +22,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 UNKNOWN = "it is neither SiLU nor GELU with the tanh approximation"
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_own_hooks, _global_hooks = itemgetter(*HOOKS), attrgetter(*("_global" + hooks for hooks in HOOKS))
 
 
 def why_called(module: nn.Module) -> str | None:
     """What calling the module does, besides running its class's `forward`."""
-    attributes, shared = vars(module), vars(nn.modules.module)
-    if any(attributes[hooks] or shared["_global" + hooks] for hooks in HOOKS):
+    attributes = vars(module)
+    if any(_own_hooks(attributes)) or any(_global_hooks(nn.modules.module)):
         return "has a hook"
     if "forward" in attributes:
         return "is offloaded, or has a wrapper around its forward"

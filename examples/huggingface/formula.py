@@ -1,5 +1,6 @@
 """What a norm computes, and the op that computes it too."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -62,6 +63,10 @@ class Formula:
     group_size: int = -1
     activation: str | None = None  # the gate's
     norm_before_gate: bool = True
+
+    @functools.cached_property
+    def is_plain_rms(self) -> bool:
+        return self == Formula(eps=self.eps, weight_offset=self.weight_offset)
 
     def __call__(
         self, x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, rounding: Rounding
@@ -141,15 +146,13 @@ class Match:
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The module's result, or `NotImplemented` for a call that the probes did not cover."""
-        call = self.bind(module, args, kwargs)
-        return NotImplemented if call is None else call.result()
-
-    def bind(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         by_keyword = self.arguments[len(args) :]
         if len(args) > len(self.arguments) or any(name not in by_keyword for name in kwargs):
-            return None
-        values: list[Any] = [*args, *(kwargs.get(name) for name in by_keyword), None]
-        x, gate = values[:2]
+            return NotImplemented
+        call = self.bind(module, *args, *[kwargs.get(name) for name in by_keyword])
+        return NotImplemented if call is None else call.result()
+
+    def bind(self, module: nn.Module, x: Any, gate: Any = None) -> Call | None:
         if not self._covers(x) or not (gate is None or (self._covers(gate) and gate.shape == x.shape)):
             return None
         if not has_settings(module, self.settings):
@@ -157,11 +160,11 @@ class Match:
         # Read on every call, since offloading and sharding replace the parameters.
         weight = getattr(module, self.weight_name) if self.weight_name else None
         bias = getattr(module, self.bias_name) if self.bias_name else None
-        parameters = [parameter for parameter in (weight, bias) if parameter is not None]
-        if not all(_is_ordinary(parameter) and parameter.shape == self.shape for parameter in parameters):
-            return None
+        for parameter in (weight, bias):
+            if parameter is not None and not (_is_ordinary(parameter) and parameter.shape == self.shape):
+                return None
         precision = Precision(
-            x.device.type, autocast_dtype(x), x.dtype, _dtype(gate), _dtype(weight), _dtype(bias)
+            _device_type(x), autocast_dtype(x), x.dtype, _dtype(gate), _dtype(weight), _dtype(bias)
         )
         rounding = self.roundings.get(precision)
         return None if rounding is None else Call(self.formula, Operands(x, gate, weight, bias), rounding)
@@ -177,7 +180,13 @@ class Match:
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
+    device_type = _device_type(x)
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def _device_type(x: Tensor) -> str:
+    """Of a dense tensor. `x.device.type` takes many times as long."""
+    return "cuda" if x.is_cuda else "cpu"
 
 
 def is_dense(x: Any) -> bool:

@@ -20,6 +20,7 @@ from .watch import SIZE_BLIND
 WIDTH = 8  # in a probe, whose hidden size is the real one
 BATCHES: tuple[tuple[int, ...], ...] = ((2, 3), (5,), (2, 3, 2), (1, 1))
 LINEAR_FORWARD = nn.Linear.forward
+PLAIN_WEIGHTS = {nn.Parameter, Tensor}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class GatedMLP:
     others: tuple[tuple[str, Activation], ...] = ()  # the children that are activations
     settings: Settings = ()
 
-    @property
+    @functools.cached_property
     def projections(self) -> list[str]:
         return list(dict.fromkeys([self.gate, self.up, self.down]))
 
@@ -65,10 +66,10 @@ class GatedMLP:
         if not all(activation.stands_for(children.get(name)) for name, activation in self.others):
             return None
         weights = {name: children[name].weight for name in self.projections}
-        dtypes = {x.dtype, *(weight.dtype for weight in weights.values())}
-        takes_dtypes = dtypes.issubset(DTYPES) and (len(dtypes) == 1 or autocast_dtype(x))
-        are_whole = not any(hasattr(weight, "device_mesh") for weight in weights.values())
-        return weights if takes_dtypes and are_whole else None
+        if not PLAIN_WEIGHTS.issuperset(map(type, weights.values())):
+            return None
+        dtypes = {x.dtype, *[weight.dtype for weight in weights.values()]}
+        return weights if dtypes.issubset(DTYPES) and (len(dtypes) == 1 or autocast_dtype(x)) else None
 
     def __str__(self) -> str:
         return f"gated MLP, {self.activation}"
@@ -80,9 +81,6 @@ def _why_not_plain(linear: Any) -> str | None:
         return f"is a {kind.__module__}.{kind.__qualname__}"
     if linear.bias is not None:
         return "has a bias"
-    # FSDP's weights are DTensors only between calls.
-    if type(linear.weight) not in (nn.Parameter, Tensor) and not hasattr(linear.weight, "device_mesh"):
-        return f"has a weight of type {type(linear.weight).__qualname__}"
     return why_called(linear)
 
 
@@ -103,8 +101,11 @@ def projections_in(module: nn.Module) -> tuple[list[str], int] | None:
 
 def recognize_mlp(module: nn.Module, names: list[str], hidden: int) -> GatedMLP:
     for name in names:
-        if reason := _why_not_plain(getattr(module, name)):
+        if reason := _why_not_plain(linear := getattr(module, name)):
             raise Mismatch(f"its `{name}` {reason}")
+        # FSDP's weights are DTensors only between calls.
+        if type(linear.weight) not in PLAIN_WEIGHTS and not hasattr(linear.weight, "device_mesh"):
+            raise Mismatch(f"its `{name}` has a weight of type {type(linear.weight).__qualname__}")
     others = {}
     for name, child in module.named_children():
         if name not in names:

@@ -46,15 +46,18 @@ class Form(NamedTuple):
         return table.squeeze(self.head_axis) if table.ndim == 4 else table
 
     def apply(self, x: Tensor, tables: Sequence[Tensor], dtype: torch.dtype, op: Any = None) -> Tensor:
-        cos, sin = (self.without_heads(t.float() if t.dtype == torch.float64 else t) for t in tables)
+        if x.dtype != dtype:  # rare, and even a cast that does nothing costs host time
+            wide = x.to(torch.promote_types(x.dtype, dtype))
+            return self.apply(wide, tables, wide.dtype, op).to(dtype)
+        cos, sin = [self.without_heads(t.float() if t.dtype == torch.float64 else t) for t in tables]
         if self.columns == "first half":
             cos, sin = cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]
         elif self.columns == "every other":
             cos, sin = cos[..., 0::2], sin[..., 1::2]
         options = dict(cos=cos, sin=sin, interleaved=self.interleaved, half_tables=self.columns != "all")
         # The ops want the heads after the tokens.
-        heads = x.to(torch.promote_types(x.dtype, dtype)).transpose(self.head_axis, 2)
-        out = (op or torch.ops.normops.rope)(heads, **options).transpose(self.head_axis, 2).to(dtype)
+        heads = x.transpose(self.head_axis, 2)
+        out = (op or torch.ops.normops.rope)(heads, **options).transpose(self.head_axis, 2)
         return out.contiguous() if self.is_contiguous or x.is_contiguous() else out
 
 

@@ -1,7 +1,7 @@
 """What a rewritten `forward` calls. Where a fusion no longer holds, a step makes the original call."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .activation import Activation, why_called
-from .formula import Call, Formula, Match, autocast_dtype, is_dense
+from .formula import Call, Match, autocast_dtype, is_dense
 from .mlp import GatedMLP
 from .rotary import Rotation
 from .spatial import SpatialFormula
@@ -24,7 +24,7 @@ class Deferred:
     transposes: tuple[tuple[int, int], ...] = ()
 
     def transpose(self, first: int, second: int) -> "Deferred":
-        return replace(self, transposes=(*self.transposes, (first, second)))
+        return Deferred(self.call, (*self.transposes, (first, second)))
 
     def transposed(self, tensor: Tensor) -> Tensor:
         return functools.reduce(lambda view, axes: view.transpose(*axes), self.transposes, tensor)
@@ -51,18 +51,17 @@ class Deferred:
 
 def _is_plain_rms(call: Call) -> bool:
     formula, operands, rounding = call
-    has_no_extras = formula == Formula(eps=formula.eps, weight_offset=formula.weight_offset)
-    return has_no_extras and operands.bias is None and rounding.out_dtype == operands.x.dtype
+    return formula.is_plain_rms and operands.bias is None and rounding.out_dtype == operands.x.dtype
 
 
 def _match_of(module: Any) -> Any:
     """None if the module has to be called."""
-    return module.current_match() if isinstance(module, Fused) and not why_called(module) else None  # type: ignore[arg-type]
+    return module.match_if_unchanged() if isinstance(module, Fused) and not why_called(module) else None  # type: ignore[arg-type]
 
 
 def _bound(norm: Any, x: Any) -> Call | None:
     match = _match_of(norm)
-    return match.bind(norm, (x,), {}) if isinstance(match, Match) else None
+    return match.bind(norm, x) if isinstance(match, Match) else None
 
 
 def _result(value: Any) -> Any:

@@ -49,6 +49,9 @@ class Fused:
         # A trace is for TorchScript or the legacy ONNX exporter, where the ops may be unknown.
         if torch.jit.is_tracing():
             return None
+        return self.match_if_unchanged()
+
+    def match_if_unchanged(self) -> Any:
         is_as_probed = getattr(self.original_class, self.entry) is type(self).probed_forward
         return self.fused_match if is_as_probed else None
 
