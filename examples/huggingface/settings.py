@@ -97,6 +97,14 @@ def instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from instructions(constant)
 
 
+@functools.cache
+def fingerprint(code: CodeType) -> tuple[Any, ...]:
+    constants = [
+        fingerprint(value) if isinstance(value, CodeType) else repr(value) for value in code.co_consts
+    ]
+    return code.co_code, code.co_names, *constants
+
+
 def _is_of_torch(value: Any) -> bool:
     return isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "torch"
 
@@ -129,7 +137,10 @@ def _described(value: Any) -> Any:
     if isinstance(value, nn.Module):
         return type(value).__qualname__, *value.parameters(), *value.buffers()
     if isinstance(value, FunctionType):
-        return value.__module__, value.__qualname__, value.__code__.co_firstlineno
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).items()]
+        return fingerprint(value.__code__), _described(defaults)
+    if isinstance(value, functools.partial):
+        return _described([value.func, *value.args, *value.keywords.items()])
     if isinstance(value, Tensor) or (is_plain(value) and not callable(value)):
         return value
     return getattr(value, "__qualname__", type(value).__qualname__)

@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .formula import Match
 from .probe import recognize
-from .settings import has_settings
+from .settings import fingerprint, has_settings
 from .spatial import SpatialMatch, recognize_spatial
 from .stand_in import Blueprint, Mismatch, Unannounced
 
@@ -105,20 +105,13 @@ def _knows_itself(wrapper: Any) -> bool:
 
 
 def _fingerprint(function: Any) -> tuple[Any, ...]:
-    code = inspect.unwrap(function).__code__
-    return (
-        code.co_code,
-        code.co_names,
-        [repr(value) for value in code.co_consts if not isinstance(value, CodeType)],
-    )
+    return fingerprint(inspect.unwrap(function).__code__)
 
 
-def _new_fused(original: Any, fingerprint: tuple[Any, ...] = ()) -> Any:
+def _new_fused(original: Any, probed: tuple[Any, ...] = ()) -> Any:
     """If the class's code may have changed since it was probed, as by an upgrade, the copy is not fused."""
     forward = getattr(original, entry_of(original))
-    return object.__new__(
-        _fused_class(original, forward) if _fingerprint(forward) == fingerprint else original
-    )
+    return object.__new__(_fused_class(original, forward) if _fingerprint(forward) == probed else original)
 
 
 def calls_its_own_forward(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """Swapping the norms of Hugging Face models, and of modules made to fool the probes."""
 
 import copy
+import functools
 import importlib
 import inspect
 import io
@@ -439,6 +440,25 @@ def test_a_change_outside_the_module_takes_effect(name, monkeypatch):
     monkeypatch.setitem(*change)
     assert not torch.allclose(original(x), before)
     assert torch.equal(swapped(x), original(x)) and torch.equal(clone(x), original(x))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("def helper(x): return rms(x, 1e-6)", "def helper(x): return rms(x, 0.5)"),
+        ("def helper(x, eps=1e-6): return rms(x, eps)", "def helper(x, eps=0.5): return rms(x, eps)"),
+        ("def helper(x, *, eps=1e-6): return rms(x, eps)", "def helper(x, *, eps=0.5): return rms(x, eps)"),
+        ("helper = partial(rms, eps=1e-6)", "helper = partial(rms, eps=0.5)"),
+    ],
+    ids=["its body", "a default", "a keyword's default", "a partial"],
+)
+def test_a_helper_that_is_defined_again_as_in_a_notebook(before, after):
+    notebook, x = dict(rms=rms, partial=functools.partial), torch.randn(3, WIDTH)
+    exec(f"{before}\ndef forward(self, x): return helper(x)", notebook)
+    _, swapped = with_swapped_copy(module_of(notebook["forward"], []))
+    fused(swapped, x)
+    exec(after, notebook)
+    assert torch.equal(swapped(x), rms(x, 0.5))
 
 
 def test_a_changed_closure_variable_takes_effect():
