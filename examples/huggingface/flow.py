@@ -88,9 +88,7 @@ def _only_use(name: str, following: list[Any], function: Any) -> tuple[ast.Name 
 def is_read_in(name: str, function: Any, first: int) -> bool:
     """Whether the function's statements from that one on may read the variable."""
     rest = ast.Module(function.body[first:], [])
-    return _escapes(name, function) or any(
-        isinstance(node, ast.Name) and node.id == name for node in ast.walk(rest)
-    )
+    return _escapes(name, function) or bool(_uses(name, rest, ast.expr_context))
 
 
 def _uses(name: str, tree: Any, context: type) -> list[ast.Name]:

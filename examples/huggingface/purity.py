@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from .activation import why_called
-from .settings import instructions
+from .bytecode import instructions
 from .stand_in import Mismatch
 
 IMPURE_NAMES = ("distributed", "ops", "data", "requires_grad", "is_grad_enabled", "is_inference_mode_enabled")

@@ -7,11 +7,13 @@ import inspect
 import math
 import sys
 from collections.abc import Iterator, Mapping
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .bytecode import fingerprint, instructions
 
 # The attributes and keys that lead from a module's class to a value outside it, such as a global variable.
 # Unlike a reference to that variable, a path can be copied and pickled with the module.
@@ -87,22 +89,6 @@ def read_outside(kind: type) -> dict[Path, Any]:
 
     home = [home for home, members in classes.items() if "forward" in members][-1]
     return dict(read_by((*home, "forward"), classes[home]["forward"]))
-
-
-def instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of its inner functions and comprehensions."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from instructions(constant)
-
-
-@functools.cache
-def fingerprint(code: CodeType) -> tuple[Any, ...]:
-    constants = [
-        fingerprint(value) if isinstance(value, CodeType) else repr(value) for value in code.co_consts
-    ]
-    return code.co_code, code.co_names, *constants
 
 
 def _is_of_torch(value: Any) -> bool:

@@ -3,10 +3,10 @@
 import ast
 import inspect
 import linecache
-from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from .bytecode import nested_code
 from .stand_in import Mismatch
 
 
@@ -63,13 +63,6 @@ class Source:
         return _copy(
             wrapper, wrapper.__code__, tuple(inner if cell is holders[0] else cell for cell in cells)
         )
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from nested_code(constant)
 
 
 def _copy(function: FunctionType, code: CodeType, closure: tuple[CellType, ...] | None) -> FunctionType:

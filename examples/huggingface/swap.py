@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .bytecode import fingerprint
 from .formula import Match
 from .probe import recognize
-from .settings import fingerprint, has_settings
+from .settings import has_settings
 from .spatial import SpatialMatch, recognize_spatial
 from .stand_in import Blueprint, Mismatch, Unannounced
 
